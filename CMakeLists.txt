@@ -1,0 +1,34 @@
+cmake_minimum_required(VERSION 3.25)
+project(weft VERSION 0.1.0 LANGUAGES CXX)
+
+option(WEFT_TESTS "Build the C++ tests" OFF)
+option(WEFT_PYTHON "Build the Python extension" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE})
+endif()
+
+# Only an explicit multiply-add is fused, so that a result does not depend on what the compiler inlined.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-psabi $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>
+                    -ffp-contract=off -fno-math-errno
+                    -fno-semantic-interposition)
+
+add_subdirectory(src)
+if(WEFT_PYTHON)
+  add_subdirectory(python/native)
+endif()
+if(WEFT_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,40 @@
+find_package(Threads REQUIRED)
+
+find_path(HIGHWAY_INCLUDE_DIR hwy/highway.h NO_CMAKE_FIND_ROOT_PATH)
+if(NOT HIGHWAY_INCLUDE_DIR)
+  message(FATAL_ERROR "Highway's headers were not found. Install libhwy-dev, or set HIGHWAY_INCLUDE_DIR.")
+endif()
+# Through a folder of its own, so that a cross build sees none of the host's other headers.
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/highway)
+file(CREATE_LINK ${HIGHWAY_INCLUDE_DIR}/hwy ${PROJECT_BINARY_DIR}/highway/hwy SYMBOLIC)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+  set(default_targets AVX3 AVX2 SSSE3)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  set(default_targets NEON)
+else()
+  message(FATAL_ERROR "Weft runs on x86-64 and aarch64, not on ${CMAKE_SYSTEM_PROCESSOR}.")
+endif()
+set(WEFT_TARGETS "${default_targets}" CACHE STRING "Highway targets to build kernels for, best first")
+
+# Builds `name` from sources that use kernels/simd.h, for one vector target.
+function(weft_use_target name target)
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_include_directories(${name} SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/highway)
+  target_compile_definitions(${name} PRIVATE HWY_COMPILE_ONLY_STATIC HWY_BASELINE_TARGETS=HWY_${target})
+endfunction()
+
+file(GLOB sources CONFIGURE_DEPENDS core/*.cpp graph/*.cpp ops/*.cpp ops/*/*.cpp passes/*.cpp runtime/*.cpp
+     devices/reference/*.cpp devices/cpu/*.cpp)
+add_library(weft SHARED ${sources})
+target_include_directories(weft PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(weft PRIVATE Threads::Threads)
+
+file(GLOB kernel_sources CONFIGURE_DEPENDS devices/cpu/kernels/*.cpp)
+foreach(target IN LISTS WEFT_TARGETS)
+  add_library(weft_kernels_${target} OBJECT ${kernel_sources})
+  weft_use_target(weft_kernels_${target} ${target})
+  target_compile_options(weft_kernels_${target} PRIVATE $<$<CONFIG:Release>:-O3>)
+  target_link_libraries(weft PRIVATE weft_kernels_${target})
+  set_property(SOURCE devices/cpu/targets.cpp APPEND PROPERTY COMPILE_DEFINITIONS WEFT_HAS_${target})
+endforeach()

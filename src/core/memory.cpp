@@ -1,0 +1,188 @@
+#include "core/memory.h"
+
+#include <pthread.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdlib>
+#include <list>
+#include <map>
+#include <mutex>
+
+#include "core/error.h"
+#include "core/layout.h"
+
+namespace weft {
+namespace {
+
+constexpr int64_t kHugePage = int64_t{2} << 20;
+constexpr int64_t kRegionBytes = int64_t{1} << 30;
+constexpr int64_t kLargestRequest = int64_t{1} << 46;
+// Small blocks often outlive their neighbours, so they get regions of their own and do not split the large gaps.
+constexpr int64_t kSmallBlock = int64_t{64} << 10;
+constexpr int64_t kSmallRegionBytes = int64_t{32} << 20;
+constexpr auto kIdleTime = std::chrono::seconds(30);
+
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool kSanitized = true;
+#else
+constexpr bool kSanitized = false;
+#endif
+
+// Address space whose pages are touched from the low end up.
+struct Region {
+  char* mapping;
+  char* base;
+  int64_t bytes;
+  bool for_small_blocks;
+  std::map<int64_t, int64_t> gaps;  // offset to length
+  int64_t recent_end = 0;           // the furthest that a block reached since the last decay
+
+  char* take(int64_t length) {
+    const auto gap = std::ranges::find_if(gaps, [&](const auto& entry) { return entry.second >= length; });
+    if (gap == gaps.end()) return nullptr;
+    const auto [offset, available] = *gap;
+    gaps.erase(gap);
+    if (available > length) gaps.emplace(offset + length, available - length);
+    recent_end = std::max(recent_end, offset + length);
+    return base + offset;
+  }
+
+  void give_back(const char* block, int64_t length) {
+    auto gap = gaps.emplace(block - base, length).first;
+    if (const auto next = std::next(gap); next != gaps.end() && gap->first + gap->second == next->first) {
+      gap->second += next->second;
+      gaps.erase(next);
+    }
+    if (gap == gaps.begin()) return;
+    if (const auto before = std::prev(gap); before->first + before->second == gap->first) {
+      before->second += gap->second;
+      gaps.erase(gap);
+    }
+  }
+
+  bool is_unused() const { return gaps.size() == 1 && gaps.begin()->second == bytes; }
+
+  void drop_free_pages(int64_t from) const {
+    for (const auto& [offset, length] : gaps) {
+      const int64_t first = round_up(std::max(offset, from), kHugePage);
+      const int64_t last = (offset + length) / kHugePage * kHugePage;
+      if (first < last) madvise(base + first, last - first, MADV_DONTNEED);
+    }
+  }
+};
+
+class Heap {
+ public:
+  static Heap& instance() {
+    static Heap* const heap = new Heap;  // never destroyed: tensors may outlive static destructors
+    return *heap;
+  }
+
+  Storage allocate(int64_t bytes) {
+    const int64_t length = round_up(std::max<int64_t>(bytes, 1), kAlignment);
+    const auto [region, block] = take(length);
+    if (block == nullptr) return nullptr;
+    return {block, [this, owner = region, length](void* freed) {
+              const std::scoped_lock lock(mutex_);
+              owner->give_back(static_cast<char*>(freed), length);
+              use_.in_use -= length;
+            }};
+  }
+
+  void release() {
+    const std::scoped_lock lock(mutex_);
+    for (Region& region : regions_) region.recent_end = 0;
+    decay();
+  }
+
+  MemoryUse use() {
+    const std::scoped_lock lock(mutex_);
+    return use_;
+  }
+
+ private:
+  Heap() {
+    // A child forked while another thread allocates must not inherit a held lock.
+    const auto unlock = [] { instance().mutex_.unlock(); };
+    pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+  }
+
+  std::pair<Region*, char*> take(int64_t length) {
+    const std::scoped_lock lock(mutex_);
+    if (length > kSmallBlock && std::chrono::steady_clock::now() - last_decay_ > kIdleTime) decay();
+    const bool small = length <= kSmallBlock;
+    for (auto region = regions_.begin();; ++region) {
+      if (region == regions_.end()) {
+        if (!add_region(std::max(length, small ? kSmallRegionBytes : kRegionBytes), small) &&
+            !add_region(length, small)) {
+          return {};
+        }
+        region = std::prev(regions_.end());
+      }
+      if (char* const block = region->for_small_blocks == small ? region->take(length) : nullptr) {
+        use_.in_use += length;
+        use_.peak = std::max(use_.peak, use_.in_use);
+        return {&*region, block};
+      }
+    }
+  }
+
+  bool add_region(int64_t length, bool small) {
+    const int64_t bytes = round_up(length, kHugePage);
+    void* const mapping = mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapping == MAP_FAILED) return false;
+    const auto address = reinterpret_cast<int64_t>(mapping);
+    char* const base = static_cast<char*>(mapping) + (round_up(address, kHugePage) - address);
+#ifdef MADV_HUGEPAGE
+    if (!small) madvise(base, bytes, MADV_HUGEPAGE);
+#endif
+    regions_.push_back({static_cast<char*>(mapping), base, bytes, small, {{0, bytes}}});
+    return true;
+  }
+
+  void decay() {
+    regions_.remove_if([](const Region& region) {
+      return region.recent_end == 0 && region.is_unused() && munmap(region.mapping, region.bytes + kHugePage) == 0;
+    });
+    for (Region& region : regions_) {
+      region.drop_free_pages(region.recent_end);
+      region.recent_end = 0;
+    }
+    last_decay_ = std::chrono::steady_clock::now();
+  }
+
+  std::mutex mutex_;
+  std::list<Region> regions_;
+  MemoryUse use_{};
+  std::chrono::steady_clock::time_point last_decay_ = std::chrono::steady_clock::now();
+};
+
+// AddressSanitizer only sees the ends of blocks that come from its own allocator.
+Storage allocate_exactly(int64_t bytes) {
+  void* block = nullptr;
+  if (posix_memalign(&block, kAlignment, std::max<int64_t>(bytes, 1)) != 0) return nullptr;
+  return {block, std::free};
+}
+
+}  // namespace
+
+Storage allocate(int64_t bytes) {
+  Storage storage;
+  if (bytes >= 0 && bytes < kLargestRequest) {
+    storage = kSanitized ? allocate_exactly(bytes) : Heap::instance().allocate(bytes);
+    if (!storage && !kSanitized) {
+      release_free_memory();
+      storage = Heap::instance().allocate(bytes);
+    }
+  }
+  if (!storage) fail(ErrorKind::Memory, "out of memory: cannot allocate ", bytes, " bytes");
+  return storage;
+}
+
+void release_free_memory() { Heap::instance().release(); }
+
+MemoryUse memory_use() { return Heap::instance().use(); }
+
+}  // namespace weft

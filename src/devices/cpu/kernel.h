@@ -1,0 +1,76 @@
+// What the CPU device asks of a tuned kernel.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/access.h"
+#include "core/threads.h"
+#include "graph/primitives.h"
+
+namespace weft::cpu {
+
+// The access's offset is zero: it has been added to the pointer. Only MatMul gets accesses that are not simple.
+// Inputs may have any strides, zero and negative too, and are aligned only to their element.
+struct OperandSpec {
+  DType dtype;
+  Access access;
+};
+
+struct KernelRequest {
+  Primitive primitive;
+  std::vector<OperandSpec> inputs;
+  std::vector<OperandSpec> outputs;  // for a kernel that writes to a sink, only the dtype and sizes count
+  bool weight_is_constant = false;   // input 1 never changes, so packing it costs nothing
+  int threads = 1;
+};
+
+// Takes the result of MatMul, Conv or ConvInputGrad block by block, while it is in cache, and runs the fused epilogue
+// on it. The result is a matrix of the lane type: [batch * M, N], or [N * D * H * W, C].
+class Sink {
+ public:
+  virtual ~Sink() = default;
+
+  // Each element is handed over once. `block` points at the first, and may be overwritten. `part` is below
+  // KernelRequest::threads and is used by one thread at a time. Which part gets which block, and in what order, must
+  // not vary between runs, as sums in the epilogue depend on it. Blocks of whole rows, 4 KB to 100 KB, are the fastest.
+  virtual void accept(int part, void* block, int64_t row_stride, Range rows, Range columns) = 0;
+
+  // If not null, element (r, c) is best built at home + r * home_stride + c, which saves accept() a copy. The kernel
+  // may also keep partial sums there.
+  void* home = nullptr;
+  int64_t home_stride = 0;
+};
+
+struct Launch {
+  std::span<void* const> inputs;
+  std::span<void* const> outputs;  // null where one of several outputs is not wanted
+  const void* packed;              // what pack() wrote; input 1 may then be gone
+  Sink* sink;
+  const Threads& threads;
+};
+
+// Immutable once made, and run by several callers at once. Scratch memory comes from allocate(). No temporary may be a
+// whole activation in another layout, and a kernel holds no table that grows with its tensors' element count.
+// Results repeat bit for bit for the same request.
+class Kernel {
+ public:
+  virtual ~Kernel() = default;
+
+  virtual void run(const Launch& launch) const = 0;
+  // The algorithm, for profiles.
+  virtual std::string name() const = 0;
+
+  // A kernel may want input 1 packed first. That is a step of its own, so frozen weights are packed once.
+  virtual int64_t packed_bytes() const { return 0; }
+  virtual void pack(const void* /*weight*/, void* /*packed*/, const Threads& /*threads*/) const {}
+  // Kernels that give the same text for the same weight operand can read each other's packing.
+  virtual std::string packed_format() const { return {}; }
+};
+
+// Gives null for a request that it does not take. The next factory is then asked, and last the reference kernel.
+using KernelFactory = std::unique_ptr<Kernel> (*)(const KernelRequest& request);
+
+}  // namespace weft::cpu

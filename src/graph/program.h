@@ -1,0 +1,67 @@
+// A graph with its sizes bound and its ops decomposed into primitives.
+#pragma once
+
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "graph/primitives.h"
+
+namespace weft {
+
+struct TensorType {
+  DType dtype;
+  Dims sizes;
+
+  bool operator==(const TensorType&) const = default;
+};
+
+using ValueId = int;
+
+struct Node {
+  Primitive primitive;
+  std::vector<ValueId> inputs;
+  std::vector<ValueId> outputs;
+
+  template <class P>
+  const P* as() const {
+    return std::get_if<P>(&primitive);
+  }
+
+  bool operator==(const Node&) const = default;
+};
+
+// Nodes stand after those they read. A node whose outputs are all empty is never run.
+class Program {
+ public:
+  // Returns the outputs of an equal node if there is one. Raises if an output's size overflows.
+  std::vector<ValueId> add(Primitive primitive, std::vector<ValueId> inputs, std::vector<TensorType> outputs);
+
+  // Names the op that the next nodes come from, for errors at run time.
+  void set_origin(std::string op) { origin_ = std::move(op); }
+  int64_t new_random_stream() { return random_streams_++; }
+  bool is_random() const { return random_streams_ > 0; }
+
+  // add() invalidates the references that these return.
+  const std::vector<Node>& nodes() const { return nodes_; }
+  const TensorType& type(ValueId value) const { return types_[value]; }
+  const Node& producer(ValueId value) const { return nodes_[producers_[value]]; }
+  const std::string& origin(ValueId value) const { return origins_[producers_[value]]; }
+  int value_count() const { return static_cast<int>(types_.size()); }
+
+  bool operator==(const Program& other) const { return nodes_ == other.nodes_ && types_ == other.types_; }
+
+ private:
+  std::vector<Node> nodes_;
+  std::vector<std::string> origins_;
+  std::vector<TensorType> types_;
+  std::vector<int> producers_;
+  std::unordered_multimap<uint64_t, int> nodes_by_hash_;
+  std::string origin_;
+  int64_t random_streams_ = 0;
+};
+
+std::string to_text(const TensorType& type);
+std::string to_text(const Program& program);
+
+}  // namespace weft
