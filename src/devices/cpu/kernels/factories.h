@@ -6,16 +6,16 @@
 
 namespace weft::cpu::HWY_NAMESPACE {
 
-std::unique_ptr<Kernel> make_matmul(const KernelRequest& request);
+[[gnu::weak]] std::unique_ptr<Kernel> make_matmul(const KernelRequest& request);
 // These three are asked in this order for Conv, ConvInputGrad and ConvWeightGrad.
-std::unique_ptr<Kernel> make_depthwise(const KernelRequest& request);
-std::unique_ptr<Kernel> make_winograd(const KernelRequest& request);
-std::unique_ptr<Kernel> make_conv(const KernelRequest& request);
+[[gnu::weak]] std::unique_ptr<Kernel> make_depthwise(const KernelRequest& request);
+[[gnu::weak]] std::unique_ptr<Kernel> make_winograd(const KernelRequest& request);
+[[gnu::weak]] std::unique_ptr<Kernel> make_conv(const KernelRequest& request);
 // Attention and AttentionBackward.
-std::unique_ptr<Kernel> make_attention(const KernelRequest& request);
+[[gnu::weak]] std::unique_ptr<Kernel> make_attention(const KernelRequest& request);
 // MaxPool, SumPool and their gradients.
-std::unique_ptr<Kernel> make_pool(const KernelRequest& request);
+[[gnu::weak]] std::unique_ptr<Kernel> make_pool(const KernelRequest& request);
 // Gather and Scatter.
-std::unique_ptr<Kernel> make_indexing(const KernelRequest& request);
+[[gnu::weak]] std::unique_ptr<Kernel> make_indexing(const KernelRequest& request);
 
 }  // namespace weft::cpu::HWY_NAMESPACE

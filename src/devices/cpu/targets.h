@@ -1,0 +1,25 @@
+// The vector targets that the kernels were built for, and which of them this processor can run.
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "devices/cpu/kernel.h"
+
+namespace weft::cpu {
+
+struct TileFunctions;
+
+// One build of the kernels. Its functions may only be called on a processor that has the target.
+struct Target {
+  KernelFactory make_kernel;
+  const TileFunctions& (*tile_functions)();
+};
+
+// Raises unless `name` is one of cpu_targets().
+const Target& find_target(std::string_view name);
+
+// The tuned kernel for a request, or null if none takes it.
+std::unique_ptr<Kernel> make_kernel(std::string_view target, const KernelRequest& request);
+
+}  // namespace weft::cpu
