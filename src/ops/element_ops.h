@@ -1,0 +1,27 @@
+#pragma once
+
+#include <span>
+
+#include "graph/primitives.h"
+
+namespace weft {
+
+// How an ATen op gets its result's dtype from the common dtype of its operands.
+enum class Promotion : uint8_t {
+  Common,
+  NotBool,    // as Common, but bool is refused
+  ToFloat,    // integers and bool become float32
+  Predicate,  // the result is bool
+  Logical,    // operands and result are bool
+  Bitwise,    // as Common, but floats are refused
+};
+
+struct ElementEntry {
+  ElementOp op;
+  std::string_view aten_names;  // of the ops that are just this function, with spaces between
+  Promotion promotion;
+};
+
+std::span<const ElementEntry> element_entries();
+
+}  // namespace weft
