@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/error.h"
+
 namespace weft {
 namespace {
 
@@ -139,6 +141,15 @@ std::optional<Access> Access::viewed(const AffineMap& map, const Dims& sizes) co
     result.axes[j] = axis;
   }
   return result;
+}
+
+std::string to_text(const Access& access) {
+  std::string line = std::to_string(access.offset);
+  for (const Axis& axis : access.axes) {
+    line += " |";
+    for (const Run& run : axis) line += text(" ", run.size, ":", run.stride);
+  }
+  return line;
 }
 
 }  // namespace weft

@@ -58,4 +58,6 @@ struct Access {
   bool operator==(const Access&) const = default;
 };
 
+std::string to_text(const Access& access);
+
 }  // namespace weft

@@ -11,10 +11,14 @@ namespace weft {
 inline constexpr std::array<int, 8> kThreefryRotations{13, 15, 26, 6, 17, 29, 16, 24};
 inline constexpr uint32_t kThreefryParity = 0x1BD11BDA;
 
-constexpr uint64_t threefry(uint64_t key, uint64_t counter) {
+constexpr std::array<uint32_t, 3> threefry_keys(uint64_t key) {
   const auto low = static_cast<uint32_t>(key);
   const auto high = static_cast<uint32_t>(key >> 32);
-  const std::array<uint32_t, 3> keys{low, high, low ^ high ^ kThreefryParity};
+  return {low, high, low ^ high ^ kThreefryParity};
+}
+
+constexpr uint64_t threefry(uint64_t key, uint64_t counter) {
+  const std::array<uint32_t, 3> keys = threefry_keys(key);
   uint32_t a = static_cast<uint32_t>(counter) + keys[0];
   uint32_t b = static_cast<uint32_t>(counter >> 32) + keys[1];
   for (uint32_t group = 1; group <= 5; ++group) {

@@ -238,6 +238,11 @@ using Primitive =
                  prim::ConvWeightGrad, prim::Attention, prim::AttentionBackward, prim::MaxPool, prim::MaxPoolBackward,
                  prim::SumPool, prim::SumPoolBackward, prim::Gather, prim::Scatter, prim::Scan, prim::Sort>;
 
+template <class... Primitives>
+bool is_any_of(const Primitive& primitive) {
+  return (std::holds_alternative<Primitives>(primitive) || ...);
+}
+
 std::string_view primitive_name(const Primitive& primitive);
 
 }  // namespace weft

@@ -113,10 +113,6 @@ void move_block(const From* from, BlockStrides in, To* to, BlockStrides out, int
   }
 }
 
-template <class Element>
-using LaneOf = std::conditional_t<std::is_integral_v<Element>, int64_t,
-                                  std::conditional_t<std::is_same_v<Element, double>, double, float>>;
-
 }  // namespace
 
 template <class T>

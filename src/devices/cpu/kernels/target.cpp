@@ -2,15 +2,11 @@
 #include <initializer_list>
 
 #include "devices/cpu/kernels/factories.h"
+#include "devices/cpu/kernels/tiles.h"
 #include "devices/cpu/targets.h"
 
 namespace weft::cpu::HWY_NAMESPACE {
 namespace {
-
-template <class... Primitives>
-bool is_any_of(const Primitive& primitive) {
-  return (std::holds_alternative<Primitives>(primitive) || ...);
-}
 
 std::unique_ptr<Kernel> first_to_take(const KernelRequest& request, std::initializer_list<KernelFactory> factories) {
   for (const KernelFactory factory : factories) {
@@ -37,6 +33,6 @@ std::unique_ptr<Kernel> choose_kernel(const KernelRequest& request) {
 }  // namespace
 
 extern const Target kTarget;
-const Target kTarget{choose_kernel, nullptr};
+const Target kTarget{choose_kernel, tile_functions};
 
 }  // namespace weft::cpu::HWY_NAMESPACE

@@ -1,0 +1,23 @@
+// This target's TileFunctions, and the parts that its files share.
+#pragma once
+
+#include "devices/cpu/kernels/simd.h"
+#include "devices/cpu/tile_functions.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace weft::cpu::HWY_NAMESPACE {
+
+const TileFunctions& tile_functions();
+ElementOp::Loop find_chain(std::string_view name);
+TileReducer find_reducer(prim::Reduction kind, DType lane);
+
+// These propagate NaN, which Highway's Max and Min do not promise.
+HWY_INLINE Vec<float> maximum(Vec<float> a, Vec<float> b) {
+  return hn::IfThenElse(hn::Or(hn::Lt(a, b), hn::IsNaN(b)), b, a);
+}
+HWY_INLINE Vec<float> minimum(Vec<float> a, Vec<float> b) {
+  return hn::IfThenElse(hn::Or(hn::Lt(b, a), hn::IsNaN(b)), b, a);
+}
+
+}  // namespace weft::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,309 @@
+#include "devices/cpu/tile_program.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+
+#include "core/error.h"
+#include "core/memory.h"
+#include "devices/cpu/machine.h"
+
+namespace weft::cpu {
+namespace {
+
+using Kind = TileOp::Kind;
+
+constexpr int64_t kSmallestTile = 256;
+constexpr int64_t kLargestTile = 4096;
+// Float32 sums run down a tile's rows, so this bounds their error.
+constexpr int64_t kMostRowsToReduce = 256;
+// From this width on, a call for each row costs less than gathering the rows would.
+constexpr int64_t kWideRow = 256;
+constexpr int64_t kTransposedWidth = 32;
+constexpr int64_t kColumnQuantum = 32;
+
+bool is_one_of(std::string_view name, std::initializer_list<std::string_view> names) {
+  return std::ranges::find(names, name) != names.end();
+}
+
+// Turns instructions into ops, joining those for which there is a chain.
+class Translator {
+ public:
+  explicit Translator(TileProgram& program)
+      : program_(program),
+        loop_(program.space.loop),
+        uses_(loop_.body.size()),
+        only_stored_(loop_.body.size(), true),
+        values_(loop_.body.size(), -1) {
+    for (const Instruction& instruction : loop_.body) {
+      for (const int arg : instruction.args) {
+        ++uses_[arg];
+        only_stored_[arg] = false;
+      }
+    }
+    for (const Store& store : loop_.stores) {
+      ++uses_[store.value];
+      if (store.reduction) only_stored_[store.value] = false;
+    }
+  }
+
+  void run() {
+    for (const Store& store : loop_.stores) {
+      const int value = value_of(store.value);
+      const DType dtype = loop_.body[store.value].dtype;
+      if (store.reduction) {
+        add_reduction(store, *store.reduction, value, dtype);
+      } else {
+        program_.stores.push_back({value, add_stream(store.place, dtype)});
+      }
+    }
+  }
+
+ private:
+  // A call that the next instruction may still join.
+  struct Pending {
+    std::string name;
+    ElementOp::Loop function = nullptr;
+    std::vector<int> args;
+  };
+
+  int add_stream(const Place& place, DType dtype) {
+    program_.streams.push_back({place, dtype, program_.space.row_stride(place), program_.space.column_stride(place)});
+    return static_cast<int>(program_.streams.size()) - 1;
+  }
+
+  int add(const TileOp& op) {
+    program_.ops.push_back(op);
+    return static_cast<int>(program_.ops.size()) - 1;
+  }
+
+  int add_call(const Pending& call, DType lane) {
+    TileOp op{.dtype = lane, .function = call.function, .arg_count = static_cast<int>(call.args.size())};
+    std::ranges::copy(call.args, op.args.begin());
+    if (!call.name.empty()) program_.description += text(program_.description.empty() ? "" : ", ", call.name);
+    return add(op);
+  }
+
+  int add_constant(Kind kind, const Instruction& constant) {
+    TileOp op{kind, lane_type(constant.dtype)};
+    constant.value.store(&op.bits, op.dtype);
+    return add(op);
+  }
+
+  int convert(int value, DType dtype) {
+    return add_call({"", program_.functions->conversion(program_.ops[value].dtype, dtype), {value}}, lane_type(dtype));
+  }
+
+  // Writing a tile rounds it too.
+  int round(int value, int index) {
+    const DType dtype = loop_.body[index].dtype;
+    const bool same_lane = program_.ops[value].dtype == lane_type(dtype);
+    return same_lane && (dtype == lane_type(dtype) || only_stored_[index]) ? value : convert(value, dtype);
+  }
+
+  void add_reduction(const Store& store, prim::Reduction kind, int value, DType dtype) {
+    std::vector<TileReduction>& all = program_.reductions;
+    auto same = std::ranges::find_if(
+        all, [&](const TileReduction& other) { return other.kind == kind && other.value == value; });
+    if (same == all.end()) {
+      constexpr std::array kNames{"sum", "product", "max", "min", "moments"};
+      program_.description += text(program_.description.empty() ? "" : ", ", kNames[static_cast<size_t>(kind)]);
+      same = all.insert(same, {kind, dtype, value, program_.functions->reducer(kind, dtype), {}});
+    }
+    same->outputs.push_back(store);
+    if (program_.totals_stream >= 0) return;
+    Place totals{.strides = Dims(loop_.sizes.size())};
+    program_.total_count = 1;
+    for (size_t d = loop_.sizes.size(); d-- > 0;) {
+      if (store.place.strides[d] == 0) continue;
+      totals.strides[d] = program_.total_count;
+      program_.total_count *= loop_.sizes[d];
+    }
+    program_.totals_stream = add_stream(totals, DType::F64);
+  }
+
+  bool is_single_value(int index) const {
+    const Instruction& instruction = loop_.body[index];
+    return instruction.kind == Instruction::Kind::Constant && !std::isnan(instruction.value.to_double());
+  }
+
+  DType lane_of(const Instruction& map) const { return lane_type(loop_.body[map.args.back()].dtype); }
+
+  static bool gives_truth(const Instruction& map) {
+    return map.op->name.starts_with("logical_") || is_one_of(map.op->name, {"eq", "ne", "lt", "le", "gt", "ge"});
+  }
+
+  bool can_start_chain(int index) const {
+    const Instruction& map = loop_.body[index];
+    return map.kind == Instruction::Kind::Map && uses_[index] == 1 && lane_of(map) == DType::F32 &&
+           (map.dtype == DType::F32 || (map.dtype == DType::Bool && gives_truth(map)));
+  }
+
+  int value_in_lane(int index, DType lane) {
+    const int value = value_of(index);
+    return program_.ops[value].dtype == lane ? value : convert(value, lane);
+  }
+
+  Pending call_of(const Instruction& map) {
+    const DType lane = lane_of(map);
+    std::vector<int> args = map.args;
+    if (is_one_of(map.op->name, {"add", "mul", "logical_or"}) &&
+        (is_single_value(args[0]) || (!can_start_chain(args[0]) && can_start_chain(args[1])))) {
+      std::swap(args[0], args[1]);
+    }
+    Pending call{std::string(map.op->name), map.op->loop(lane)};
+    const bool vectorised = lane == DType::F32 && program_.functions->chain(call.name) != nullptr;
+    const bool single = vectorised && args.size() == 2 && is_single_value(args[1]) &&
+                        program_.functions->chain(call.name + "#") != nullptr;
+    if (single) call.name += "#";
+    if (vectorised && can_start_chain(args[0])) {
+      const Pending before = call_of(loop_.body[args[0]]);
+      const std::string joined = text(before.name, " ", call.name);
+      const bool joins = program_.functions->chain(joined) != nullptr;
+      call.args = joins ? before.args : std::vector{add_call(before, lane)};
+      if (joins) call.name = joined;
+    } else {
+      call.args = {value_in_lane(args[0], lane)};
+    }
+    for (size_t i = 1; i < args.size(); ++i) {
+      call.args.push_back(single ? add_constant(Kind::Single, loop_.body[args[i]]) : value_in_lane(args[i], lane));
+    }
+    if (vectorised) call.function = program_.functions->chain(call.name);
+    if (call.function == nullptr) fail(ErrorKind::Unsupported, map.op->name, " is not defined for ", lane);
+    return call;
+  }
+
+  int translate(int index) {
+    const Instruction& instruction = loop_.body[index];
+    const DType lane = lane_type(instruction.dtype);
+    const auto add_source = [&](Kind kind) {
+      return add({kind, lane, -1, add_stream(instruction.place, instruction.dtype), instruction.value.bits()});
+    };
+    switch (instruction.kind) {
+      case Instruction::Kind::Load:
+        return add_source(program_.space.row_stride(instruction.place) == 0 &&
+                                  loop_.sizes[program_.space.row_axes - 1] > 1
+                              ? Kind::ReadRepeated
+                              : Kind::Read);
+      case Instruction::Kind::Result:
+        program_.result_bytes = size_of(lane);
+        return add_source(Kind::Result);
+      case Instruction::Kind::Index:
+        return add_source(Kind::Index);
+      case Instruction::Kind::Random:
+        return add_source(Kind::Random);
+      case Instruction::Kind::Constant:
+        return add_constant(Kind::Fill, instruction);
+      case Instruction::Kind::Cast:
+        return round(value_of(instruction.args[0]), index);
+      case Instruction::Kind::Map:
+        break;
+    }
+    const int value = add_call(call_of(instruction), lane_of(instruction));
+    return gives_truth(instruction) && program_.ops[value].dtype == lane ? value : round(value, index);
+  }
+
+  int value_of(int index) {
+    if (values_[index] < 0) values_[index] = translate(index);
+    return values_[index];
+  }
+
+  TileProgram& program_;
+  const Loop& loop_;
+  std::vector<int> uses_;
+  std::vector<bool> only_stored_;
+  std::vector<int> values_;
+};
+
+// The last op that reads each value; ops.size() if a store or a reduction does.
+std::vector<int> last_uses(const TileProgram& program) {
+  const auto end = static_cast<int>(program.ops.size());
+  std::vector<int> last(end);
+  for (int i = 0; i < end; ++i) {
+    for (const int arg : std::span(program.ops[i].args).first(program.ops[i].arg_count)) last[arg] = i;
+  }
+  for (const TileStore& store : program.stores) last[store.value] = end;
+  for (const TileReduction& reduction : program.reductions) last[reduction.value] = end;
+  return last;
+}
+
+// Lets calls write straight to memory, unless that would destroy an input that is still needed.
+void choose_direct_stores(TileProgram& program, BufferId shared, const std::vector<int>& last) {
+  const auto is_shared = [&](const TileStore& store) { return program.streams[store.stream].place.buffer == shared; };
+  std::ranges::stable_partition(program.stores, std::not_fn(is_shared));
+  for (const TileStore& store : program.stores) {
+    const Stream& stream = program.streams[store.stream];
+    TileOp& op = program.ops[store.value];
+    bool safe = op.kind == Kind::Call && op.stream < 0 && op.dtype == stream.dtype;
+    for (size_t i = 0; i < program.ops.size() && is_shared(store); ++i) {
+      const TileOp& input = program.ops[i];
+      const bool may_overlap =
+          input.kind == Kind::Result ||
+          (input.kind == Kind::Read && program.streams[input.stream].place.strides == stream.place.strides);
+      if (may_overlap && last[i] > store.value) safe = false;
+    }
+    if (safe) op.stream = store.stream;
+  }
+}
+
+void assign_slots(TileProgram& program, const std::vector<int>& last) {
+  std::vector<int> free;
+  const auto is_kept = [](const TileOp& op) { return op.kind == Kind::Fill || op.kind == Kind::ReadRepeated; };
+  for (int i = 0; i < std::ssize(program.ops); ++i) {
+    TileOp& op = program.ops[i];
+    if (op.kind == Kind::Single) continue;
+    // A call may write over an argument only if their elements are the same size.
+    std::vector<int> free_afterwards;
+    for (const int arg : std::span(op.args).first(op.arg_count)) {
+      const TileOp& source = program.ops[arg];
+      std::vector<int>& list = source.dtype == op.dtype ? free : free_afterwards;
+      if (last[arg] == i && source.slot >= 0 && !is_kept(source) && std::ranges::count(list, source.slot) == 0) {
+        list.push_back(source.slot);
+      }
+    }
+    if (free.empty() || is_kept(op)) {
+      op.slot = program.slot_count++;
+    } else {
+      op.slot = free.back();
+      free.pop_back();
+    }
+    free.insert(free.end(), free_afterwards.begin(), free_afterwards.end());
+  }
+}
+
+void choose_tile_size(TileProgram& program) {
+  int64_t element_bytes = 4;
+  for (const TileOp& op : program.ops) element_bytes = std::max(element_bytes, size_of(op.dtype));
+  const int64_t live_tiles = program.slot_count + std::ssize(program.stores) + 1;
+  const int64_t fitting = cache_sizes().l1 * 3 / 4 / (live_tiles * element_bytes);
+  program.tile_size = std::clamp(fitting / kSmallestTile * kSmallestTile, kSmallestTile, kLargestTile);
+  program.slot_size = std::min(program.tile_size * 3 / 2 + kColumnQuantum, program.space.rows * program.space.columns);
+  // The extra line keeps slots from falling on the same cache sets.
+  program.slot_bytes = round_up(program.slot_size * element_bytes, kAlignment) + kAlignment;
+  program.transposes = std::ranges::any_of(program.streams, [](const Stream& stream) {
+    return stream.place.buffer != kNoBuffer && stream.row == 1 && stream.column > 1;
+  });
+}
+
+}  // namespace
+
+TileProgram::TileProgram(TileSpace tile_space, BufferId shared, const TileFunctions& tile_functions)
+    : space(std::move(tile_space)), functions(&tile_functions) {
+  Translator(*this).run();
+  const std::vector<int> last = last_uses(*this);
+  choose_direct_stores(*this, shared, last);
+  assign_slots(*this, last);
+  choose_tile_size(*this);
+}
+
+TileShape TileProgram::tile_shape(TileShape segment) const {
+  const int64_t width = transposes ? std::max(kTransposedWidth, tile_size / segment.rows) : tile_size;
+  const int64_t pieces = std::max<int64_t>((segment.columns + width / 2) / width, 1);
+  const int64_t columns = std::min(segment.columns, round_up(ceil_div(segment.columns, pieces), kColumnQuantum));
+  const bool reduces_down = totals_stream >= 0 && streams[totals_stream].column != 0;
+  if (columns >= kWideRow && !transposes && !reduces_down) return {1, columns};
+  const int64_t rows = std::max<int64_t>(tile_size / columns, 1);
+  return {reduces_down ? std::min(rows, kMostRowsToReduce) : rows, columns};
+}
+
+}  // namespace weft::cpu

@@ -1,0 +1,270 @@
+#include "devices/cpu/tile_run.h"
+
+#include <utility>
+
+#include "core/random.h"
+#include "devices/cpu/tile_totals.h"
+
+namespace weft::cpu {
+namespace {
+
+using Kind = TileOp::Kind;
+
+// Below this many element operations a part is not worth a thread.
+constexpr int64_t kLeastWork = 48 << 10;
+
+// What a thread knows about an op's value.
+struct ValueState {
+  const void* at;
+  const void* source;  // that a repeated read last came from
+  TileShape shape;
+};
+
+struct StreamState {
+  char* base;
+  int64_t offset;  // of the segment, in elements
+};
+
+// The start of a part's memory. The states and the slots follow.
+struct alignas(kAlignment) PartHeader {
+  bool started;
+};
+
+int64_t state_bytes(const TileProgram& program) {
+  const size_t bytes =
+      sizeof(PartHeader) + program.ops.size() * sizeof(ValueState) + program.streams.size() * sizeof(StreamState);
+  return round_up(static_cast<int64_t>(bytes), kAlignment);
+}
+
+}  // namespace
+
+class TileRun::Worker {
+ public:
+  Worker(const TileRun& run, int part)
+      : program_(run.program_),
+        functions_(*program_.functions),
+        seed_(run.frame_.seed),
+        totals_(run.totals_of(part)),
+        values_(reinterpret_cast<ValueState*>(run.memory_of(part) + sizeof(PartHeader))),
+        streams_(reinterpret_cast<StreamState*>(values_ + program_.ops.size())),
+        slots_(run.memory_of(part) + state_bytes(program_)) {
+    if (std::exchange(reinterpret_cast<PartHeader*>(run.memory_of(part))->started, true)) return;
+    if (!run.shared_totals_) clear_totals(program_, totals_);
+    for (size_t s = 0; s < program_.streams.size(); ++s) {
+      streams_[s].base = static_cast<char*>(run.frame_.address(program_.streams[s].place.buffer, 0, DType::U8));
+    }
+    for (size_t i = 0; i < program_.ops.size(); ++i) {
+      const TileOp& op = program_.ops[i];
+      values_[i] = {op.kind == Kind::Single ? static_cast<const void*>(&op.bits) : slot(op), nullptr, {}};
+      if (op.kind == Kind::Fill) functions_.read(&op.bits, op.dtype, 0, 0, slot(op), {1, program_.slot_size});
+    }
+  }
+
+  // A segment lies within the last row axis and the last column axis, so each operand has two strides over it.
+  void run_segment(int64_t row, int64_t column, TileShape segment, const char* result, int64_t result_stride) {
+    locate(row, column);
+    result_ = result;
+    result_stride_ = result_stride;
+    const TileShape tile = program_.tile_shape(segment);
+    for (row_ = 0; row_ < segment.rows; row_ += tile.rows) {
+      for (column_ = 0; column_ < segment.columns; column_ += tile.columns) {
+        run_tile({std::min(tile.rows, segment.rows - row_), std::min(tile.columns, segment.columns - column_)});
+      }
+    }
+  }
+
+ private:
+  char* slot(const TileOp& op) const { return slots_ + op.slot * program_.slot_bytes; }
+
+  void locate(int64_t row, int64_t column) {
+    const std::vector<Stream>& streams = program_.streams;
+    const Dims& sizes = program_.space.loop.sizes;
+    for (size_t s = 0; s < streams.size(); ++s) streams_[s].offset = streams[s].place.offset;
+    for (size_t d = sizes.size(); d-- > 0;) {
+      int64_t& rest = d < program_.space.row_axes ? row : column;
+      if (rest == 0) continue;
+      const int64_t index = rest % sizes[d];
+      rest /= sizes[d];
+      for (size_t s = 0; s < streams.size(); ++s) streams_[s].offset += index * streams[s].place.strides[d];
+    }
+  }
+
+  int64_t offset(int s) const {
+    const Stream& stream = program_.streams[s];
+    return streams_[s].offset + row_ * stream.row + column_ * stream.column;
+  }
+
+  char* address(int s) const { return streams_[s].base + offset(s) * size_of(program_.streams[s].dtype); }
+
+  const void* read(const TileOp& op, ValueState& value, TileShape shape) const {
+    const Stream& stream = program_.streams[op.stream];
+    const char* const from = address(op.stream);
+    if (stream.is_flat(shape)) return from;
+    if (op.kind == Kind::ReadRepeated) {
+      if (value.source == from && value.shape.columns == shape.columns && value.shape.rows >= shape.rows)
+        return slot(op);
+      value.source = from;
+      value.shape = shape;
+    }
+    functions_.read(from, stream.dtype, stream.row, stream.column, slot(op), shape);
+    return slot(op);
+  }
+
+  const void* read_result(const TileOp& op, TileShape shape) const {
+    const char* const from = result_ + (row_ * result_stride_ + column_) * size_of(op.dtype);
+    if (shape.rows == 1 || result_stride_ == shape.columns) return from;
+    functions_.read(from, op.dtype, result_stride_, 1, slot(op), shape);
+    return slot(op);
+  }
+
+  // Indices and random numbers, along the longer side of the tile if it is a line.
+  const void* generate(const TileOp& op, TileShape shape) const {
+    const Stream& stream = program_.streams[op.stream];
+    const int64_t step = shape.columns == 1 ? stream.row : stream.column;
+    if (stream.row == shape.columns * step) shape = {1, shape.count()};
+    const uint64_t key = op.kind == Kind::Random ? stream_key(seed_, op.bits) : 0;
+    for (int64_t r = 0; r < shape.rows; ++r) {
+      const int64_t first = offset(op.stream) + r * stream.row;
+      if (op.kind == Kind::Random) {
+        functions_.random(key, first, step, reinterpret_cast<float*>(slot(op)) + r * shape.columns, shape.columns);
+      } else {
+        int64_t* const indices = reinterpret_cast<int64_t*>(slot(op)) + r * shape.columns;
+        for (int64_t c = 0; c < shape.columns; ++c) indices[c] = first + c * step;
+      }
+    }
+    return slot(op);
+  }
+
+  const void* call(const TileOp& op, TileShape shape) const {
+    std::array<const void*, TileOp::kMostArgs> args;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+    for (int a = 0; a < op.arg_count; ++a) args[a] = values_[op.args[a]].at;
+    char* const out = op.stream >= 0 && program_.streams[op.stream].is_flat(shape) ? address(op.stream) : slot(op);
+    op.function(out, args.data(), shape.count());
+    return out;
+  }
+
+  void run_tile(TileShape shape) {
+    ValueState* value = values_;
+    for (const TileOp& op : program_.ops) {
+      switch (op.kind) {
+        case Kind::Single:
+        case Kind::Fill:
+          break;
+        case Kind::Read:
+        case Kind::ReadRepeated:
+          value->at = read(op, *value, shape);
+          break;
+        case Kind::Result:
+          value->at = read_result(op, shape);
+          break;
+        case Kind::Index:
+        case Kind::Random:
+          value->at = generate(op, shape);
+          break;
+        case Kind::Call:
+          value->at = call(op, shape);
+          break;
+      }
+      ++value;
+    }
+    char* totals = totals_;
+    for (const TileReduction& reduction : program_.reductions) {
+      const Stream& stream = program_.streams[program_.totals_stream];
+      char* const first = totals + offset(program_.totals_stream) * size_of(stream.dtype);
+      reduction.reducer(values_[reduction.value].at, shape, {first, stream.row, stream.column, program_.total_count});
+      totals += totals_bytes(program_, reduction);
+    }
+    for (const TileStore& store : program_.stores) {
+      const Stream& stream = program_.streams[store.stream];
+      const void* const tile = values_[store.value].at;
+      char* const to = address(store.stream);
+      if (tile != to) functions_.write(tile, shape.columns, to, stream.dtype, stream.row, stream.column, shape);
+    }
+  }
+
+  const TileProgram& program_;
+  const TileFunctions& functions_;
+  uint64_t seed_;
+  char* totals_;
+  ValueState* values_;
+  StreamState* streams_;
+  char* slots_;
+  const char* result_ = nullptr;
+  int64_t result_stride_ = 0;
+  int64_t row_ = 0;  // of the tile within its segment
+  int64_t column_ = 0;
+};
+
+TileRun::TileRun(const TileProgram& program, const Frame& frame, int parts, bool shared_totals)
+    : program_(program),
+      frame_(frame),
+      parts_(parts),
+      shared_totals_(shared_totals),
+      part_bytes_(state_bytes(program) + program.slot_count * program.slot_bytes),
+      totals_bytes_(totals_bytes(program)),
+      scratch_(allocate(parts * part_bytes_ + (shared_totals ? 1 : parts) * totals_bytes_)) {
+  for (int part = 0; part < parts; ++part) new (memory_of(part)) PartHeader{false};
+  if (shared_totals) clear_totals(program, totals_of(0));
+}
+
+void TileRun::run_block(int part, Range rows, Range columns, const void* result, int64_t result_stride) {
+  if (rows.size() <= 0 || columns.size() <= 0) return;
+  Worker worker(*this, part);
+  const Dims& sizes = program_.space.loop.sizes;
+  const auto rest_of_axis = [](int64_t at, Range range, int64_t size) {
+    return std::min(range.end - at, size - at % size);
+  };
+  TileShape segment{};
+  for (int64_t row = rows.begin; row < rows.end; row += segment.rows) {
+    segment.rows = rest_of_axis(row, rows, sizes[program_.space.row_axes - 1]);
+    for (int64_t column = columns.begin; column < columns.end; column += segment.columns) {
+      segment.columns = rest_of_axis(column, columns, sizes.back());
+      const int64_t skipped = result == nullptr ? 0 : (row - rows.begin) * result_stride + column - columns.begin;
+      worker.run_segment(row, column, segment, static_cast<const char*>(result) + skipped * program_.result_bytes,
+                         result_stride);
+    }
+  }
+}
+
+void TileRun::finish() {
+  if (program_.reductions.empty()) return;
+  std::vector<char*> totals;
+  for (int part = 0; part < (shared_totals_ ? 1 : parts_); ++part) {
+    if (shared_totals_ || reinterpret_cast<PartHeader*>(memory_of(part))->started) totals.push_back(totals_of(part));
+  }
+  const int64_t work = program_.total_count * std::ssize(totals) * 8;
+  const auto parts = static_cast<int>(std::clamp<int64_t>(work / kLeastWork, 1, frame_.threads.count()));
+  frame_.threads.run(
+      parts, [&](int part) { write_totals(program_, totals, share(program_.total_count, parts, part), frame_); });
+}
+
+void run_loop(const TileProgram& program, const Frame& frame) {
+  constexpr int64_t kColumnQuantum = 32;
+  const TileSpace& space = program.space;
+  const int64_t passes = std::ssize(program.ops) + std::ssize(program.stores) + 2 * std::ssize(program.reductions);
+  const int64_t worth = space.rows * space.columns / ceil_div(kLeastWork, passes);
+  const auto parts = static_cast<int>(std::clamp<int64_t>(worth, 1, frame.threads.count()));
+  const auto splits_evenly = [&](int64_t count) { return count % parts == 0 || count >= int64_t{8} * parts; };
+
+  bool by_rows = splits_evenly(space.rows) || space.columns < 4 * kColumnQuantum * parts;
+  bool shared_totals = false;
+  int64_t row_quantum = 1;
+  if (program.totals_stream >= 0) {
+    const Stream& totals = program.streams[program.totals_stream];
+    const int64_t kept_rows = totals.column == 0 ? program.total_count : program.total_count / space.columns;
+    const bool many_kept_columns =
+        totals.column != 0 && space.columns >= std::max(space.rows, 4 * kColumnQuantum * parts);
+    shared_totals = splits_evenly(kept_rows) || many_kept_columns;
+    if (shared_totals) by_rows = splits_evenly(kept_rows);
+    if (shared_totals) row_quantum = space.rows / kept_rows;
+  }
+
+  TileRun run(program, frame, parts, shared_totals);
+  frame.threads.run(parts, [&](int part) {
+    run.run_block(part, by_rows ? share(space.rows, parts, part, row_quantum) : Range{0, space.rows},
+                  by_rows ? Range{0, space.columns} : share(space.columns, parts, part, kColumnQuantum));
+  });
+  run.finish();
+}
+
+}  // namespace weft::cpu

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "core/memory.h"
+#include "devices/cpu/tile_program.h"
+#include "runtime/device.h"
+
+namespace weft::cpu {
+
+// One run of a tile program, whose blocks several threads share out.
+class TileRun {
+ public:
+  // With `shared_totals`, no two parts may add to the same output of a reduction.
+  TileRun(const TileProgram& program, const Frame& frame, int parts, bool shared_totals);
+
+  // `result` is the block's first element, for an epilogue.
+  void run_block(int part, Range rows, Range columns, const void* result = nullptr, int64_t result_stride = 0);
+  // Writes the reductions, once every block is done.
+  void finish();
+
+ private:
+  class Worker;
+
+  char* memory_of(int part) const { return static_cast<char*>(scratch_.get()) + part * part_bytes_; }
+  char* totals_of(int part) const { return memory_of(parts_) + (shared_totals_ ? 0 : part * totals_bytes_); }
+
+  const TileProgram& program_;
+  const Frame& frame_;
+  int parts_;
+  bool shared_totals_;
+  int64_t part_bytes_;
+  int64_t totals_bytes_;
+  Storage scratch_;
+};
+
+// Runs a whole loop that is no epilogue.
+void run_loop(const TileProgram& program, const Frame& frame);
+
+}  // namespace weft::cpu

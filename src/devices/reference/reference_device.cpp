@@ -1,0 +1,76 @@
+// It uses none of the passes that fuse or lay out, so that it can judge them.
+#include <algorithm>
+
+#include "devices/devices.h"
+#include "devices/reference/operand_tensor.h"
+#include "ops/reference.h"
+#include "passes/fold.h"
+
+namespace weft {
+namespace {
+
+constexpr int64_t kBytesPerOperand = 256;
+
+Task make_task(const Primitive& primitive, const std::vector<Operand>& inputs, const std::vector<Operand>& outputs,
+               std::string origin) {
+  Task task{.origin = std::move(origin), .description = std::string(primitive_name(primitive))};
+  for (const Operand& input : inputs) task.use.read(input.buffer);
+  for (const Operand& output : outputs) task.use.write(output.buffer);
+  task.bytes_held = kBytesPerOperand * (std::ssize(inputs) + std::ssize(outputs));
+  task.run = [=](const Frame& frame) {
+    const std::vector<Tensor> in = tensors_of(inputs, frame);
+    const std::vector<Tensor> out = tensors_of(outputs, frame);
+    if (std::holds_alternative<prim::Scatter>(primitive)) copy_elements(in[0], out[0]);
+    run_reference(primitive, in, out, frame.seed);
+  };
+  return task;
+}
+
+class ReferenceDevice final : public Device {
+ public:
+  Lowering lower(Problem& problem, int /*threads*/) const override {
+    remove_dead_code(problem);
+    const Program& program = problem.program;
+    Lowering lowering{Buffers(problem)};
+    std::vector<Operand> values(program.value_count());
+    for (const Node& node : program.nodes()) {
+      if (const auto* input = node.as<prim::Input>()) {
+        values[node.outputs[0]] = input_operand(problem, input->index);
+        continue;
+      }
+      const bool runs =
+          std::ranges::any_of(node.outputs, [&](ValueId output) { return count_of(program, output) > 0; });
+      std::vector<Operand> inputs;
+      std::vector<Operand> outputs;
+      for (const ValueId input : node.inputs) inputs.push_back(values[input]);
+      for (const ValueId output : node.outputs) {
+        const auto& [dtype, sizes] = program.type(output);
+        values[output] = lowering.buffers.add_temporary(output, dtype, Layout::contiguous(sizes), false);
+        outputs.push_back(values[output]);
+      }
+      if (runs) lowering.tasks.push_back(make_task(node.primitive, inputs, outputs, program.origin(node.outputs[0])));
+    }
+
+    std::vector<Task> overwrites;
+    for (size_t i = 0; i < problem.outputs.size(); ++i) {
+      const auto& [value, order, input] = problem.outputs[i];
+      const auto& [dtype, sizes] = program.type(value);
+      lowering.buffers.add_output(i, dtype, Layout::dense(sizes, order.value_or(identity_order(sizes.size()))));
+      if (element_count(sizes) == 0) continue;
+      const Operand output = lowering.buffers.outputs()[i].operand();
+      lowering.tasks.push_back(make_task(prim::Reshape{}, {values[value]}, {output}, "copy_"));
+      if (input) overwrites.push_back(make_task(prim::Reshape{}, {output}, {input_operand(problem, *input)}, "copy_"));
+    }
+    lowering.tasks.insert(lowering.tasks.end(), overwrites.begin(), overwrites.end());
+    return lowering;
+  }
+};
+
+}  // namespace
+
+const Device& reference_device() {
+  static const ReferenceDevice device;
+  return device;
+}
+
+}  // namespace weft

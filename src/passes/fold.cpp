@@ -1,0 +1,150 @@
+#include "passes/fold.h"
+
+#include <utility>
+
+#include "ops/reference.h"
+
+namespace weft {
+namespace {
+
+class Folder {
+ public:
+  explicit Folder(const Problem& problem)
+      : old_(problem.program),
+        constant_(constant_values(problem)),
+        uses_(old_.value_count()),
+        renamed_(old_.value_count()) {
+    for (const Node& node : old_.nodes()) {
+      for (const ValueId input : node.inputs) ++uses_[input];
+    }
+    for (const ProblemOutput& output : problem.outputs) ++uses_[output.value];
+  }
+
+  Program run(std::vector<ProblemOutput>& outputs) {
+    for (const Node& node : old_.nodes()) {
+      std::optional<ValueId> folded;
+      if (is_map(node, "fma")) folded = scale_into_weights(node);
+      if (is_map(node, "add")) folded = sum_into_scatter(node);
+      const std::vector<ValueId> results =
+          folded ? std::vector{*folded} : copy_node(old_, node, renamed(node.inputs), new_);
+      for (size_t i = 0; i < results.size(); ++i) renamed_[node.outputs[i]] = results[i];
+    }
+    for (ProblemOutput& output : outputs) output.value = renamed_[output.value];
+    return std::move(new_);
+  }
+
+ private:
+  static bool is_map(const Node& node, std::string_view name) {
+    const auto* map = node.as<prim::Map>();
+    return map != nullptr && map->op->name == name;
+  }
+
+  std::vector<ValueId> renamed(std::vector<ValueId> values) const {
+    for (ValueId& value : values) value = renamed_[value];
+    return values;
+  }
+
+  // The node behind `value`, past any reshapes, if nothing else reads it.
+  const Node* private_source(ValueId value) const {
+    for (; uses_[value] == 1; value = old_.producer(value).inputs[0]) {
+      if (!is_any_of<prim::Reshape>(old_.producer(value))) return &old_.producer(value);
+    }
+    return nullptr;
+  }
+
+  ValueId add(Primitive primitive, std::vector<ValueId> inputs, Dims sizes) {
+    const DType dtype = new_.type(inputs[0]).dtype;
+    return new_.add(std::move(primitive), std::move(inputs), {{dtype, std::move(sizes)}})[0];
+  }
+
+  ValueId map(std::string_view name, const std::vector<ValueId>& inputs) {
+    return add(prim::Map{&element_op(name)}, inputs, new_.type(inputs[0]).sizes);
+  }
+
+  ValueId spread(ValueId vector, const Dims& sizes, size_t axis) {
+    AffineMap along{{0}, std::vector<Dims>(sizes.size(), Dims{0})};
+    along.steps[axis] = {1};
+    return add(prim::View{along}, {vector}, sizes);
+  }
+
+  // `value` as a vector, if it is constant and, seen with a convolution's `sizes`, varies by channel alone.
+  std::optional<ValueId> per_channel(ValueId value, const Dims& sizes) {
+    if (!constant_[value]) return std::nullopt;
+    const ValueId base = base_of(old_, value);
+    std::optional<Access> access = access_from_base(old_, value, Access::of(Layout::contiguous(old_.type(base).sizes)));
+    if (access) access = access->reshaped(sizes);
+    if (!access || !access->is_simple()) return std::nullopt;
+    Dims strides = access->layout().strides;
+    const int64_t step = std::exchange(strides[1], 0);
+    if (strides != Dims(sizes.size())) return std::nullopt;
+    const ValueId flat = add(prim::Reshape{}, {renamed_[base]}, {count_of(old_, base)});
+    return add(prim::View{{{access->offset}, {{step}}}}, {flat}, {sizes[1]});
+  }
+
+  // (conv(x, w) + bias) * scale + shift = conv(x, w * scale) + (bias * scale + shift)
+  std::optional<ValueId> scale_into_weights(const Node& fma) {
+    const Node* conv = private_source(fma.inputs[0]);
+    const Node* const biased = conv != nullptr && is_map(*conv, "add") ? conv : nullptr;
+    if (biased != nullptr) conv = private_source(biased->inputs[0]);
+    if (conv == nullptr || !is_any_of<prim::Conv>(*conv) || !constant_[conv->inputs[1]]) return std::nullopt;
+    const TensorType& weight = old_.type(conv->inputs[1]);
+    const TensorType& result = old_.type(conv->outputs[0]);
+    if (weight.dtype != result.dtype || old_.type(fma.outputs[0]).dtype != result.dtype) return std::nullopt;
+
+    new_.set_origin(old_.origin(conv->outputs[0]));
+    const std::optional<ValueId> scale = per_channel(fma.inputs[1], result.sizes);
+    std::optional<ValueId> shift = per_channel(fma.inputs[2], result.sizes);
+    if (!scale || !shift) return std::nullopt;
+    if (biased != nullptr) {
+      const std::optional<ValueId> bias = per_channel(biased->inputs[1], result.sizes);
+      if (!bias) return std::nullopt;
+      shift = map("fma", {*bias, *scale, *shift});
+    }
+    const ValueId scaled = map("mul", {renamed_[conv->inputs[1]], spread(*scale, weight.sizes, 0)});
+    const ValueId product = add(conv->primitive, {renamed_[conv->inputs[0]], scaled}, result.sizes);
+    return add(prim::Reshape{}, {map("add", {product, spread(*shift, result.sizes, 1)})},
+               old_.type(fma.outputs[0]).sizes);
+  }
+
+  // y + scatter_add(zeros, ...) = scatter_add(y, ...), which spares a tied embedding two tables of gradient.
+  std::optional<ValueId> sum_into_scatter(const Node& sum) {
+    for (size_t side = 0; side < 2; ++side) {
+      const Node& node = old_.producer(sum.inputs[side]);
+      const auto* scatter = node.as<prim::Scatter>();
+      if (scatter == nullptr || scatter->combine != prim::Combine::Add || uses_[sum.inputs[side]] != 1) continue;
+      const auto* table = old_.producer(base_of(old_, node.inputs[0])).as<prim::Constant>();
+      if (table == nullptr || table->value.to_double() != 0 ||
+          old_.type(sum.outputs[0]) != old_.type(node.outputs[0])) {
+        continue;
+      }
+      std::vector<ValueId> inputs = renamed(node.inputs);
+      inputs[0] = renamed_[sum.inputs[1 - side]];
+      return copy_node(old_, node, std::move(inputs), new_)[0];
+    }
+    return std::nullopt;
+  }
+
+  const Program& old_;
+  std::vector<bool> constant_;
+  std::vector<int> uses_;
+  std::vector<ValueId> renamed_;
+  Program new_;
+};
+
+}  // namespace
+
+void remove_dead_code(Problem& problem) {
+  std::vector<ValueId> roots;
+  roots.reserve(problem.outputs.size());
+  for (const ProblemOutput& output : problem.outputs) roots.push_back(output.value);
+  problem.program = extract(problem.program, roots);
+  for (size_t i = 0; i < roots.size(); ++i) problem.outputs[i].value = roots[i];
+}
+
+void fold(Problem& problem) {
+  remove_dead_code(problem);
+  problem.program = Folder(problem).run(problem.outputs);
+  remove_dead_code(problem);
+}
+
+}  // namespace weft

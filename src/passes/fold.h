@@ -1,0 +1,13 @@
+#pragma once
+
+#include "passes/problem.h"
+
+namespace weft {
+
+// Drops what no output needs.
+void remove_dead_code(Problem& problem);
+
+// Folds a frozen per-channel scale and shift into the convolution before it, and a sum into the scatter that feeds it.
+void fold(Problem& problem);
+
+}  // namespace weft

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <vector>
+
+#include "passes/step.h"
+
+namespace weft {
+
+// Merges each loop into the product or loop that makes its input, or else into a loop that reads the same, and drops
+// the stores that this leaves unread. Constant steps come first in the result.
+std::vector<Step> fuse(std::vector<Step> steps, const Buffers& buffers);
+
+}  // namespace weft

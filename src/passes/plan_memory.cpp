@@ -1,0 +1,67 @@
+#include "passes/plan_memory.h"
+
+#include <algorithm>
+
+namespace weft {
+namespace {
+
+constexpr size_t kNever = -1;
+
+struct Span {
+  size_t first = kNever;
+  size_t last = kNever;
+};
+
+std::vector<Span> spans_of(std::span<const BufferUse> steps, const Buffers& buffers) {
+  std::vector<Span> spans(buffers.count());
+  for (size_t i = 0; i < steps.size(); ++i) {
+    for (const BufferId buffer : steps[i].reads) spans[buffer].last = i;
+    for (const BufferId buffer : steps[i].writes) spans[buffer] = {std::min(spans[buffer].first, i), i};
+  }
+  return spans;
+}
+
+// Whether the loop reads `buffer` only at the element that `store` writes.
+bool reads_only_at(const Loop& loop, BufferId buffer, const Store& store) {
+  return std::ranges::all_of(loop.body, [&](const Instruction& load) {
+    return load.place.buffer != buffer ||
+           (load.place.offset == store.place.offset && load.place.strides == store.place.strides &&
+            load.dtype == loop.body[store.value].dtype);
+  });
+}
+
+}  // namespace
+
+void choose_handovers(std::vector<Step>& steps, const Buffers& buffers) {
+  std::vector<BufferUse> uses;
+  uses.reserve(steps.size());
+  for (const Step& step : steps) uses.push_back(step.use());
+  const std::vector<Span> spans = spans_of(uses, buffers);
+  for (size_t i = 0; i < steps.size(); ++i) {
+    Step& step = steps[i];
+    if (step.call || !step.loop || step.constant) continue;
+    for (const Store& store : step.loop->stores) {
+      const BufferId to = store.place.buffer;
+      for (const BufferId from : uses[i].reads) {
+        if (!store.reduction && spans[to].first == i && spans[from].last == i && !buffers[from].constant &&
+            buffers[from].role == BufferRole::Temporary && buffers[from].bytes == buffers[to].bytes &&
+            reads_only_at(*step.loop, from, store)) {
+          step.handover = {from, to};
+        }
+      }
+    }
+  }
+}
+
+std::vector<Lifetimes> plan_lifetimes(std::span<const BufferUse> steps, const Buffers& buffers) {
+  std::vector<Lifetimes> lifetimes(steps.size());
+  const std::vector<Span> spans = spans_of(steps, buffers);
+  for (BufferId buffer = 0; buffer < buffers.count(); ++buffer) {
+    const auto [first, last] = spans[buffer];
+    if (first != kNever && buffers[buffer].role != BufferRole::Input) lifetimes[first].begin.push_back(buffer);
+    if (last != kNever && buffers[buffer].role != BufferRole::Output) lifetimes[last].end.push_back(buffer);
+  }
+  return lifetimes;
+}
+
+}  // namespace weft

@@ -1,0 +1,28 @@
+#include "passes/schedule.h"
+
+#include "passes/fold.h"
+#include "passes/fuse.h"
+#include "passes/make_steps.h"
+#include "passes/plan_memory.h"
+#include "passes/stored_values.h"
+
+namespace weft {
+
+Schedule make_schedule(Problem& problem) {
+  fold(problem);
+  const std::vector<bool> constant = constant_values(problem);
+  Buffers buffers(problem);
+  const Placement placement = choose_layouts(problem, choose_stored_values(problem, constant), constant, buffers);
+  std::vector<Step> steps = fuse(make_steps(problem, placement, constant, buffers), buffers);
+  // Inputs are written last, so every step sees their old values and an error leaves them as they were.
+  for (size_t i = 0; i < problem.outputs.size(); ++i) {
+    const auto& [value, order, input] = problem.outputs[i];
+    if (input && count_of(problem.program, value) > 0) {
+      steps.push_back(copy_step(buffers.outputs()[i].operand(), input_operand(problem, *input), "copy_"));
+    }
+  }
+  choose_handovers(steps, buffers);
+  return {std::move(buffers), std::move(steps)};
+}
+
+}  // namespace weft

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <vector>
+
+#include "passes/step.h"
+
+namespace weft {
+
+struct Schedule {
+  Buffers buffers;
+  std::vector<Step> steps;  // the constant ones first
+};
+
+// Runs the passes after decompose. The buffers name values of `problem` as this leaves it.
+Schedule make_schedule(Problem& problem);
+
+}  // namespace weft

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "passes/loop.h"
+
+namespace weft {
+
+struct KernelCall {
+  Primitive primitive;
+  std::vector<Operand> inputs;
+  std::vector<Operand> outputs;  // in no buffer if the step's loop takes the result
+};
+
+// A kernel, a loop, or a product with a loop as its epilogue.
+struct Step {
+  std::optional<KernelCall> call;
+  std::optional<Loop> loop;
+  std::string origin;
+  bool constant = false;
+  bool for_layout = false;  // made because a reader could not address a value where it lies
+  std::optional<Handover> handover;
+
+  BufferUse use() const;
+  // For profiles.
+  std::string summary() const;
+  double flops() const;
+  double bytes_moved() const;
+
+  bool is_layout_copy() const { return for_layout && !constant && !call && loop && loop->is_copy(); }
+};
+
+ResultShape result_shape(const KernelCall& product);
+
+Step copy_step(const Operand& from, const Operand& to, std::string origin);
+
+}  // namespace weft

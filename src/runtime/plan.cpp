@@ -1,0 +1,215 @@
+#include "runtime/plan.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "core/error.h"
+#include "passes/decompose.h"
+
+namespace weft {
+namespace {
+
+constexpr int64_t kBytesPerRecipeNode = 400;
+
+void check_overwrite(const TensorType& value, const ProblemInput& input) {
+  const TensorType target{input.dtype, input.layout.sizes};
+  check(value == target, "copy_: got a value of type ", value, ", expected ", target,
+        " like the input that it overwrites");
+  for (size_t d = 0; d < target.sizes.size() && element_count(target.sizes) > 0; ++d) {
+    check(target.sizes[d] == 1 || input.layout.strides[d] != 0, "copy_: got an input of sizes ", target.sizes,
+          " and strides ", input.layout.strides,
+          " to write to, expected no two of its elements to share a memory location");
+  }
+}
+
+}  // namespace
+
+struct Plan::Bound {
+  Problem problem;
+  std::vector<std::variant<Scalar, size_t>> results;
+
+  explicit Bound(const PlanKey& key) {
+    const Graph& graph = *key.graph();
+    std::vector<InputBinding> bindings;
+    for (const RunValue& input : key.inputs()) {
+      if (const auto* tensor = std::get_if<Tensor>(&input)) {
+        const bool frozen = graph.inputs()[bindings.size()].kind == InputKind::FrozenTensor;
+        problem.inputs.push_back({tensor->dtype, tensor->layout, frozen});
+        bindings.emplace_back(TensorType{tensor->dtype, tensor->sizes()});
+      } else {
+        problem.inputs.emplace_back();
+        bindings.emplace_back(std::get<Scalar>(input));
+      }
+    }
+    BoundGraph bound = decompose(graph, bindings);
+    problem.program = std::move(bound.program);
+    for (size_t i = 0; i < bound.outputs.size(); ++i) {
+      if (const auto* number = std::get_if<Scalar>(&bound.outputs[i])) {
+        results.emplace_back(*number);
+        continue;
+      }
+      const GraphOutput& output = graph.outputs()[i];
+      const ValueId value = std::get<ValueId>(bound.outputs[i]);
+      if (output.overwrites_input)
+        check_overwrite(problem.program.type(value), problem.inputs[*output.overwrites_input]);
+      results.emplace_back(problem.outputs.size());
+      problem.outputs.push_back({value, output.order, output.overwrites_input});
+    }
+  }
+};
+
+// The memory of one run.
+class Plan::Execution {
+ public:
+  Execution(const Plan& plan, const Threads& threads, const RunOptions& options)
+      : plan_(plan),
+        options_(options),
+        addresses_(plan.lowering_.buffers.count()),
+        storages_(addresses_.size()),
+        frame_{addresses_, threads, options.seed} {}
+
+  void bind(BufferId buffer, void* address, Storage storage) {
+    addresses_[buffer] = address;
+    storages_[buffer] = std::move(storage);
+  }
+
+  void* address(BufferId buffer) const { return addresses_[buffer]; }
+  const Storage& storage(BufferId buffer) const { return storages_[buffer]; }
+
+  void run_task(size_t index) {
+    const Task& task = plan_.lowering_.tasks[index];
+    const auto start = options_.profile != nullptr ? Clock::now() : Clock::time_point{};
+    try {
+      for (const BufferId buffer : plan_.lifetimes_[index].begin) {
+        if (addresses_[buffer] != nullptr) continue;  // the caller's
+        const Storage storage = task.handover && task.handover->to == buffer
+                                    ? storages_[task.handover->from]
+                                    : allocate(plan_.lowering_.buffers[buffer].bytes);
+        bind(buffer, storage.get(), storage);
+      }
+      task.run(frame_);
+    } catch (const Error& error) {
+      fail(error.kind(), task.origin, ": ", error.what());
+    }
+    release_after(index);
+    if (options_.profile != nullptr) {
+      const std::chrono::duration<double> elapsed = Clock::now() - start;
+      options_.profile->push_back({task.description, elapsed.count(), task.flops, task.bytes_moved});
+    }
+  }
+
+  void release_after(size_t index) {
+    for (const BufferId buffer : plan_.lifetimes_[index].end) storages_[buffer].reset();
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  const Plan& plan_;
+  const RunOptions& options_;
+  std::vector<void*> addresses_;
+  std::vector<Storage> storages_;
+  Frame frame_;
+};
+
+Plan::Plan(const PlanKey& key) : Plan(key, Bound(key)) {}
+
+Plan::Plan(const PlanKey& key, Bound bound)
+    : graph_(key.graph()),
+      results_(std::move(bound.results)),
+      lowering_(key.device().lower(bound.problem, key.threads())) {
+  std::vector<Task>& tasks = lowering_.tasks;
+  constant_tasks_ = std::ranges::stable_partition(tasks, &Task::constant).begin() - tasks.begin();
+  std::vector<BufferUse> uses;
+  bytes_ = static_cast<int64_t>(sizeof(Plan) + lowering_.buffers.count() * sizeof(Buffer));
+  for (const Task& task : tasks) {
+    uses.push_back(task.use);
+    bytes_ += task.bytes_held + static_cast<int64_t>(sizeof(Task) + sizeof(Lifetimes) + task.description.size());
+  }
+  lifetimes_ = plan_lifetimes(uses, lowering_.buffers);
+  find_kept_constants(bound.problem.program);
+}
+
+void Plan::find_kept_constants(const Program& program) {
+  auto keys = std::make_shared<ConstantKeys>(ConstantKeys{graph_});
+  for (const Lifetimes& lifetimes : std::span(lifetimes_).subspan(constant_tasks_)) {
+    for (const BufferId id : lifetimes.end) {
+      const Buffer& buffer = lowering_.buffers[id];
+      if (!buffer.constant || buffer.role != BufferRole::Temporary) continue;
+      ConstantKey key{buffer.format, buffer.value};
+      key.recipe = extract(program, {&key.value, 1});
+      bytes_ += kBytesPerRecipeNode * std::ssize(key.recipe.nodes());
+      keys->keys.push_back(std::move(key));
+      kept_.push_back(id);
+    }
+  }
+  kept_keys_ = std::move(keys);
+}
+
+void Plan::compute_constants(Execution& execution, FrozenConstants::Values& values) const {
+  std::vector<bool> wanted(lowering_.buffers.count());
+  for (size_t i = 0; i < kept_.size(); ++i) wanted[kept_[i]] = !values[i];
+  std::vector<bool> needed(constant_tasks_);
+  for (size_t i = constant_tasks_; i-- > 0;) {
+    const BufferUse& use = lowering_.tasks[i].use;
+    needed[i] = std::ranges::any_of(use.writes, [&](BufferId buffer) { return wanted[buffer]; });
+    if (!needed[i]) continue;
+    for (const BufferId buffer : use.reads) wanted[buffer] = true;
+    // A buffer that several tasks write is allocated by the first.
+    for (const BufferId buffer : use.writes) wanted[buffer] = true;
+  }
+  for (size_t i = 0; i < constant_tasks_; ++i) needed[i] ? execution.run_task(i) : execution.release_after(i);
+  for (size_t i = 0; i < kept_.size(); ++i) {
+    if (!values[i]) values[i] = execution.storage(kept_[i]);
+  }
+}
+
+std::vector<RunValue> Plan::run(std::vector<RunValue> inputs, const Threads& threads, const RunOptions& options) const {
+  Execution execution(*this, threads, options);
+  for (BufferId i = 0; i < std::ssize(inputs); ++i) {
+    if (const auto* number = std::get_if<Scalar>(&inputs[i]); graph_->inputs()[i].kind == InputKind::Number) {
+      const auto bits = std::make_shared<int64_t>(number->bits());
+      execution.bind(i, bits.get(), bits);
+    } else if (auto* tensor = std::get_if<Tensor>(&inputs[i])) {
+      execution.bind(i, tensor->data, std::move(tensor->storage));
+    }
+  }
+
+  const std::vector<OutputBuffer>& outputs = lowering_.buffers.outputs();
+  for (size_t i = 0; i < results_.size(); ++i) {
+    const auto* index = std::get_if<size_t>(&results_[i]);
+    if (index == nullptr || !graph_->outputs()[i].caller_allocates) continue;
+    check(options.allocate_output != nullptr, "output ", i, " is the caller's to allocate, but no allocator was given");
+    const OutputBuffer& output = outputs[*index];
+    Tensor tensor = options.allocate_output(static_cast<int>(i), output.dtype, output.layout);
+    execution.bind(output.buffer, tensor.data, std::move(tensor.storage));
+  }
+
+  if (!kept_.empty()) {
+    FrozenConstants for_this_call;
+    const auto values =
+        (options.frozen != nullptr ? *options.frozen : for_this_call).find_or_compute(kept_keys_, [&](auto& missing) {
+          compute_constants(execution, missing);
+        });
+    for (size_t i = 0; i < kept_.size(); ++i) execution.bind(kept_[i], (*values)[i].get(), (*values)[i]);
+  }
+  for (size_t i = constant_tasks_; i < lowering_.tasks.size(); ++i) execution.run_task(i);
+
+  std::vector<RunValue> results;
+  results.reserve(results_.size());
+  for (size_t i = 0; i < results_.size(); ++i) {
+    if (const auto* number = std::get_if<Scalar>(&results_[i])) {
+      results.emplace_back(*number);
+    } else if (graph_->outputs()[i].overwrites_input) {
+      results.emplace_back(Tensor{});
+    } else {
+      const auto& [buffer, dtype, layout] = outputs[std::get<size_t>(results_[i])];
+      const bool untouched = execution.address(buffer) == nullptr && !graph_->outputs()[i].caller_allocates;
+      results.emplace_back(untouched ? Tensor::empty(dtype, layout)
+                                     : Tensor{dtype, layout, execution.address(buffer), execution.storage(buffer)});
+    }
+  }
+  return results;
+}
+
+}  // namespace weft

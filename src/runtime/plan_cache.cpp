@@ -1,0 +1,89 @@
+#include "runtime/plan_cache.h"
+
+#include <charconv>
+#include <cstdlib>
+
+#include "core/error.h"
+
+namespace weft {
+namespace {
+
+int64_t configured_capacity() {
+  constexpr int64_t kDefaultMegabytes = 256;
+  constexpr int64_t kMostMegabytes = int64_t{1} << 30;
+  const char* const setting = std::getenv("WEFT_PLAN_CACHE_MB");
+  const std::string_view digits = setting != nullptr ? setting : "";
+  int64_t megabytes = kDefaultMegabytes;
+  if (!digits.empty()) {
+    const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), megabytes);
+    check(error == std::errc{} && end == digits.data() + digits.size() && megabytes >= 0 && megabytes <= kMostMegabytes,
+          "got WEFT_PLAN_CACHE_MB='", digits, "', expected a whole number of megabytes from 0 to ", kMostMegabytes);
+  }
+  return megabytes << 20;
+}
+
+}  // namespace
+
+PlanCache& PlanCache::shared() {
+  static auto* const cache = new PlanCache(configured_capacity());  // never destroyed: other threads may outlive main
+  return *cache;
+}
+
+std::shared_ptr<const Plan> PlanCache::find_or_build(PlanKey key) {
+  std::unique_lock lock(mutex_);
+  if (std::shared_ptr<const Plan> plan = find(key)) {
+    ++counts_.hits;
+    return plan;
+  }
+  lock.unlock();  // planning takes milliseconds, and should not hold up hits
+  auto plan = std::make_shared<const Plan>(key);
+  lock.lock();
+  ++counts_.built;
+  if (std::shared_ptr<const Plan> rival = find(key)) return rival;
+  Entry entry{std::move(key), plan};
+  if (entry.bytes() > capacity_) return plan;
+  evict_down_to(capacity_ - entry.bytes());
+  counts_.bytes += entry.bytes();
+  entries_.push_front(std::move(entry));
+  by_hash_.emplace(entries_.front().key.hash() & hash_mask_, entries_.begin());
+  return plan;
+}
+
+std::shared_ptr<const Plan> PlanCache::find(const PlanKey& key) {
+  for (auto [slot, end] = by_hash_.equal_range(key.hash() & hash_mask_); slot != end; ++slot) {
+    if (slot->second->key == key) {
+      entries_.splice(entries_.begin(), entries_, slot->second);
+      return slot->second->plan;
+    }
+  }
+  return nullptr;
+}
+
+void PlanCache::evict_down_to(int64_t bytes) {
+  while (counts_.bytes > bytes) {
+    const auto oldest = std::prev(entries_.end());
+    auto slot = by_hash_.equal_range(oldest->key.hash() & hash_mask_).first;
+    while (slot->second != oldest) ++slot;
+    by_hash_.erase(slot);
+    counts_.bytes -= oldest->bytes();
+    ++counts_.evicted;
+    entries_.erase(oldest);
+  }
+}
+
+void PlanCache::clear() {
+  const std::scoped_lock lock(mutex_);
+  evict_down_to(0);
+}
+
+PlanCache::Counts PlanCache::counts() const {
+  const std::scoped_lock lock(mutex_);
+  return counts_;
+}
+
+void PlanCache::reset_counts() {
+  const std::scoped_lock lock(mutex_);
+  counts_ = {.bytes = counts_.bytes};
+}
+
+}  // namespace weft
