@@ -15,11 +15,6 @@
 namespace weft::test {
 namespace {
 
-template <class... Kinds>
-bool is_any_of(const Primitive& primitive) {
-  return (std::holds_alternative<Kinds>(primitive) || ...);
-}
-
 bool writes_to_sink(const Primitive& primitive) {
   return is_any_of<prim::MatMul, prim::Conv, prim::ConvInputGrad>(primitive);
 }
@@ -151,7 +146,10 @@ double largest_finite(const Tensor& tensor) {
 
 // The largest sum of absolute terms behind an output, which is what rounding errors are in proportion to.
 double term_magnitude(const KernelCase& test, const Tensor& expected) {
-  if (is_any_of<prim::MaxPool, prim::Gather, prim::Scatter>(test.primitive)) return 0;
+  if (is_any_of<prim::MaxPool, prim::Gather>(test.primitive) || !is_float(expected.dtype)) return 0;
+  if (const auto* scatter = std::get_if<prim::Scatter>(&test.primitive)) {
+    if (scatter->combine != prim::Combine::Add && scatter->combine != prim::Combine::Multiply) return 0;
+  }
   if (is_any_of<prim::Attention, prim::AttentionBackward>(test.primitive)) {
     // An absolute error in a score is a relative error in its probability.
     const auto* const backward = std::get_if<prim::AttentionBackward>(&test.primitive);
@@ -230,6 +228,18 @@ void expect_matches_reference(const KernelCase& test) {
 
 std::vector<Tensor> run_tuned_kernel(const KernelCase& test, std::string_view target, int threads) {
   return run_once(test, {target, threads, false, false});
+}
+
+void expect_index_error(const KernelCase& test, std::string_view message) {
+  for (const auto& target : cpu_targets()) {
+    try {
+      run_tuned_kernel(test, target);
+      ADD_FAILURE() << "no error on " << target;
+    } catch (const Error& error) {
+      EXPECT_EQ(error.kind(), ErrorKind::Index);
+      EXPECT_NE(std::string_view(error.what()).find(message), std::string_view::npos) << error.what();
+    }
+  }
 }
 
 }  // namespace weft::test

@@ -1,0 +1,123 @@
+// The inner loops of depthwise convolution, on one line of evenly spaced target pixels. Each loop holds a block of
+// pixels in registers and runs through the channels, so memory is read nearly in order, and each source vector is
+// loaded once for all the taps of a filter row.
+#pragma once
+
+#include <algorithm>
+#include <span>
+
+#include "devices/cpu/kernels/patch.h"
+#include "devices/cpu/kernels/simd.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace weft::cpu::HWY_NAMESPACE {
+
+inline constexpr int kBlockPixels = 8;
+
+// kTaps neighbouring taps of one filter row. Pixel p and tap t meet in column p * kAdvance + t.
+struct TapGroup {
+  int64_t source;  // the offset of column 0
+  int64_t filter;  // the offset of tap 0
+  Range inside;    // the columns that are not padding
+  uint32_t used;   // a bit for each column of the current block
+};
+
+template <class T>
+struct DepthwiseLine {
+  const T* source;
+  int64_t column_step;
+  T* target;  // read, not written, for the weight gradient
+  int64_t pixel_step;
+  int64_t pixels;
+  int64_t channels;
+  T* filter;  // [channel vector][tap][lane]; the sums, for the weight gradient
+  int64_t tap_step;
+  int64_t filter_size;
+  std::span<TapGroup> groups;
+};
+
+template <class T, int kTaps, int kAdvance>
+struct DepthwiseLoops {
+  static constexpr int kColumns = (kBlockPixels - 1) * kAdvance + kTaps;
+
+  // Padding and short blocks cost only a well-predicted branch for each column, so edges need no code of their own.
+  static HWY_INLINE void mark_used_columns(std::span<TapGroup> groups, int64_t first_pixel, int64_t pixels) {
+    const int64_t needed = (pixels - 1) * kAdvance + kTaps;
+    const auto bits_below = [&](int64_t column) {
+      return (1U << std::clamp<int64_t>(column - first_pixel * kAdvance, 0, needed)) - 1;
+    };
+    for (TapGroup& group : groups) group.used = bits_below(group.inside.end) & ~bits_below(group.inside.begin);
+  }
+
+  // Calls meet(source vector, pixel, tap) for each product of a block.
+  template <class Meet>
+  static HWY_INLINE void sweep(const T* source, int64_t step, uint32_t used, const Meet& meet) {
+#pragma GCC unroll 32
+    for (int column = 0; column < kColumns; ++column, source += step) {
+      if (HWY_UNLIKELY((used >> column & 1U) == 0)) continue;
+      const Vec<T> value = load(source);
+#pragma GCC unroll 8
+      for (int tap = 0; tap < kTaps; ++tap) {
+        const int start = column - tap;
+        if (start >= 0 && start % kAdvance == 0 && start / kAdvance < kBlockPixels) meet(value, start / kAdvance, tap);
+      }
+    }
+  }
+
+  // Calls block(source, target, filter, pixels) for each block of pixels and vector of channels.
+  template <class Block>
+  static HWY_INLINE void for_each_block(const DepthwiseLine<T>& line, const Block& block) {
+    const int64_t vectors = ceil_div(line.channels, kLanes<T>);
+    for (int64_t first = 0; first < line.pixels; first += kBlockPixels) {
+      const int64_t pixels = std::min<int64_t>(kBlockPixels, line.pixels - first);
+      mark_used_columns(line.groups, first, pixels);
+      for (int64_t v = 0; v < vectors; ++v) {
+        const int64_t channel = vector_start<T>(v, line.channels);
+        block(line.source + first * kAdvance * line.column_step + channel,
+              line.target + first * line.pixel_step + channel, line.filter + v * line.filter_size, pixels);
+      }
+    }
+  }
+
+  static void convolve(const DepthwiseLine<T>& shared) {
+    const DepthwiseLine<T> line = shared;  // vector stores may alias anything but a local
+    for_each_block(line, [&](const T* source, T* target, const T* filter, int64_t pixels) HWY_ATTR {
+      Vec<T> sums[kBlockPixels];
+      for (auto& sum : sums) sum = splat(T{});
+      for (const TapGroup& group : line.groups) {
+        Vec<T> weights[kTaps];
+        for (int tap = 0; tap < kTaps; ++tap) weights[tap] = load(filter + group.filter + tap * line.tap_step);
+        sweep(source + group.source, line.column_step, group.used, [&](Vec<T> value, int pixel, int tap) HWY_ATTR {
+          sums[pixel] = hn::MulAdd(value, weights[tap], sums[pixel]);
+        });
+      }
+#pragma GCC unroll 8
+      for (int pixel = 0; pixel < kBlockPixels; ++pixel, target += line.pixel_step) {
+        if (HWY_LIKELY(pixel < pixels)) store(sums[pixel], target);
+      }
+    });
+  }
+
+  static void correlate(const DepthwiseLine<T>& shared) {
+    const DepthwiseLine<T> line = shared;
+    for_each_block(line, [&](const T* source, const T* target, T* filter, int64_t pixels) HWY_ATTR {
+      Vec<T> tangents[kBlockPixels];
+#pragma GCC unroll 8
+      for (int pixel = 0; pixel < kBlockPixels; ++pixel, target += line.pixel_step) {
+        tangents[pixel] = HWY_LIKELY(pixel < pixels) ? load(target) : splat(T{});
+      }
+      for (const TapGroup& group : line.groups) {
+        Vec<T> sums[kTaps];
+        for (auto& sum : sums) sum = splat(T{});
+        sweep(source + group.source, line.column_step, group.used, [&](Vec<T> value, int pixel, int tap) HWY_ATTR {
+          sums[tap] = hn::MulAdd(value, tangents[pixel], sums[tap]);
+        });
+        T* total = filter + group.filter;
+        for (int tap = 0; tap < kTaps; ++tap, total += line.tap_step) store(hn::Add(load(total), sums[tap]), total);
+      }
+    });
+  }
+};
+
+}  // namespace weft::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

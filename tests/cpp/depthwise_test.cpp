@@ -1,0 +1,91 @@
+#include <gtest/gtest.h>
+
+#include "core/error.h"
+#include "kernel_harness.h"
+
+namespace weft::test {
+namespace {
+
+struct Shape {
+  Dims x;
+  Spatial kernel;
+  prim::ConvGeometry geometry;
+};
+
+Shape square(int64_t images, int64_t channels, int64_t side, int64_t kernel, int64_t stride) {
+  return {{images, channels, 1, side, side},
+          {1, kernel, kernel},
+          {{1, stride, stride}, {0, kernel / 2, kernel / 2}, {1, 1, 1}, channels}};
+}
+
+void expect_three_directions(Rng& rng, const Shape& shape, DType dtype, LayoutKind kind) {
+  const prim::ConvGeometry& geometry = shape.geometry;
+  SCOPED_TRACE(text("stride ", Dims(geometry.stride.begin(), geometry.stride.end()), ", padding ",
+                    Dims(geometry.padding.begin(), geometry.padding.end()), ", dilation ",
+                    Dims(geometry.dilation.begin(), geometry.dilation.end())));
+  Dims y_sizes = shape.x;
+  for (size_t a = 0; a < 3; ++a) {
+    const int64_t span = (shape.kernel[a] - 1) * geometry.dilation[a] + 1;
+    y_sizes[a + 2] = (shape.x[a + 2] + 2 * geometry.padding[a] - span) / geometry.stride[a] + 1;
+  }
+  const Dims weight_sizes{shape.x[1], 1, shape.kernel[0], shape.kernel[1], shape.kernel[2]};
+  const Tensor x = random_tensor(rng, dtype, shape.x, kind);
+  const Tensor dy = random_tensor(rng, dtype, y_sizes, kind);
+  const Tensor weight = random_tensor(rng, dtype, weight_sizes);
+  const auto blank = [&](const Dims& sizes) { return blank_tensor(rng, lane_type(dtype), sizes); };
+  expect_matches_reference({prim::Conv{geometry}, {x, weight}, {blank(y_sizes)}, "depthwise"});
+  expect_matches_reference({prim::ConvInputGrad{geometry}, {dy, weight}, {blank(shape.x)}, "depthwise"});
+  expect_matches_reference({prim::ConvWeightGrad{geometry}, {x, dy}, {blank(weight_sizes)}, "depthwise"});
+}
+
+TEST(Depthwise, EachFilterWidthAndStride) {
+  Rng rng(1);
+  for (const int64_t kernel : {1, 2, 3, 4, 5, 7, 9}) {
+    for (const int64_t stride : {1, 2, 3}) {
+      expect_three_directions(rng, square(1, 19, 18, kernel, stride), DType::F32, LayoutKind::ChannelsLast);
+    }
+  }
+}
+
+TEST(Depthwise, RandomShapesLayoutsAndDTypes) {
+  for (uint64_t seed = 0; seed < 120 && !HasFailure(); ++seed) {
+    Rng rng(seed);
+    const auto channels = rng.pick<int64_t>({1, 3, 8, 17, 32, 45});
+    Shape shape = square(rng.integer(1, 2), channels, 1, 1, 1);
+    for (int64_t a = rng.pick({0, 1, 1, 2}); a < 3; ++a) {
+      shape.kernel[a] = rng.integer(1, a == 2 ? 7 : 3);
+      shape.geometry.stride[a] = rng.pick({1, 1, 2, 2, 3, 4});
+      shape.geometry.dilation[a] = rng.pick({1, 1, 1, 2, 3});
+      shape.geometry.padding[a] = rng.integer(0, shape.kernel[a]);
+      const int64_t least = (shape.kernel[a] - 1) * shape.geometry.dilation[a] + 1 - 2 * shape.geometry.padding[a];
+      shape.x[a + 2] = std::max<int64_t>(least, 1) + rng.integer(0, a == 2 ? 20 : 4);
+    }
+    const DType dtype = rng.pick({DType::F32, DType::F32, DType::F32, DType::F64, DType::F16, DType::BF16});
+    expect_three_directions(rng, shape, dtype, rng.pick({LayoutKind::ChannelsLast, LayoutKind::Any}));
+  }
+}
+
+TEST(Depthwise, SpansManyTiles) {
+  Rng rng(2);
+  const Shape long_line{{1, 37, 1, 1, 4500}, {1, 1, 3}, {{1, 1, 2}, {0, 0, 1}, {1, 1, 1}, 37}};
+  for (const LayoutKind kind : {LayoutKind::ChannelsLast, LayoutKind::Contiguous}) {
+    for (const Shape& shape : {square(1, 35, 50, 3, 1), square(1, 2101, 4, 3, 1), long_line}) {
+      expect_three_directions(rng, shape, DType::F32, kind);
+    }
+  }
+}
+
+TEST(Depthwise, InputGradientOfAnySize) {
+  Rng rng(3);
+  const Tensor dy = random_tensor(rng, DType::F32, {2, 16, 1, 5, 5});
+  const Tensor weight = random_tensor(rng, DType::F32, {16, 1, 1, 3, 3});
+  for (const int64_t side : {2, 9, 23}) {
+    expect_matches_reference({prim::ConvInputGrad{square(2, 16, side, 3, 2).geometry},
+                              {dy, weight},
+                              {blank_tensor(rng, DType::F32, {2, 16, 1, side, side})},
+                              "depthwise"});
+  }
+}
+
+}  // namespace
+}  // namespace weft::test
