@@ -1,0 +1,13 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+# Resolved, so that checkouts that share an environment also share compiled objects.
+file(REAL_PATH ${nanobind_ROOT} nanobind_ROOT)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS module.cpp openmp.cpp segment.cpp tensors.cpp)
+target_link_libraries(_native PRIVATE weft ${CMAKE_DL_LIBS})
+target_compile_definitions(_native PRIVATE WEFT_VERSION="${PROJECT_VERSION}")
+set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN" BUILD_WITH_INSTALL_RPATH ON)
+
+install(TARGETS _native weft LIBRARY DESTINATION torch_weft COMPONENT python)

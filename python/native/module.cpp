@@ -1,0 +1,162 @@
+// torch_weft._native: the engine as Python sees it. _native.pyi describes each name.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "core/error.h"
+#include "devices/devices.h"
+#include "openmp.h"
+#include "ops/table.h"
+#include "passes/decompose.h"
+#include "segment.h"
+
+namespace weft::python {
+namespace {
+
+using namespace nb::literals;
+
+struct Constants {
+  std::shared_ptr<FrozenConstants> kept = make_frozen_constants();
+};
+
+// Converted once, not on each call.
+struct Slots {
+  std::vector<size_t> indices;
+};
+
+GraphArg to_arg(nb::handle object) {
+  if (object.is_none()) return {};
+  if (nb::isinstance<NodeRef>(object)) return {nb::cast<NodeRef>(object)};
+  if (nb::isinstance<nb::str>(object)) return {nb::cast<std::string>(object)};
+  if (const std::optional<Scalar> scalar = as_scalar(object)) return {*scalar};
+  if (!nb::isinstance<nb::list>(object)) return {nb::cast<DType>(object)};
+  GraphArg::List items;
+  for (const nb::handle item : object) items.push_back(to_arg(item));
+  return {std::move(items)};
+}
+
+std::optional<Error> probe(const Graph& graph, const nb::list& inputs) {
+  std::vector<InputBinding> bindings;
+  for (const nb::handle input : inputs) {
+    if (const std::optional<Scalar> scalar = as_scalar(input)) {
+      bindings.emplace_back(*scalar);
+    } else {
+      bindings.emplace_back(TensorType{nb::cast<DType>(input[0]), nb::cast<Dims>(input[1])});
+    }
+  }
+  try {
+    decompose(graph, bindings);
+  } catch (const Error& error) {
+    return error;
+  }
+  return std::nullopt;
+}
+
+PyObject* exception_type(ErrorKind kind) {
+  switch (kind) {
+    case ErrorKind::Index:
+      return PyExc_IndexError;
+    case ErrorKind::Memory:
+      return Torch::get().out_of_memory_error.ptr();
+    case ErrorKind::Unsupported:
+      return PyExc_NotImplementedError;
+    default:
+      return PyExc_RuntimeError;
+  }
+}
+
+void translate(const std::exception_ptr& exception, void* /*payload*/) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const Error& error) {
+    PyErr_SetString(exception_type(error.kind()), error.what());
+  }
+}
+
+void bind_graph(nb::module_& module) {
+  nb::enum_<DType> dtypes(module, "DType");
+  for (int index = 0; index < kDTypeCount; ++index) {
+    const auto dtype = static_cast<DType>(index);
+    dtypes.value(to_text(dtype).c_str(), dtype);
+  }
+  nb::enum_<InputKind>(module, "InputKind")
+      .value("TENSOR", InputKind::Tensor)
+      .value("FROZEN_TENSOR", InputKind::FrozenTensor)
+      .value("SIZE", InputKind::Size)
+      .value("NUMBER", InputKind::Number);
+  nb::class_<NodeRef>(module, "NodeRef").def_ro("node", &NodeRef::node);
+  nb::class_<Error>(module, "Failure")
+      .def_prop_ro("node", &Error::node)
+      .def_prop_ro("message", [](const Error& error) { return error.what(); })
+      .def_prop_ro("unsupported", [](const Error& error) { return error.kind() == ErrorKind::Unsupported; });
+
+  const auto add_node = [](Graph& graph, std::string op, const nb::list& args) {
+    return graph.add_node(std::move(op), std::get<GraphArg::List>(to_arg(args).value));
+  };
+  const auto add_output = [](Graph& graph, NodeRef value, std::optional<Dims> order, bool caller_allocates,
+                             std::optional<int> overwrites_input) {
+    graph.add_output({value, std::move(order), caller_allocates, overwrites_input});
+  };
+  nb::class_<Graph>(module, "Graph")
+      .def(nb::init<>())
+      .def("add_input", &Graph::add_input)
+      .def("add_node", add_node)
+      .def("add_output", add_output, "value"_a, "order"_a = nb::none(), "caller_allocates"_a = false,
+           "overwrites_input"_a = nb::none())
+      .def("probe", probe)
+      .def("__str__", [](const Graph& graph) { return to_text(graph); });
+
+  module.def("has_op", [](const std::string& op) { return has_op(op); });
+  module.def("op_takes_complex", [](const std::string& op) { return op_takes_complex(op); });
+  module.def("op_names", [] { return op_names(); });
+}
+
+void bind_runs(nb::module_& module) {
+  nb::class_<Constants>(module, "FrozenConstants").def(nb::init<>());
+  nb::class_<Slots>(module, "Slots").def(nb::init<std::vector<size_t>>());
+  const auto run = [](const Segment& segment, const nb::list& slots, const Slots& spent, uint64_t seed,
+                      const Constants* constants) {
+    segment.run(slots, spent.indices, seed, constants != nullptr ? constants->kept.get() : nullptr);
+  };
+  nb::class_<Segment>(module, "Segment")
+      .def(nb::init<Graph, std::vector<size_t>, std::vector<size_t>, nb::callable>())
+      .def("run", run, "slots"_a, "spent"_a, "seed"_a, "constants"_a.none())
+      .def("frozen_identity", &Segment::frozen_identity);
+
+  module.def("stats", stats);
+  module.def("reset_stats", reset_stats);
+  module.def("count_layout_copies", count_layout_copies);
+  module.def("count_fallbacks", count_fallbacks);
+  module.def("empty_cache", empty_cache);
+  module.def("memory_in_use", [] { return memory_use().in_use; });
+  module.def("cpu_targets", cpu_targets);
+  module.def("uses_openmp", uses_openmp);
+}
+
+void bind_profiles(nb::module_& module) {
+  nb::class_<StepProfile>(module, "StepProfile")
+      .def_ro("description", &StepProfile::description)
+      .def_ro("seconds", &StepProfile::seconds)
+      .def_ro("flops", &StepProfile::flops)
+      .def_ro("bytes", &StepProfile::bytes);
+  nb::class_<RunProfile>(module, "RunProfile")
+      .def_ro("seconds", &RunProfile::seconds)
+      .def_ro("steps", &RunProfile::steps);
+  module.def("start_profile", [] { run_profiles().emplace(); });
+  module.def("stop_profile",
+             [] { return std::exchange(run_profiles(), std::nullopt).value_or(std::vector<RunProfile>{}); });
+}
+
+}  // namespace
+}  // namespace weft::python
+
+NB_MODULE(_native, module) {
+  // Dynamo's caches hold compiled graphs past the interpreter's end.
+  nanobind::set_leak_warnings(false);
+  nanobind::register_exception_translator(weft::python::translate);
+  module.attr("version") = WEFT_VERSION;
+  weft::python::bind_graph(module);
+  weft::python::bind_runs(module);
+  weft::python::bind_profiles(module);
+}

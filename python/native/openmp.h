@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+
+#include "core/threads.h"
+
+namespace weft::python {
+
+// `count` threads of the OpenMP runtime that PyTorch loaded, or of Weft's own pool if it has none. Needs the GIL.
+std::shared_ptr<const Threads> pytorch_threads(int count);
+
+bool uses_openmp();
+
+}  // namespace weft::python

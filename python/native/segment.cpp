@@ -1,0 +1,115 @@
+#include "segment.h"
+
+#include <nanobind/stl/vector.h>
+#include <sys/mman.h>
+
+#include <chrono>
+
+#include "core/error.h"
+#include "devices/devices.h"
+#include "openmp.h"
+
+namespace weft::python {
+namespace {
+
+// Below this, freeing a tensor early is not worth taking the GIL for.
+constexpr int64_t kEarlyReleaseBytes = int64_t{64} << 10;
+
+nb::object at(const nb::list& slots, size_t slot) {
+  PyObject* item = PyList_GetItem(slots.ptr(), static_cast<Py_ssize_t>(slot));
+  if (item == nullptr) throw nb::python_error();
+  return nb::borrow(item);
+}
+
+// A large tensor from malloc is fresh from the kernel, and 4 KiB faults cost more than writing it does.
+void prefer_huge_pages(void* data, int64_t bytes) {
+  constexpr int64_t kHugePage = int64_t{2} << 20;
+  const auto address = reinterpret_cast<intptr_t>(data);
+  const int64_t skipped = round_up(address, kHugePage) - address;
+  const int64_t length = (bytes - skipped) / kHugePage * kHugePage;
+  if (length > 0) madvise(static_cast<char*>(data) + skipped, length, MADV_HUGEPAGE);
+}
+
+RunValue read_input(const nb::object& object, InputKind kind) {
+  if (kind == InputKind::Tensor || kind == InputKind::FrozenTensor) return borrow_tensor(object);
+  if (const std::optional<Scalar> scalar = as_scalar(object)) return *scalar;
+  fail(ErrorKind::Value, "got a ", nb::inst_name(object).c_str(), ", expected a bool, an int or a float");
+}
+
+}  // namespace
+
+std::optional<std::vector<RunProfile>>& run_profiles() {
+  static std::optional<std::vector<RunProfile>> profiles;
+  return profiles;
+}
+
+Segment::Segment(Graph graph, std::vector<size_t> inputs, std::vector<size_t> outputs, nb::callable allocate)
+    : graph_(std::make_shared<const Graph>(std::move(graph))),
+      inputs_(std::move(inputs)),
+      outputs_(std::move(outputs)),
+      allocate_(std::move(allocate)) {
+  check(inputs_.size() == graph_->inputs().size() && outputs_.size() == graph_->outputs().size(),
+        "expected one slot for each input and output of the graph");
+}
+
+void Segment::run(const nb::list& slots, const std::vector<size_t>& spent, uint64_t seed,
+                  FrozenConstants* frozen) const {
+  std::vector<nb::object> owners;
+  std::vector<RunValue> inputs;
+  owners.reserve(inputs_.size());
+  inputs.reserve(inputs_.size());
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    owners.push_back(at(slots, inputs_[i]));
+    inputs.push_back(read_input(owners.back(), graph_->inputs()[i].kind));
+  }
+  for (const size_t slot : spent) slots[slot] = nb::none();
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (Py_REFCNT(owners[i].ptr()) > 1 || graph_->inputs()[i].kind != InputKind::Tensor) continue;
+    auto& tensor = std::get<Tensor>(inputs[i]);
+    if (byte_count(tensor.sizes(), tensor.dtype) >= kEarlyReleaseBytes) tensor.storage = hold(std::move(owners[i]));
+  }
+
+  std::vector<nb::object> allocated(outputs_.size());
+  const auto allocate_output = [&](int output, DType dtype, const Layout& layout) {
+    const nb::gil_scoped_acquire gil;
+    allocated[output] = allocate_(output, dtype, layout.sizes, layout.strides);
+    void* data = borrow_tensor(allocated[output]).data;
+    prefer_huge_pages(data, byte_count(layout.sizes, dtype));
+    return Tensor{dtype, layout, data};
+  };
+  const std::shared_ptr<const Threads> threads = pytorch_threads(nb::cast<int>(Torch::get().get_num_threads()));
+  RunProfile profile{};
+  const RunOptions options{threads.get(), seed, frozen, allocate_output, run_profiles() ? &profile.steps : nullptr};
+
+  std::vector<RunValue> outputs;
+  {
+    const nb::gil_scoped_release no_gil;
+    const auto start = std::chrono::steady_clock::now();
+    outputs = weft::run(cpu_device(), graph_, std::move(inputs), options);
+    profile.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+  if (auto& profiles = run_profiles()) profiles->push_back(std::move(profile));
+
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (graph_->outputs()[i].overwrites_input) continue;
+    const auto convert = [](auto& value) { return to_python(std::move(value)); };
+    slots[outputs_[i]] = allocated[i].is_valid() ? allocated[i] : std::visit(convert, outputs[i]);
+  }
+}
+
+nb::bytes Segment::frozen_identity(const nb::list& slots, bool versions) const {
+  std::string identity;
+  identity.reserve(inputs_.size() * 64);
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    if (graph_->inputs()[i].kind != InputKind::FrozenTensor) continue;
+    const nb::object tensor = at(slots, inputs_[i]);
+    append_identity(tensor, identity);
+    if (versions) {
+      const auto version = nb::cast<int64_t>(nb::getattr(tensor, Torch::get().version_name));
+      identity.append(reinterpret_cast<const char*>(&version), sizeof version);
+    }
+  }
+  return nb::bytes(identity.data(), identity.size());
+}
+
+}  // namespace weft::python

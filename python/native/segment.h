@@ -1,0 +1,39 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "runtime/engine.h"
+#include "tensors.h"
+
+namespace weft::python {
+
+struct RunProfile {
+  double seconds;
+  std::vector<StepProfile> steps;
+};
+
+// While this holds a list, each run adds to it. Guarded by the GIL.
+std::optional<std::vector<RunProfile>>& run_profiles();
+
+// A graph that takes its inputs from numbered slots of a Python list, and leaves its outputs in others.
+class Segment {
+ public:
+  // `allocate(output, dtype, sizes, strides)` makes the tensors that the graph asks the caller for.
+  Segment(Graph graph, std::vector<size_t> inputs, std::vector<size_t> outputs, nb::callable allocate);
+
+  // Empties the `spent` slots, so that the tensors in them are freed as soon as the engine has read them.
+  void run(const nb::list& slots, const std::vector<size_t>& spent, uint64_t seed, FrozenConstants* frozen) const;
+
+  // Differs when a frozen input is another tensor, has moved or, with `versions`, has been written to.
+  nb::bytes frozen_identity(const nb::list& slots, bool versions) const;
+
+ private:
+  std::shared_ptr<const Graph> graph_;
+  std::vector<size_t> inputs_;
+  std::vector<size_t> outputs_;
+  nb::callable allocate_;
+};
+
+}  // namespace weft::python

@@ -1,0 +1,138 @@
+#include "tensors.h"
+
+#include <algorithm>
+#include <array>
+#include <complex>
+#include <memory>
+
+#include "core/error.h"
+#include "dlpack.h"
+
+namespace weft::python {
+namespace {
+
+using dlpack::TypeCode;
+
+// In the order of DType.
+constexpr std::array<dlpack::DataType, kDTypeCount> kDataTypes{{{TypeCode::Bool, 8},
+                                                                {TypeCode::UInt, 8},
+                                                                {TypeCode::Int, 8},
+                                                                {TypeCode::Int, 16},
+                                                                {TypeCode::Int, 32},
+                                                                {TypeCode::Int, 64},
+                                                                {TypeCode::Float, 16},
+                                                                {TypeCode::BFloat, 16},
+                                                                {TypeCode::Float, 32},
+                                                                {TypeCode::Float, 64},
+                                                                {TypeCode::Complex, 64},
+                                                                {TypeCode::Complex, 128}}};
+
+const dlpack::Exchange& exchange() {
+  static const dlpack::Exchange* table = nullptr;
+  if (table == nullptr) {
+    const auto* found =
+        static_cast<const dlpack::Exchange*>(PyCapsule_GetPointer(Torch::get().exchange.ptr(), "dlpack_exchange_api"));
+    if (found == nullptr) throw nb::python_error();
+    while (found != nullptr && found->version.major_number != dlpack::Version{}.major_number) found = found->older;
+    check(found != nullptr, "this PyTorch does not offer version 1 of the DLPack exchange interface");
+    table = found;
+  }
+  return *table;
+}
+
+dlpack::View view_of(nb::handle object) {
+  dlpack::View view{};
+  if (exchange().view_from_object(object.ptr(), &view) != 0) throw nb::python_error();
+  check(view.device_type == dlpack::kCpu, "got a tensor on another device, expected one on the CPU");
+  return view;
+}
+
+}  // namespace
+
+const Torch& Torch::get() {
+  // Not initialised in its declaration: an import lets go of the GIL, and a waiting thread would then hold it.
+  static Torch torch;
+  if (!torch.version_name) {
+    const nb::object module = nb::module_::import_("torch");
+    const auto keep = [](nb::object object) { return object.release(); };
+    torch = {keep(module.attr("Tensor").attr("__dlpack_c_exchange_api__")), keep(module.attr("get_num_threads")),
+             keep(module.attr("OutOfMemoryError")), PyUnicode_InternFromString("_version")};
+  }
+  return torch;
+}
+
+Tensor borrow_tensor(nb::handle object) {
+  const dlpack::View view = view_of(object);
+  const auto* type = std::ranges::find(kDataTypes, view.dtype);
+  if (type == kDataTypes.end()) {
+    fail(ErrorKind::Unsupported, "got a tensor of ", nb::str(object.attr("dtype")).c_str(), ", which Weft lacks");
+  }
+  Tensor tensor{static_cast<DType>(type - kDataTypes.begin()),
+                {Dims(view.sizes, view.sizes + view.rank), Dims(view.strides, view.strides + view.rank)}};
+  if (view.data != nullptr) {
+    tensor.data = static_cast<char*>(view.data) + view.byte_offset;
+  } else if (element_count(tensor.sizes()) > 0) {
+    // Autograd stands for some all-zero tensors by one without memory.
+    check(nb::cast<bool>(object.attr("_is_zerotensor")()), "got a tensor of sizes ", tensor.sizes(),
+          " that has no memory");
+    static std::complex<double> zero;
+    tensor.data = &zero;
+    std::ranges::fill(tensor.layout.strides, 0);
+  }
+  return tensor;
+}
+
+Storage hold(nb::object object) {
+  return {object.release().ptr(), [](void* held) {
+            const nb::gil_scoped_acquire gil;
+            Py_DECREF(static_cast<PyObject*>(held));
+          }};
+}
+
+nb::object to_python(Tensor tensor) {
+  struct Exported {
+    Tensor tensor;
+    dlpack::Managed managed{};
+  };
+  auto* exported = new Exported{std::move(tensor)};
+  Layout& layout = exported->tensor.layout;
+  exported->managed.owner = exported;
+  exported->managed.release = [](dlpack::Managed* self) { delete static_cast<Exported*>(self->owner); };
+  exported->managed.view = {.data = exported->tensor.data,
+                            .device_type = dlpack::kCpu,
+                            .rank = static_cast<int32_t>(layout.sizes.size()),
+                            .dtype = kDataTypes[static_cast<size_t>(exported->tensor.dtype)],
+                            .sizes = layout.sizes.data(),
+                            .strides = layout.strides.data()};
+  void* object = nullptr;
+  if (exchange().object_from_managed(&exported->managed, &object) != 0) throw nb::python_error();
+  return nb::steal(static_cast<PyObject*>(object));
+}
+
+void append_identity(nb::handle object, std::string& bytes) {
+  const dlpack::View view = view_of(object);
+  const std::array<uint64_t, 2> addresses{reinterpret_cast<uintptr_t>(object.ptr()),
+                                          reinterpret_cast<uintptr_t>(view.data) + view.byte_offset};
+  bytes.append(reinterpret_cast<const char*>(addresses.data()), sizeof addresses);
+  for (const int64_t* dims : {view.sizes, view.strides}) {
+    if (view.rank > 0) bytes.append(reinterpret_cast<const char*>(dims), view.rank * sizeof(int64_t));
+  }
+}
+
+std::optional<Scalar> as_scalar(nb::handle object) {
+  if (PyBool_Check(object.ptr())) return Scalar(object.ptr() == Py_True);
+  if (PyFloat_Check(object.ptr())) return Scalar(PyFloat_AsDouble(object.ptr()));
+  if (!PyLong_Check(object.ptr())) return std::nullopt;
+  int overflow = 0;
+  const int64_t value = PyLong_AsLongLongAndOverflow(object.ptr(), &overflow);
+  if (overflow != 0) fail(ErrorKind::Value, "got ", nb::str(object).c_str(), ", expected an integer that fits int64");
+  return Scalar(value);
+}
+
+nb::object to_python(const Scalar& scalar) {
+  if (scalar.dtype() == DType::Bool) return nb::bool_(scalar.bits() != 0);
+  if (scalar.dtype() == DType::F64) return nb::float_(scalar.to_double());
+  return nb::int_(scalar.bits());
+}
+
+}  // namespace weft::python

@@ -1,0 +1,40 @@
+// Tensors and numbers on their way between Python and the engine. Everything here needs the GIL.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <optional>
+#include <string>
+
+#include "core/scalar.h"
+#include "core/tensor.h"
+
+namespace weft::python {
+
+namespace nb = nanobind;
+
+// The PyTorch objects that the module uses, looked up on first use and never released.
+struct Torch {
+  nb::handle exchange;
+  nb::handle get_num_threads;
+  nb::handle out_of_memory_error;
+  nb::handle version_name;
+
+  static const Torch& get();
+};
+
+// Valid while `object` lives. Conjugate and negative bits are not seen: the caller resolves them.
+Tensor borrow_tensor(nb::handle object);
+// Keeps `object` alive. It may be let go without the GIL.
+Storage hold(nb::object object);
+// A PyTorch tensor on the same memory.
+nb::object to_python(Tensor tensor);
+
+// Appends bytes that differ when the tensor is another object, or lies elsewhere or otherwise in memory.
+void append_identity(nb::handle object, std::string& bytes);
+
+// Empty unless `object` is a bool, an int or a float.
+std::optional<Scalar> as_scalar(nb::handle object);
+nb::object to_python(const Scalar& scalar);
+
+}  // namespace weft::python

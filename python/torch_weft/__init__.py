@@ -1,0 +1,26 @@
+"""Runs PyTorch models on Weft's own kernels: `torch.compile(model, backend="weft")`, which needs no import."""
+
+try:
+    from . import _native
+except ImportError as error:
+    raise ImportError(f"Weft's engine could not be loaded ({error}). In a checkout, `make build` builds it.") from error
+
+__all__ = ["__version__", "reset_stats", "stats"]
+
+__version__: str = _native.version
+
+
+def stats() -> dict[str, int]:
+    """The counters of this process.
+
+    - `plans_built`, `plan_hits`, `plans_evicted`: what the plan cache did.
+    - `plan_cache_bytes`: what it holds now.
+    - `layout_copies`: activations and tangents that were copied only to change their layout.
+    - `fallbacks`: ops that PyTorch ran because Weft lacks them.
+    """
+    return _native.stats()
+
+
+def reset_stats() -> None:
+    """Sets the counters to zero. Cached plans stay."""
+    _native.reset_stats()

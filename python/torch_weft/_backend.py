@@ -1,0 +1,138 @@
+"""The entry point behind `torch.compile(backend="weft")`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch._functorch.config
+from torch._dynamo.utils import flatten_graph_inputs
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._functorch.partitioners import default_partition
+from torch.fx import GraphModule, Node
+
+from . import _aot, _fallback, _native
+from ._lowering import AS_EAGER, Want, lower
+from ._nodes import hints, is_tangent, is_tensor, placeholders, results, value_of
+from ._partition import partition
+from ._strides import axis_order
+
+
+def compile_graph(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+    name: str | None = None,
+) -> Callable[..., Any]:
+    """Compiles one of Dynamo's graphs. `name` is only a label of torch.compile's."""
+    if mode is not None:
+        raise ValueError(f"got mode={mode!r}, but Weft has no modes; its one option is options={{'freeze': True}}")
+    freeze = _read_freeze(options or {})
+    _fallback.policy()
+    if any(isinstance(example, (list, tuple, dict)) for example in example_inputs):
+        return flatten_graph_inputs(module, example_inputs, lambda *flat: compile_graph(*flat, options=options))
+
+    compiler = _Compiler(module, example_inputs, freeze)
+    # That cache's key knows nothing of Weft, its version or its options.
+    with torch._functorch.config.patch(force_autograd_cache=False):
+        return aot_module_simplified(
+            module,
+            example_inputs,
+            fw_compiler=compiler.forward,
+            bw_compiler=torch.compiler.disable(compiler.backward),
+            inference_compiler=compiler.inference,
+            partition_fn=compiler.partition,
+            keep_inference_input_mutations=True,
+        )
+
+
+def _read_freeze(options: Mapping[str, Any]) -> bool:
+    if unknown := sorted(set(options) - {"freeze"}, key=str):
+        raise ValueError(f"got the unknown option {unknown[0]!r}, expected only 'freeze'")
+    freeze = options.get("freeze", False)
+    if not isinstance(freeze, bool):
+        raise ValueError(f"got {freeze!r} for the option 'freeze', expected True or False")
+    return freeze
+
+
+def _is_buffer(placeholder: Node) -> bool:
+    origin = getattr(placeholder, "_dynamo_source", None)
+    return getattr(getattr(origin, "base", None), "member", None) == "_buffers"
+
+
+class _Compiler:
+    """What AOTAutograd calls back for one of Dynamo's graphs."""
+
+    def __init__(self, module: GraphModule, example_inputs: Sequence[Any], freeze: bool) -> None:
+        self._freeze = freeze
+        self._parameters = {index for index, item in enumerate(example_inputs) if isinstance(item, torch.nn.Parameter)}
+        self._buffers = {index for index, node in enumerate(placeholders(module.graph)) if _is_buffer(node)}
+        # Compiled autograd traces the backward graph again, with PyTorch's ops and the guessed strides.
+        self._is_retraced = bool(torch._dynamo.config.compiled_autograd)
+        self._visible_outputs = 0
+        self._primal_layouts: list[tuple[list[int], tuple[int, ...]] | None] = []
+        self._copies_tangents = False
+
+    def _is_state(self, node: Node, indices: set[int], held_as: str) -> bool:
+        origin = node.meta.get("desc")
+        while type(origin).__name__ == "SubclassGetAttrAOTInput":
+            origin = origin.base  # type: ignore[union-attr]
+        kind = type(origin).__name__
+        return kind == held_as or (kind == "PlainAOTInput" and getattr(origin, "idx", None) in indices)
+
+    def _is_parameter(self, node: Node) -> bool:
+        return self._is_state(node, self._parameters, "ParamAOTInput")
+
+    def _is_weight(self, node: Node) -> bool:
+        return (
+            node.op == "get_attr" or self._is_parameter(node) or self._is_state(node, self._buffers, "BufferAOTInput")
+        )
+
+    def inference(self, module: GraphModule, _examples: Sequence[Any]) -> Any:
+        frozen = list(filter(self._is_weight, module.graph.nodes)) if self._freeze else []
+        return lower(module, [AS_EAGER] * len(results(module.graph)), frozen)
+
+    def partition(
+        self, joint: GraphModule, examples: Any, *, num_fwd_outputs: int, **settings: Any
+    ) -> tuple[GraphModule, GraphModule]:
+        self._visible_outputs = num_fwd_outputs
+        halves = None
+        # The graph of a higher-order op has no descriptors, and is run by PyTorch.
+        if not self._is_retraced and all("desc" in node.meta for node in placeholders(joint.graph)):
+            halves = partition(joint, num_fwd_outputs, self._is_parameter)
+        return halves or default_partition(joint, examples, num_fwd_outputs=num_fwd_outputs, **settings)
+
+    def forward(self, module: GraphModule, _examples: Sequence[Any]) -> Any:
+        _aot.keep_saved_tensors()
+        self._copies_tangents = self._is_retraced or not _aot.accept_any_tangent_strides()
+        self._primal_layouts = [
+            (hints(value_of(node).shape), tuple(axis_order(value_of(node))))
+            if is_tensor(node) and value_of(node).layout == torch.strided
+            else None
+            for node in placeholders(module.graph)
+        ]
+        saved = len(results(module.graph)) - self._visible_outputs
+        return lower(module, [AS_EAGER] * self._visible_outputs + [Want()] * saved)
+
+    def backward(self, module: GraphModule, _examples: Sequence[Any]) -> Any:
+        wants = [self._gradient_want(index, gradient) for index, gradient in enumerate(results(module.graph))]
+        program = lower(module, wants, is_backward=True)
+        # Whether AOTAutograd did copy a tangent cannot be seen from here, so each one that it may have is counted.
+        copies = sum(map(is_tangent, placeholders(module.graph))) if self._copies_tangents else 0
+
+        def run(args: list[Any]) -> list[Any]:
+            _native.count_layout_copies(copies)
+            return program(args)
+
+        boxed = torch.compiler.disable(run)
+        boxed._boxed_call = True
+        return boxed
+
+    def _gradient_want(self, index: int, gradient: Any) -> Want:
+        """Autograd adopts a gradient without a copy only if it is laid out as its tensor is."""
+        if not isinstance(gradient, Node) or not is_tensor(gradient):
+            return Want()
+        sizes = hints(value_of(gradient).shape)
+        primal = self._primal_layouts[index] if index < len(self._primal_layouts) else None
+        return Want(primal[1] if primal and primal[0] == sizes else tuple(range(len(sizes))))

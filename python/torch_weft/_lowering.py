@@ -1,0 +1,241 @@
+"""Turns one of AOTAutograd's graphs into a Program: engine graphs, with Python steps where the engine cannot serve.
+
+The engine returns only fresh dense tensors. So a view that Python needs, for a fall-back op or as an output that has
+to alias something, is replayed on its base, and the base is given the strides that it was traced with.
+"""
+
+import collections
+import dataclasses
+import operator
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from ._importer import Importer
+from ._nodes import (
+    aten,
+    base_of,
+    is_absent,
+    is_getitem,
+    is_mutation,
+    is_random,
+    is_tangent,
+    is_tensor,
+    placeholders,
+    results,
+    source,
+    tensors_in,
+    value_of,
+)
+from ._program import EngineStep, Program, PythonStep, Slot, Step
+from ._schedule import Schedule
+from ._strides import Restride, axis_order, is_dense, static_strides
+
+
+@dataclasses.dataclass(frozen=True)
+class Want:
+    """How a tensor leaves the engine. By default it is on the engine's heap, in a layout of the planner's choosing."""
+
+    order: tuple[int, ...] | None = None
+    # An ordinary PyTorch tensor, with eager's strides and aliases.
+    as_eager: bool = False
+
+
+AS_EAGER = Want(as_eager=True)
+
+# A tangent's real strides may not allow the view that was traced.
+_REPLAYED: dict[Any, Callable[..., Any]] = {
+    aten.view.default: aten.reshape.default,
+    aten._unsafe_view.default: lambda tensor, sizes: aten._unsafe_view.default(tensor.reshape(sizes), sizes),
+}
+
+
+def lower(
+    module: GraphModule, wants: Sequence[Want], frozen: Collection[Node] = (), is_backward: bool = False
+) -> Program:
+    """`wants` has an entry for each output. `frozen` are the inputs that are promised not to change."""
+    for node in module.graph.find_nodes(op="get_attr"):
+        node.meta.setdefault("val", operator.attrgetter(node.target)(module))
+    schedule = Schedule(module.graph)
+    while True:
+        try:
+            return _Lowering(module, schedule, frozen, is_backward).program(wants)
+        except _Rejected as rejected:
+            schedule.reject(*rejected.args)
+
+
+class _Rejected(Exception):
+    """Holds a node that the engine turned down, and the reason."""
+
+
+def _computes(node: Node) -> bool:
+    """False for bookkeeping, such as arithmetic on sizes and checks of it, which is not counted as a fall-back."""
+    operands = [value_of(operand) for operand in node.all_input_nodes]
+    is_size = str(node.target).startswith("aten.sym_")
+    return not is_getitem(node) and not is_size and bool(tensors_in([value_of(node), operands]))
+
+
+class _Lowering:
+    def __init__(self, module: GraphModule, schedule: Schedule, frozen: Collection[Node], is_backward: bool) -> None:
+        self._graph = module.graph
+        self._schedule = schedule
+        self._is_backward = is_backward
+        self._inputs = placeholders(module.graph)
+        self._slots = {node: Slot(index) for index, node in enumerate(self._inputs)}
+        self._initial: list[Any] = []
+        self._steps: list[Step] = []
+        self._exports: dict[Node, Want] = {}
+        self._in_python: dict[tuple[Node, bool], Slot] = {}
+        self._symbols = {
+            value_of(node).node.expr: node for node in self._inputs if isinstance(value_of(node), torch.SymInt)
+        }
+        for node in module.graph.find_nodes(op="get_attr"):
+            self._slots[node] = self._new_slot(operator.attrgetter(node.target)(module))
+
+        mutations = [node for node in module.graph.nodes if is_mutation(node) and node.all_input_nodes]
+        self._frozen = set(frozen) - {base_of(node.all_input_nodes[0]) for node in mutations}
+        # After `x.add_(1)` the graph's new value of x is x itself, as far as aliases go.
+        self._new_values: dict[Any, Node] = {}
+        for node in mutations:
+            if node.target is aten.copy_.default:
+                self._new_values[node] = self._new_values[node.args[1]] = source(node)
+
+    def program(self, wants: Sequence[Want]) -> Program:
+        """Python's steps are laid out first, since they decide what each engine graph has to return."""
+        schedule = self._schedule
+        positions: dict[int, int] = {}
+        for stage, nodes in schedule.stages.items():
+            if stage % 2:
+                positions[stage] = len(self._steps)
+                continue
+            for node in nodes:
+                self._slots[node] = self._call(node, node.target, lambda operand: self._value(operand, exact=True))
+        outputs = self._outputs(results(self._graph), wants)
+
+        # From the last, since each one asks the earlier ones for its inputs.
+        for stage, position in reversed(positions.items()):
+            self._steps.insert(position, self._engine_step(stage))
+        fallbacks = [(str(node.target), reason) for node, reason in schedule.obstacles.items() if _computes(node)]
+        return Program(self._initial, self._steps, [slot.index for slot in outputs], fallbacks)
+
+    def _new_slot(self, value: Any = None) -> Slot:
+        self._initial.append(value)
+        return Slot(len(self._inputs) + len(self._initial) - 1)
+
+    def _add_step(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Slot:
+        result = self._new_slot()
+        self._steps.append(PythonStep(function, args, kwargs, result))
+        return result
+
+    def _call(self, node: Node, function: Any, operand_slot: Callable[[Node], Slot]) -> Slot:
+        return self._add_step(function, map_arg(node.args, operand_slot), map_arg(node.kwargs, operand_slot))
+
+    def _export(self, node: Node, want: Want) -> Slot:
+        if node not in self._exports:
+            self._slots[node] = self._new_slot()
+        if node not in self._exports or want.as_eager:
+            self._exports[node] = want
+        return self._slots[node]
+
+    def _value(self, node: Node, exact: bool) -> Slot:
+        """The slot where Python finds a node's value: with the traced strides if `exact`, else in any layout."""
+        exact = exact or node.target is aten.as_strided.default
+        if (node, exact) not in self._in_python:
+            self._in_python[node, exact] = self._fetch(node, exact)
+        return self._in_python[node, exact]
+
+    def _fetch(self, node: Node, exact: bool) -> Slot:
+        if is_absent(node):
+            return self._new_slot()
+        if node in self._schedule.views:
+            return self._replay(node, lambda operand: self._value(operand, exact))
+        if node in self._schedule.native and is_mutation(node):
+            return self._slots[source(node)]
+        traced = value_of(node)
+        if node in self._schedule.native:
+            slot = self._export(node, AS_EAGER if is_tensor(node) else Want())
+            may_differ = is_tensor(node) and not (is_dense(traced) and str(traced.storage_offset()) == "0")
+        else:
+            slot = self._slots[node]
+            may_differ = self._is_backward and node.op == "placeholder" and is_tensor(node)
+        if not (exact and may_differ and traced.layout == torch.strided):
+            return slot
+        restride = Restride(traced, self._symbols)
+        return self._add_step(restride, (slot, *(self._slots[self._symbols[name]] for name in restride.symbols)), {})
+
+    def _replay(self, view: Node, operand_slot: Callable[[Node], Slot]) -> Slot:
+        return self._call(view, _REPLAYED.get(view.target, view.target), operand_slot)
+
+    def _alias(self, node: Node) -> Slot:
+        """A view of an input that the graph has written to."""
+        if node in self._new_values:
+            return self._slots[self._new_values[node]]
+        return self._replay(node, lambda item: self._alias(item) if item is source(node) else self._value(item, True))
+
+    def _base(self, node: Node) -> Node:
+        while node in self._schedule.views:
+            node = source(node)
+        return node
+
+    def _outputs(self, outputs: list[Any], wants: Sequence[Want]) -> list[Slot]:
+        pairs = list(zip(outputs, wants, strict=True))
+        stage_of = self._schedule.stage_of
+        sharing = collections.Counter(self._base(node) for node in {node for node in outputs if isinstance(node, Node)})
+        exposed = {self._base(node) for node, want in pairs if isinstance(node, Node) and want.as_eager}
+
+        def place(node: Any, want: Want) -> Slot:
+            if not isinstance(node, Node):
+                return self._new_slot(node)
+            if want.as_eager and base_of(node, stop=self._new_values) in self._new_values:
+                return self._alias(node)
+            base = self._base(node)
+            if base not in self._schedule.native or stage_of[base] != stage_of[node] or not is_tensor(node):
+                return self._value(node, exact=want.as_eager)
+            if base not in exposed:
+                return self._export(node, want)
+            is_alone = sharing[base] == 1 and base not in self._exports
+            return self._export(node, AS_EAGER) if is_alone and is_dense(value_of(node)) else self._value(node, True)
+
+        return [place(node, want) for node, want in pairs]
+
+    def _engine_step(self, stage: int) -> EngineStep:
+        schedule = self._schedule
+        nodes = schedule.stages[stage]
+        importer = Importer({*nodes, *schedule.views}, self._frozen.__contains__)
+        for node in nodes:
+            importer.ref(node)
+
+        exports = [node for node in self._exports if schedule.stage_of[node] == stage]
+        traced_strides = {}
+        for index, node in enumerate(exports):
+            want = self._exports[node]
+            order = axis_order(value_of(node)) if want.as_eager else want.order
+            importer.graph.add_output(importer.ref(node), order, caller_allocates=want.as_eager)
+            if want.as_eager and is_dense(value_of(node)) and (strides := static_strides(value_of(node))) is not None:
+                traced_strides[index] = strides
+        mutations = [node for node in nodes if is_mutation(node)]
+        for node in mutations:
+            importer.overwrite(node)
+        if rejected := importer.probe():
+            raise _Rejected(*rejected)
+
+        def slots(values: Iterable[Node]) -> list[int]:
+            return [self._engine_input(node).index for node in values]
+
+        return EngineStep(
+            importer.graph,
+            reads=slots(importer.inputs),
+            writes=slots([*exports, *mutations]),
+            frozen=slots(importer.frozen),
+            unguarded=slots(node for node in importer.inputs if is_tangent(node) and is_tensor(node)),
+            traced_strides=traced_strides,
+            is_random=any(map(is_random, nodes)),
+        )
+
+    def _engine_input(self, node: Node) -> Slot:
+        if node not in self._schedule.native:
+            return self._slots[node]
+        return self._slots[source(node)] if is_mutation(node) else self._export(node, Want())

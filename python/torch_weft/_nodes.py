@@ -1,0 +1,123 @@
+"""Questions about the nodes of AOTAutograd's graphs. None of them adds a guard."""
+
+import operator
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Graph, Node
+
+aten = torch.ops.aten
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# Stands for a size that depends on the data.
+_GUESSED_SIZE = 16
+
+
+def value_of(node: Node) -> Any:
+    """The fake tensor, symbolic number or tuple that the node gave when it was traced."""
+    return node.meta.get("val")
+
+
+def is_tensor(node: Node) -> bool:
+    return isinstance(value_of(node), torch.Tensor)
+
+
+def is_number(node: Node) -> bool:
+    return isinstance(value_of(node), (*SYMBOLIC, int, float))
+
+
+def is_getitem(node: Node) -> bool:
+    return node.target is operator.getitem
+
+
+def source(node: Node) -> Node:
+    """The first argument: what a view looks at, a getitem takes apart, or a copy_ writes to."""
+    first = node.args[0]
+    assert isinstance(first, Node)
+    return first
+
+
+def is_absent(node: Node) -> bool:
+    """A result that its op leaves undefined, such as a gradient that was not asked for."""
+    if not is_getitem(node) or value_of(node) is not None:
+        return False
+    results, index = value_of(source(node)), node.args[1]
+    return isinstance(results, (list, tuple)) and isinstance(index, int) and results[index] is None
+
+
+def is_view(node: Node) -> bool:
+    if is_getitem(node):
+        return is_view(source(node))
+    return isinstance(node.target, OpOverload) and (node.target.is_view or node.target is aten._unsafe_view.default)
+
+
+def base_of(node: Node, stop: Container[Node] = ()) -> Node:
+    while is_view(node) and node not in stop:
+        node = source(node)
+    return node
+
+
+def is_mutation(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def has_effect(node: Node) -> bool:
+    """It has to run even if nothing reads its result."""
+    return node.op == "call_function" and node.is_impure(impure_random=False)
+
+
+def is_random(node: Node) -> bool:
+    if not isinstance(node.target, OpOverload) or torch.Tag.nondeterministic_seeded not in node.target.tags:
+        return False
+    named = arguments(node)
+    return named.get("dropout_p") != 0 and named.get("train") is not False
+
+
+def is_tangent(node: Node) -> bool:
+    return node.op == "placeholder" and "tangents" in str(node.target)
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """An op's arguments by name, in the order of its schema, with the defaults filled in."""
+    assert isinstance(node.target, OpOverload)
+    return {
+        formal.name: node.args[index] if index < len(node.args) else node.kwargs.get(formal.name, formal.default_value)
+        for index, formal in enumerate(node.target._schema.arguments)
+    }
+
+
+def placeholders(graph: Graph) -> list[Node]:
+    return list(graph.find_nodes(op="placeholder"))
+
+
+def results(graph: Graph) -> list[Any]:
+    (output,) = graph.find_nodes(op="output")
+    return list(output.args[0])
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def is_guessed(number: Any) -> bool:
+    return isinstance(number, SYMBOLIC) and number.node.hint is None
+
+
+def hint(number: Any) -> Any:
+    """The value that a symbolic number had when it was traced, or a guess if it depends on the data."""
+    if not isinstance(number, SYMBOLIC):
+        return number
+    if not is_guessed(number):
+        return number.node.pytype(number.node.hint)
+    environment, expression = number.node.shape_env, number.node.expr
+    known = environment.backed_var_to_val if hasattr(environment, "backed_var_to_val") else environment.var_to_val
+    values = {symbol: known.get(symbol, _GUESSED_SIZE) for symbol in expression.free_symbols}
+    return number.node.pytype(expression.subs(values))
+
+
+def hints(numbers: Any) -> list[int]:
+    return [hint(number) for number in numbers]

@@ -1,0 +1,120 @@
+"""What runs on each call: a few steps that read and write numbered slots of AOTAutograd's argument list."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch.fx.node import map_aggregate
+
+from . import _fallback, _native
+from ._frozen import FrozenWeights
+
+_TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in _native.DType}
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    index: int
+
+
+class Step(Protocol):
+    reads: list[int]
+
+    def release(self, spent: list[int]) -> None:
+        """Names the slots that nothing reads after this step."""
+
+    def __call__(self, slots: list[Any]) -> None: ...
+
+
+class PythonStep:
+    """Calls a function. Each Slot in its arguments stands for the value there."""
+
+    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Slot) -> None:
+        self._function = function
+        self._arguments = (args, kwargs)
+        self._result = result.index
+        self._spent: list[int] = []
+        self.reads: list[int] = []
+        map_aggregate(self._arguments, lambda item: self.reads.append(item.index) if type(item) is Slot else None)
+
+    def release(self, spent: list[int]) -> None:
+        self._spent = spent
+
+    def __call__(self, slots: list[Any]) -> None:
+        args, kwargs = map_aggregate(self._arguments, lambda item: slots[item.index] if type(item) is Slot else item)
+        slots[self._result] = self._function(*args, **kwargs)
+        for slot in self._spent:
+            slots[slot] = None
+
+
+def _allocate(
+    traced_strides: dict[int, tuple[int, ...]], output: int, dtype: _native.DType, sizes: list[int], strides: list[int]
+) -> torch.Tensor:
+    # The traced strides differ from the engine's only on axes of one element.
+    return torch.empty_strided(sizes, traced_strides.get(output, strides), dtype=_TORCH_DTYPES[dtype], device="cpu")
+
+
+@dataclasses.dataclass
+class EngineStep:
+    """Runs one graph in the engine."""
+
+    graph: dataclasses.InitVar[_native.Graph]
+    reads: list[int]
+    writes: list[int]
+    frozen: list[int]
+    # Inputs that no guard has checked for a pending conjugation or negation, which the engine cannot see.
+    unguarded: list[int]
+    traced_strides: dict[int, tuple[int, ...]]
+    is_random: bool
+
+    def __post_init__(self, graph: _native.Graph) -> None:
+        allocate = functools.partial(_allocate, self.traced_strides)
+        self._segment = _native.Segment(graph, self.reads, self.writes, allocate)
+        self._weights = FrozenWeights(self._segment, self.frozen) if self.frozen else None
+        self._spent = _native.Slots([])
+
+    def release(self, spent: list[int]) -> None:
+        self._spent = _native.Slots(spent)
+
+    def __call__(self, slots: list[Any]) -> None:
+        for slot in self.unguarded:
+            if slots[slot].is_neg() or slots[slot].is_conj():
+                slots[slot] = slots[slot].resolve_neg().resolve_conj()
+        seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_()) if self.is_random else 0
+        self._segment.run(slots, self._spent, seed, self._weights.constants(slots) if self._weights else None)
+
+
+class Program:
+    """A compiled graph. It empties the list that it is called with, so that spent tensors are freed as it runs."""
+
+    _boxed_call = True
+
+    def __init__(
+        self,
+        initial: list[Any],
+        steps: Sequence[Step],
+        outputs: list[int],
+        fallbacks: list[tuple[str, str]],
+    ) -> None:
+        """`initial` fills the slots that follow the arguments: constants, and None for what the steps compute."""
+        self._initial = initial
+        self._steps = steps
+        self._outputs = outputs
+        self._fallbacks = fallbacks
+        read_later = set(outputs)
+        for step in reversed(steps):
+            step.release(sorted(set(step.reads) - read_later))
+            read_later.update(step.reads)
+
+    def __call__(self, slots: list[Any]) -> list[Any]:
+        if self._fallbacks:
+            _fallback.announce(self._fallbacks)
+        slots += self._initial
+        try:
+            for step in self._steps:
+                step(slots)
+            return [slots[slot] for slot in self._outputs]
+        finally:
+            slots.clear()

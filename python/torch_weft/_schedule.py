@@ -1,0 +1,66 @@
+"""Decides which nodes the engine runs, and groups them into as few engine graphs as keeps their order."""
+
+import collections
+
+from torch.fx import Graph, Node
+
+from ._importer import obstacle
+from ._nodes import aten, has_effect, is_absent, is_getitem, is_mutation, is_random, is_view, source
+
+# Checks what tracing has already checked, and on strides that the engine need not keep.
+_DROPPED = (aten._assert_tensor_metadata.default,)
+
+
+class Schedule:
+    """Stages that take turns: the even ones run in Python, and each odd one is an engine graph.
+
+    Views that the engine can take belong to no stage. Each engine graph that reads one takes it again from its base,
+    and Python replays it, so a view never costs a copy.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._nodes = [
+            node
+            for node in graph.nodes
+            if node.op == "call_function" and node.target not in _DROPPED and not is_absent(node)
+        ]
+        self.obstacles: dict[Node, str] = {}
+        for node in self._nodes:
+            if not is_getitem(node) and (reason := obstacle(node)):
+                self.obstacles[node] = reason
+        self._arrange()
+
+    def reject(self, node: Node, reason: str) -> None:
+        self.obstacles[node] = reason
+        self._arrange()
+
+    def _arrange(self) -> None:
+        self.views: set[Node] = set()
+        self.native: set[Node] = set()
+        stages: dict[int, list[Node]] = collections.defaultdict(list)
+        self.stage_of: dict[Node, int] = {}
+        current, latest, last_effect, after_writes = 1, 0, 0, 0
+        for node in self._nodes:
+            stage = max((self.stage_of.get(operand, 0) for operand in node.all_input_nodes), default=0)
+            if is_getitem(node):
+                for group in (self.views, self.native):
+                    if source(node) in group:
+                        group.add(node)
+            elif node in self.obstacles:
+                is_ordered = has_effect(node) or is_random(node)
+                stage = max(stage, after_writes, last_effect if is_ordered else 0, latest if is_mutation(node) else 0)
+                stage += stage % 2
+                last_effect = stage if is_ordered else last_effect
+                after_writes = stage if is_mutation(node) else after_writes
+            elif is_view(node):
+                self.views.add(node)
+            else:
+                self.native.add(node)
+                # An engine graph writes to its inputs last, so a write may join any graph but must precede no reader.
+                stage = current = max(stage, current, latest if is_mutation(node) else after_writes) | 1
+                after_writes = stage + 1 if is_mutation(node) else after_writes
+            self.stage_of[node] = stage
+            latest = max(latest, stage)
+            if node not in self.views:
+                stages[stage].append(node)
+        self.stages = dict(sorted(stages.items()))
