@@ -1,0 +1,107 @@
+"""Shows where the time of one warm step goes: in each of the engine's steps, in each kind of step, and outside."""
+
+import argparse
+import collections
+import dataclasses
+import re
+import time
+from collections.abc import Callable, Iterable
+
+import torch
+
+import torch_weft
+import workloads
+from torch_weft import _native
+
+
+@dataclasses.dataclass
+class Row:
+    name: str
+    seconds: float = 0
+    flops: float = 0
+    bytes: float = 0
+    count: int = 1
+
+
+def measure(step: Callable[[], object], repeats: int) -> tuple[list[list[Row]], float, float]:
+    """The steps of each graph, the engine's time between them, and the time outside it: the best of each."""
+    samples, between, outside = [], [], []
+    for _ in range(repeats):
+        _native.start_profile()
+        start = time.perf_counter()
+        step()
+        seconds = time.perf_counter() - start
+        runs = _native.stop_profile()
+        samples.append([[Row(s.description, s.seconds, s.flops, s.bytes) for s in run.steps] for run in runs])
+        outside.append(seconds - sum(run.seconds for run in runs))
+        between.append(seconds - outside[-1] - sum(row.seconds for graph in samples[-1] for row in graph))
+    graphs = [
+        [min(rows, key=lambda row: row.seconds) for rows in zip(*graph, strict=True)]
+        for graph in zip(*samples, strict=True)
+    ]
+    return graphs, min(between), min(outside)
+
+
+def grouped(rows: Iterable[Row], key: Callable[[str], str]) -> list[Row]:
+    groups = collections.defaultdict(list)
+    for row in rows:
+        groups[key(row.name)].append(row)
+    sums = [
+        Row(name, sum(r.seconds for r in same), sum(r.flops for r in same), sum(r.bytes for r in same), len(same))
+        for name, same in groups.items()
+    ]
+    return sorted(sums, key=lambda row: -row.seconds)
+
+
+def kind(description: str) -> str:
+    """Its words up to the first size."""
+    return re.split(r"\s*[\[(:]|\s+(?:b?float\d|u?int\d|bool|\d)", description)[0]
+
+
+def show(title: str, rows: list[Row], total: float, width: int) -> None:
+    print(f"\n{title}\n{'ms':>9} {'share':>6} {'count':>5} {'GFLOP/s':>8} {'GB/s':>7}")
+    for row in rows:
+        billions = max(row.seconds, 1e-9) * 1e9
+        rates = f"{row.flops / billions:8.1f} {row.bytes / billions:7.1f}"
+        print(f"{1e3 * row.seconds:9.3f} {row.seconds / total:6.1%} {row.count:5} {rates}  {row.name[:width]}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help=f"such as {', '.join(workloads.WORKLOADS)}")
+    parser.add_argument("--batch", type=int)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--repeats", type=int, default=5, help="each step's best time of this many counts")
+    parser.add_argument("--top", type=int, help="only this many of the slowest steps, with equal ones summed")
+    parser.add_argument("--width", type=int, default=160, help="of a step's description")
+    arguments = parser.parse_args()
+
+    torch.set_num_threads(arguments.threads)
+    step = workloads.make_step(workloads.load(arguments.model, arguments.batch), "weft")
+    start = time.perf_counter()
+    step()
+    first = time.perf_counter() - start
+    step()
+    torch_weft.reset_stats()
+    step()
+    counters = torch_weft.stats()
+    graphs, between, outside = measure(step, arguments.repeats)
+
+    rows = [row for graph in graphs for row in graph]
+    inside = sum(row.seconds for row in rows)
+    total = inside + between + outside
+    if arguments.top is None:
+        for index, graph in enumerate(graphs):
+            show(f"Graph {index}", graph, total, arguments.width)
+    else:
+        show("Slowest steps", grouped(rows, str)[: arguments.top], total, arguments.width)
+    show("By kind", grouped(rows, kind), total, arguments.width)
+    print(
+        f"\n{1e3 * total:.2f} ms: {1e3 * inside:.2f} in {len(rows)} steps, {1e3 * between:.2f} between them, ", end=""
+    )
+    print(f"{1e3 * outside:.2f} outside the engine (PyTorch's wrappers, the loss, the optimizer)")
+    print(f"first step {first:.1f} s, peak memory {workloads.peak_megabytes()} MB, counters of one step {counters}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""Runs one workload under one contender in a process of its own, so that threads, caches and peak memory are its own."""
+
+import dataclasses
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from typing import Any
+
+WARM_UP_STEPS = 2
+
+
+@dataclasses.dataclass
+class Request:
+    workload: str
+    contender: str
+    steps: int
+    # It goes on past `steps` until the warm ones have taken this long.
+    seconds: float = 0
+    learning_rate: float = 1e-4
+    shows_progress: bool = False
+
+
+@dataclasses.dataclass
+class Result:
+    seconds: list[float]
+    losses: list[float]
+    peak_megabytes: int
+    counters: dict[str, int]
+
+    @property
+    def warm_seconds(self) -> float:
+        return statistics.median(self.seconds[WARM_UP_STEPS:])
+
+
+def run(request: Request, environment: dict[str, str] | None = None) -> Result:
+    with tempfile.TemporaryDirectory() as cache:
+        done = subprocess.run(
+            [sys.executable, __file__, json.dumps(dataclasses.asdict(request))],
+            env={**os.environ, "TORCHINDUCTOR_CACHE_DIR": cache, **(environment or {})},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+    if done.returncode != 0:
+        raise SystemExit(f"{request.workload} failed under {request.contender}")
+    return Result(**json.loads(done.stdout.splitlines()[-1]))
+
+
+def _serve(request: Request) -> dict[str, Any]:
+    import workloads
+
+    workload = workloads.load(request.workload)
+    step = workloads.make_step(workload, request.contender, request.learning_rate)
+    result = Result([], [], 0, {})
+    while len(result.seconds) < request.steps or sum(result.seconds[WARM_UP_STEPS:]) < request.seconds:
+        start = time.perf_counter()
+        output = step()
+        result.seconds.append(time.perf_counter() - start)
+        if workload.model.training:
+            result.losses.append(float(output))
+        if request.shows_progress:
+            progress = f"step {len(result.seconds):2} of {request.steps}"
+            print(f"  {progress}  loss {result.losses[-1]:.4f}  {result.seconds[-1]:.3f} s", file=sys.stderr)
+    result.peak_megabytes = workloads.peak_megabytes()
+    if request.contender == "weft":
+        import torch_weft
+
+        result.counters = torch_weft.stats()
+    return dataclasses.asdict(result)
+
+
+if __name__ == "__main__":
+    print(json.dumps(_serve(Request(**json.loads(sys.argv[1])))))
