@@ -1,0 +1,52 @@
+# VENV     a Python environment to reuse, such as one that already has PyTorch; .venv then links to it
+# TARGETS  the vector targets to build kernels for, such as AVX2; by default all for this architecture
+# JOBS     how many files to compile at once
+# ARGS     passed on to the demo, to pytest or to the whole-model benchmark
+VENV ?=
+TARGETS ?=
+JOBS ?= $(shell nproc)
+ARGS ?=
+
+BUILD := build/dev
+PYTHON := $(CURDIR)/.venv/bin/python
+export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+.PHONY: setup environment configure build demo test test-full bench lint
+.NOTPARALLEL:
+
+setup: environment build
+
+environment:
+	@VENV="$(VENV)" scripts/setup.sh
+
+configure:
+	@scripts/configure.sh $(BUILD) $(TARGETS)
+
+build: configure
+	@cmake --build $(BUILD) -j $(JOBS) --target _native
+	@scripts/place-libraries.sh $(BUILD)
+
+demo: setup
+	@$(PYTHON) bench/demo.py $(ARGS)
+
+test: setup
+	cmake --build $(BUILD) -j $(JOBS) --target weft_tests
+	$(BUILD)/tests/cpp/weft_tests --gtest_brief=1
+	$(PYTHON) -m pytest -q $(ARGS)
+
+test-full: export WEFT_TEST_FULL := 1
+test-full: test
+	scripts/test-engine-full.sh
+	scripts/test-install.sh
+
+bench: setup
+	$(PYTHON) bench/models.py $(ARGS)
+	$(PYTHON) bench/kernels.py
+
+lint: environment configure
+	@scripts/apt-install.sh git clang-format clang-tidy
+	git ls-files -z --cached --others --exclude-standard '*.cpp' '*.h' | xargs -0 clang-format --dry-run --Werror
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m mypy
+	$(PYTHON) scripts/tidy.py $(BUILD) --jobs $(JOBS)
