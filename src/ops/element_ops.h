@@ -10,6 +10,7 @@ namespace weft {
 enum class Promotion : uint8_t {
   Common,
   NotBool,    // as Common, but bool is refused
+  FloatOnly,  // as Common, but only floats are taken
   ToFloat,    // integers and bool become float32
   Predicate,  // the result is bool
   Logical,    // operands and result are bool

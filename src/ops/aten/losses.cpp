@@ -1,0 +1,152 @@
+// Loss functions and their gradients.
+#include "ops/builder/reduce.h"
+#include "ops/builder/selection.h"
+#include "ops/builder/views.h"
+#include "ops/registry.h"
+
+namespace weft::ops {
+namespace {
+
+using enum Promotion;
+
+enum class LossReduction : uint8_t { None, Mean, Sum };
+
+LossReduction reduction(const Call& c, size_t i) {
+  const int64_t code = c.integer(i);
+  check(code >= 0 && code <= 2, "got reduction ", code, ", expected 0 (none), 1 (mean) or 2 (sum)");
+  return static_cast<LossReduction>(code);
+}
+
+Val reduced(const Call& c, size_t reduction_at, Val losses) {
+  const LossReduction how = reduction(c, reduction_at);
+  if (how == LossReduction::None) return losses;
+  return how == LossReduction::Sum ? total(losses) : total(losses) / losses.count();
+}
+
+// The gradient of reduced(), given that of its result and each loss's slope.
+Val chained(const Call& c, size_t reduction_at, Val g, Val slopes) {
+  return (reduction(c, reduction_at) == LossReduction::Mean ? g / slopes.count() : g) * slopes;
+}
+
+// Multiplies by the optional tensor at argument `i`.
+Val weighted(const Call& c, size_t i, Val x) {
+  return c.has(i) ? x * expand(cast(c.tensor(i), x.dtype()), x.sizes()) : x;
+}
+
+Val huber(Val error, Val delta) {
+  return where(abs(error) < delta, error * error * 0.5, (abs(error) - delta * 0.5) * delta);
+}
+
+Val huber_loss(const Call& c, Val x, Val target) {
+  check(!is_constant(c.number(3) > 0, 0), "got delta ", describe(c.value(3)), ", expected it to be positive");
+  return reduced(c, 2, huber(x - target, c.number(3)));
+}
+
+Val smooth_l1_loss(const Call& c, Val x, Val target) {
+  const Val beta = c.number(3);
+  check(!is_constant(beta >= 0, 0), "got beta ", describe(c.value(3)), ", expected it not to be negative");
+  const Val error = abs(x - target);
+  return reduced(c, 2, where(error < beta, error * error * (0.5 / beta), error - beta * 0.5));
+}
+
+Val smooth_l1_loss_backward(const Call& c, Val g, Val x, Val target) {
+  const Val error = x - target;
+  return chained(c, 3, g, where(abs(error) >= c.number(4), apply("sign", {error}), error / c.number(4)));
+}
+
+// PyTorch refuses probabilities outside [0, 1] as it runs. Here their loss is NaN.
+Val binary_cross_entropy(const Call& c, Val p, Val target) {
+  constexpr double kLowestLog = -100;
+  expect_sizes(target, "target", p.sizes());
+  const Val losses = (target - 1) * maximum(log1p(-p), kLowestLog) - target * maximum(log(p), kLowestLog);
+  return reduced(c, 3, weighted(c, 2, losses));
+}
+
+Val binary_cross_entropy_backward(const Call& c, Val g, Val p, Val target) {
+  constexpr double kLowestVariance = 1e-12;
+  return chained(c, 4, g, weighted(c, 3, (p - target) / maximum((1 - p) * p, kLowestVariance)));
+}
+
+Val binary_cross_entropy_with_logits(const Call& c, Val x, Val target) {
+  Val log_sigmoid = minimum(x, 0) - log1p(exp(-abs(x)));
+  if (c.has(3)) log_sigmoid = log_sigmoid * fma(cast(c.tensor(3), x.dtype()) - 1, target, 1);
+  return reduced(c, 4, weighted(c, 2, (1 - target) * x - log_sigmoid));
+}
+
+// The arguments of nll_loss from the input on. Its members have the input's rank, and size 1 on the class axis.
+struct Targets {
+  Targets(const Call& c, size_t i) : x(expect_float(c.tensor(i), "input")), axis(x.rank() > 1 ? 1 : 0) {
+    expect_rank(x, "input", c.name_has("2d") ? 4 : 1, c.name_has("2d") ? 4 : 2);
+    Val given = c.tensor(i + 1);
+    if (given.dtype() == DType::U8) given = cast(given, DType::I64);
+    if (x.rank() == 1 && given.count() == 1) given = reshape(given, {});
+    sizes = joined(part(x.sizes(), 0, axis), part(x.sizes(), axis + 1, x.rank()));
+    given = unsqueeze(expect_sizes(expect_dtype(given, "target", DType::I64), "target", sizes), axis);
+    ignored = eq(given, c.integer(i + 4));
+    classes = where(ignored, 0, given);
+
+    const Dims class_count{x.size(axis)};
+    const Val table = c.has(i + 2) ? expect_sizes(c.tensor(i + 2), "weight", class_count)
+                                   : full(c.program(), class_count, 1, x.dtype());
+    // Looked up even when all are 1, since that checks the classes' range.
+    const Val found =
+        gather(widen(expect_dtype(table, "weight", x.dtype())), Selection::slices(class_count, 0, classes));
+    weights = where(ignored, 0, found);
+  }
+
+  Val x;
+  int64_t axis;
+  Dims sizes;  // of the target as given
+  Val ignored, classes, weights;
+};
+
+Vals nll_loss(const Call& c) {
+  const Targets t(c, 0);
+  const DType dtype = t.x.dtype();
+  const Val picked = widen(gather(t.x, Selection::elements(t.x.sizes(), t.axis, t.classes)));
+  const Val losses = where(t.ignored, 0, -picked * t.weights);
+  const LossReduction how = reduction(c, 3);
+  if (how == LossReduction::None && t.x.rank() > 1) return {cast(reshape(losses, t.sizes), dtype), zeros(t.x, {})};
+  const Val weight = total(t.weights);
+  return {cast(how == LossReduction::Mean ? total(losses) / weight : total(losses), dtype), cast(weight, dtype)};
+}
+
+// A comparison with the class and not a Scatter, so that the gradient fuses into log_softmax's and is never stored.
+Val nll_loss_backward(const Call& c) {
+  const Targets t(c, 1);
+  const LossReduction how = reduction(c, 4);
+  Val g = cast(c.tensor(0), t.weights.dtype());
+  const bool is_per_target = how == LossReduction::None && t.x.rank() > 1;
+  g = is_per_target ? unsqueeze(expect_sizes(g, "gradient", t.sizes), t.axis) : reshape(g, {});
+  if (how == LossReduction::Mean) g = g / reshape(cast(c.tensor(6), g.dtype()), {});
+  const DType positions = position_type(t.x.size(t.axis));
+  const Val each_class = along(iota(c.program(), t.x.size(t.axis), positions), t.axis, t.x.rank());
+  const Val slopes = where(t.ignored, 0, -g * t.weights);
+  return cast(where(eq(each_class, cast(t.classes, positions)), slopes, 0), t.x.dtype());
+}
+
+}  // namespace
+
+void add_losses(Registry& table) {
+  table.add("mse_loss", FloatOnly,
+            [](const Call& c, Val x, Val target) { return reduced(c, 2, (x - target) * (x - target)); });
+  table.add("mse_loss_backward", FloatOnly,
+            [](const Call& c, Val g, Val x, Val target) { return chained(c, 3, g * 2, x - target); });
+  table.add("huber_loss", FloatOnly, huber_loss);
+  table.add("huber_loss_backward", FloatOnly, [](const Call& c, Val g, Val x, Val target) {
+    return chained(c, 3, g, clamp(x - target, -c.number(4), c.number(4)));
+  });
+  table.add("smooth_l1_loss", FloatOnly, smooth_l1_loss);
+  table.add("smooth_l1_loss_backward", FloatOnly, smooth_l1_loss_backward);
+  table.add("soft_margin_loss", FloatOnly,
+            [](const Call& c, Val x, Val target) { return reduced(c, 2, log1p(exp(-x * target))); });
+  table.add("soft_margin_loss_backward", FloatOnly,
+            [](const Call& c, Val g, Val x, Val target) { return chained(c, 3, -g, target * sigmoid(-x * target)); });
+  table.add("binary_cross_entropy", FloatOnly, binary_cross_entropy);
+  table.add("binary_cross_entropy_backward", FloatOnly, binary_cross_entropy_backward);
+  table.add("binary_cross_entropy_with_logits", FloatOnly, binary_cross_entropy_with_logits);
+  table.add("nll_loss_forward nll_loss2d_forward", nll_loss);
+  table.add("nll_loss_backward nll_loss2d_backward", nll_loss_backward);
+}
+
+}  // namespace weft::ops

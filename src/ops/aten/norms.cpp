@@ -1,0 +1,277 @@
+// Batch, layer and group norm. All that is per channel or per row is computed at that size, so that a full-size pass is
+// one or two multiply-adds.
+#include "ops/builder/reduce.h"
+#include "ops/builder/views.h"
+#include "ops/registry.h"
+
+namespace weft::ops {
+namespace {
+
+// A norm's input, and access to the optional tensors that go with it. A short float input may have float32 parameters.
+class Normalised {
+ public:
+  Normalised(const Call& c, size_t i, int64_t lowest_rank)
+      : call_(&c),
+        given_(expect_rank(expect_float(c.tensor(i), "input"), "input", lowest_rank, INT64_MAX)),
+        parameter_type_(given_.dtype()) {}
+
+  Val x() const { return widen(given_); }
+  Val gradient(size_t i) const {
+    return widen_as(expect_sizes(call_->tensor(i), "gradient", given_.sizes()), x().dtype());
+  }
+
+  // Widened, and absent for None.
+  Val optional(size_t i, std::string_view role, const Dims& sizes) {
+    return call_->has(i) ? required(i, role, sizes) : Val{};
+  }
+  Val required(size_t i, std::string_view role, const Dims& sizes) {
+    const Val parameter = call_->tensor(i);
+    if (parameter.dtype() != x().dtype()) expect_dtype(parameter, role, given_.dtype());
+    check(parameter.count() == element_count(sizes), "got ", role, " ", parameter, ", expected sizes ", sizes);
+    parameter_type_ = promote(parameter_type_, parameter.dtype());
+    return widen(reshape(parameter, sizes));
+  }
+
+  Val as_input(Val result) const { return cast(result, given_.dtype()); }
+  // In the dtype of the parameters that were read.
+  Val as_parameter(Val result, const Dims& sizes) const { return cast(reshape(result, sizes), parameter_type_); }
+
+ private:
+  const Call* call_;
+  Val given_;
+  DType parameter_type_;
+};
+
+Val scaled(Val x, Val optional_weight) { return optional_weight ? x * optional_weight : x; }
+
+// Leaves out the gradients that the output mask at argument `i` does not ask for.
+Vals masked(const Call& c, size_t i, Vals gradients) {
+  const Dims wanted = c.integers(i, std::ssize(gradients));
+  for (size_t k = 0; k < gradients.size(); ++k) {
+    if (wanted[k] == 0) gradients[k] = {};
+  }
+  return gradients;
+}
+
+struct Affine {
+  Val scale;
+  Val shift;
+};
+
+Affine normalising(Val mean, Val invstd, Val weight, Val bias) {
+  const Val scale = scaled(invstd, weight);
+  return {scale, bias ? fma(-mean, scale, bias) : -mean * scale};
+}
+
+Dims all_but_channels(Val x) { return joined({0}, axis_range(2, x.rank())); }
+
+Val per_channel(Val vector, Val x) { return along(vector, 1, x.rank()); }
+
+// For ops that begin (input, weight, bias).
+Val batch_normalised(Normalised& n, Val mean, Val invstd) {
+  const Val x = n.x();
+  const Val weight = n.optional(1, "weight", {x.size(1)});
+  const Affine affine = normalising(mean, invstd, weight, n.optional(2, "bias", {x.size(1)}));
+  return n.as_input(fma(x, per_channel(affine.scale, x), per_channel(affine.shift, x)));
+}
+
+Val batch_norm_elemt(const Call& c) {
+  Normalised n(c, 0, 2);
+  const Dims channels{n.x().size(1)};
+  const Val mean = n.required(3, "mean", channels);
+  return batch_normalised(n, mean, n.required(4, "inverse deviation", channels));
+}
+
+// (output, mean, inverse deviation, running mean, running variance). The running statistics are arguments 3 and 4 if
+// `has_running`, and eps follows the momentum.
+Vals batch_norm(const Call& c, bool has_running, bool training, size_t momentum_at) {
+  Normalised n(c, 0, 2);
+  const Val x = n.x();
+  const Dims channels{x.size(1)};
+  check(training || has_running, "got no running statistics, expected them outside training");
+  const Val running_mean = has_running ? n.required(3, "running mean", channels) : Val{};
+  const Val running_variance = has_running ? n.required(4, "running variance", channels) : Val{};
+  const Val eps = c.number(momentum_at + 1);
+  if (!training) {
+    const Val y = batch_normalised(n, running_mean, rsqrt(running_variance + eps));
+    const Val nothing = n.as_parameter(zeros(x, {0}), {0});
+    return {y, nothing, nothing, c.tensor(3), c.tensor(4)};
+  }
+
+  check(x.count() > 0, "got ", c.tensor(0), ", expected at least one element in training");
+  const Moments m = moments(x, all_but_channels(x));
+  const Val mean = reshape(m.mean, channels);
+  const Val invstd = reshape(rsqrt(m.variance() + eps), channels);
+  const Val y = batch_normalised(n, mean, invstd);
+  const auto updated = [&](size_t i, Val running, Val current) {
+    if (!running) return running;
+    const Val momentum = c.number(momentum_at);
+    return cast(fma(reshape(current, channels), momentum, running * (1 - momentum)), c.tensor(i).dtype());
+  };
+  return {y, n.as_parameter(mean, channels), n.as_parameter(invstd, channels), updated(3, running_mean, mean),
+          updated(4, running_variance, m.variance(1))};
+}
+
+Vals first_three(Vals results) {
+  results.resize(3);
+  return results;
+}
+
+// Adds the empty workspace that the newer ops return in fourth place.
+Vals with_reserve(Vals results) {
+  results.insert(results.begin() + 3, full(results[0].program(), {0}, 0, DType::U8));
+  return results;
+}
+
+Vals native_batch_norm(const Call& c) {
+  const bool has_running = c.has(3) || c.has(4);
+  if (has_running && c.flag(5)) fail(ErrorKind::Unsupported, "it would write to its running statistics");
+  return first_three(batch_norm(c, has_running, c.flag(5), 6));
+}
+
+Vals batch_norm_backward(const Call& c) {
+  Normalised n(c, 1, 2);
+  const Val x = n.x();
+  const Val g = n.gradient(0);
+  const Dims channels{x.size(1)};
+  const bool training = c.flag(7);
+  const Val mean = n.required(training ? 5 : 3, "mean", channels);
+  const Val invstd = training ? n.required(6, "inverse deviation", channels)
+                              : rsqrt(n.required(4, "running variance", channels) + c.number(8));
+  const Val scale = scaled(invstd, n.optional(2, "weight", channels));
+
+  const Dims axes = all_but_channels(x);
+  const Val centred = x - per_channel(mean, x);
+  const Val dbias = reshape(sum(g, axes), channels);
+  const Val dweight = reshape(sum(g * centred, axes), channels) * invstd;
+  const Val share = scale / -count_along(x, axes);
+  const Val dx = training ? fma(g, per_channel(scale, x),
+                                fma(centred, per_channel(dweight * invstd * share, x), per_channel(dbias * share, x)))
+                          : g * per_channel(scale, x);
+  return masked(c, 9, {n.as_input(dx), n.as_parameter(dweight, channels), n.as_parameter(dbias, channels)});
+}
+
+// The first of the axes that a layer norm is taken over.
+int64_t first_normalised_axis(Val x, const Dims& shape) {
+  const int64_t first = x.rank() - std::ssize(shape);
+  check(!shape.empty() && first >= 0 && part(x.sizes(), first, x.rank()) == shape, "got the normalised shape ", shape,
+        ", expected some last sizes of ", x);
+  return first;
+}
+
+Vals layer_norm(const Call& c) {
+  Normalised n(c, 0, 1);
+  const Val x = n.x();
+  const Dims shape = c.integers(1);
+  const Moments m = moments(x, axis_range(first_normalised_axis(x, shape), x.rank()));
+  expect_sizes(c.optional_tensor(2), "weight", shape);
+  expect_sizes(c.optional_tensor(3), "bias", shape);
+  const Val weight = n.optional(2, "weight", shape);
+  const Val bias = n.optional(3, "bias", shape);
+  const Val invstd = rsqrt(m.variance() + c.number(4));
+  const Val unit = (x - m.mean) * invstd;
+  const Val y = bias ? fma(unit, weight ? Operand(weight) : 1, bias) : scaled(unit, weight);
+  const Val mean = m.count > 0 ? m.mean : zeros(x, m.mean.sizes());
+  return {n.as_input(y), n.as_parameter(mean, mean.sizes()), n.as_parameter(invstd, mean.sizes())};
+}
+
+Vals layer_norm_backward(const Call& c) {
+  Normalised n(c, 1, 1);
+  const Val x = n.x();
+  const Val g = n.gradient(0);
+  const Dims shape = c.integers(2);
+  const int64_t first = first_normalised_axis(x, shape);
+  const Dims rows = joined(part(x.sizes(), 0, first), Dims(shape.size(), 1));
+  const Val invstd = n.required(4, "inverse deviation", rows);
+  const Val unit = (x - n.required(3, "mean", rows)) * invstd;
+  const Val dunit = scaled(g, n.optional(5, "weight", shape));
+
+  const Dims inner = axis_range(first, x.rank());
+  const Dims outer = axis_range(0, first);
+  const Val share = invstd / -element_count(shape);
+  const Val dx = fma(dunit, invstd, fma(unit, sum(dunit * unit, inner) * share, sum(dunit, inner) * share));
+  const auto like_argument = [&](size_t i, Val gradient) {
+    return cast(reshape(gradient, shape), c.tensor(c.has(i) ? i : 1).dtype());
+  };
+  return masked(c, 7, {n.as_input(dx), like_argument(5, sum(g * unit, outer)), like_argument(6, sum(g, outer))});
+}
+
+// How the channels of [N, C, ...] fall into groups. The op's arguments from `i` on are N, C, H x W and the groups.
+struct Groups {
+  Groups(const Call& c, size_t i, Val x) : spatial(part(x.sizes(), 2, x.rank())) {
+    const Dims stated{c.integer(i), c.integer(i + 1), c.integer(i + 2)};
+    const int64_t count = c.integer(i + 3);
+    check(stated == Dims{x.size(0), x.size(1), element_count(spatial)}, "got N, C and HxW ", stated,
+          ", expected those of ", x);
+    check(count > 0 && x.size(1) % count == 0, "got ", count, " groups, expected a divisor of the channels of ", x);
+    statistics = {x.size(0), count, 1};
+    parameters = {1, count, x.size(1) / count};
+    channels = {x.size(0), count, x.size(1) / count};
+  }
+
+  // From a tensor that broadcasts to `channels` to one that broadcasts to the input.
+  Val spread(Val small) const {
+    return reshape(expand(small, channels), joined({channels[0], channels[1] * channels[2]}, Dims(spatial.size(), 1)));
+  }
+
+  Dims spatial, statistics, parameters, channels;
+};
+
+Vals group_norm(const Call& c) {
+  Normalised n(c, 0, 2);
+  const Val x = n.x();
+  const Groups groups(c, 3, x);
+  const Moments m = moments(reshape(x, joined(groups.channels, groups.spatial)), axis_range(2, x.rank() + 1));
+  const Val mean = reshape(m.mean, groups.statistics);
+  const Val invstd = reshape(rsqrt(m.variance() + c.number(7)), groups.statistics);
+  const Val weight = n.optional(1, "weight", groups.parameters);
+  const Affine affine = normalising(mean, invstd, weight, n.optional(2, "bias", groups.parameters));
+  const Dims saved = part(groups.statistics, 0, 2);
+  return {n.as_input(fma(x, groups.spread(affine.scale), groups.spread(affine.shift))), n.as_parameter(mean, saved),
+          n.as_parameter(invstd, saved)};
+}
+
+Vals group_norm_backward(const Call& c) {
+  Normalised n(c, 1, 2);
+  const Val x = n.x();
+  const Val g = n.gradient(0);
+  const Groups groups(c, 5, x);
+  const Val centred = x - groups.spread(n.required(2, "mean", groups.statistics));
+  const Val invstd = n.required(3, "inverse deviation", groups.statistics);
+  const Val scale = scaled(invstd, n.optional(4, "weight", groups.parameters));
+
+  // Each sample's own share of the parameters' gradients.
+  const Dims spatial = axis_range(2, x.rank());
+  const Val dbias = reshape(sum(g, spatial), groups.channels);
+  const Val dweight = reshape(sum(g * centred, spatial), groups.channels) * invstd;
+  const Val share = scale / -(groups.channels[2] * element_count(groups.spatial));
+  const Val dx =
+      fma(g, groups.spread(scale),
+          fma(centred, groups.spread(sum(dweight * share, {2}) * invstd), groups.spread(sum(dbias * share, {2}))));
+  const Dims channels{x.size(1)};
+  return masked(
+      c, 9, {n.as_input(dx), n.as_parameter(sum(dweight, {0}), channels), n.as_parameter(sum(dbias, {0}), channels)});
+}
+
+}  // namespace
+
+void add_norms(Registry& table) {
+  table.add("native_batch_norm", native_batch_norm);
+  table.add("_native_batch_norm_legit_functional", [](const Call& c) { return batch_norm(c, true, c.flag(5), 6); });
+  table.add("_native_batch_norm_legit_no_training",
+            [](const Call& c) { return first_three(batch_norm(c, true, false, 5)); });
+  table.add("_native_batch_norm_legit.no_stats",
+            [](const Call& c) { return first_three(batch_norm(c, false, c.flag(3), 4)); });
+  table.add("_batch_norm_with_update_functional",
+            [](const Call& c) { return with_reserve(batch_norm(c, true, true, 5)); });
+  table.add("_batch_norm_no_update",
+            [](const Call& c) { return with_reserve(first_three(batch_norm(c, true, false, 5))); });
+  table.add("batch_norm_elemt", batch_norm_elemt);
+  table.add("native_batch_norm_backward batch_norm_backward", batch_norm_backward);
+  table.add("native_layer_norm", layer_norm);
+  table.add("native_layer_norm_backward", layer_norm_backward);
+  table.add("native_group_norm", group_norm);
+  table.add("native_group_norm_backward", group_norm_backward);
+}
+
+}  // namespace weft::ops

@@ -1,0 +1,180 @@
+// Max and average pooling in two and three dimensions. PyTorch writes the 1-D pools as 2-D ones.
+#include <algorithm>
+
+#include "ops/builder/reduce.h"
+#include "ops/builder/spatial.h"
+#include "ops/builder/views.h"
+#include "ops/registry.h"
+
+namespace weft::ops {
+namespace {
+
+class Pool {
+ public:
+  // The input is argument `i`, and kernel, stride, padding, dilation (of max pools) and ceil_mode follow it.
+  static Pool sliding(const Call& c, size_t i) {
+    Pool pool(c, i);
+    const int64_t rank = pool.rank_;
+    const bool dilates = c.name_has("max");
+    prim::PoolWindow& w = pool.window_;
+    w.kernel = to_spatial(c.integers(i + 1, rank), "kernel size", 1, 1);
+    w.stride = c.integers(i + 2).empty() ? w.kernel : to_spatial(c.integers(i + 2, rank), "stride", 1, 1);
+    w.padding = to_spatial(c.integers(i + 3, rank), "padding", 0, 0);
+    if (dilates) w.dilation = to_spatial(c.integers(i + 4, rank), "dilation", 1, 1);
+    for (size_t d = 0; d < 3; ++d) pool.out_[d + 2] = pool.window_count(d, c.flag(i + (dilates ? 5 : 4)));
+    return pool;
+  }
+
+  static Pool adaptive(const Call& c, size_t i, const Dims& output) {
+    Pool pool(c, i);
+    const Spatial counts = to_spatial(output, "output size", 0, 1);
+    std::ranges::copy(counts, pool.out_.begin() + 2);
+    prim::PoolWindow even = pool.window_;
+    for (size_t d = 0; d < 3; ++d) {
+      checked_mul(pool.in_[d + 2], counts[d] + 1);  // what finding a window's bounds multiplies
+      const bool divides = counts[d] > 0 && pool.in_[d + 2] % counts[d] == 0;
+      pool.window_.adaptive |= !divides;
+      if (divides) even.kernel[d] = even.stride[d] = pool.in_[d + 2] / counts[d];
+    }
+    if (!pool.window_.adaptive) pool.window_ = even;
+    return pool;
+  }
+
+  // For a gradient (dy, x, ...), whose first argument gives the output's sizes.
+  static Pool adaptive_backward(const Call& c) {
+    const Val g = expect_rank(c.tensor(0), "gradient", Pool(c, 1).x_.rank());
+    return adaptive(c, 1, part(g.sizes(), g.rank() - spatial_rank(c), g.rank()));
+  }
+
+  static int64_t spatial_rank(const Call& c) { return c.name_has("3d") ? 3 : 2; }
+
+  Vals maxima() const {
+    const Vals results =
+        emit(x_.program(), prim::MaxPool{window_}, {reshape(x_, in_)}, {{x_.dtype(), out_}, {DType::I64, out_}});
+    return {reshape(results[0], output_sizes()), reshape(results[1], output_sizes())};
+  }
+
+  Val maxima_backward(Val g, Val positions) const {
+    expect_dtype(expect_sizes(positions, "indices", output_sizes()), "indices", DType::I64);
+    const Val dx = emit_sum(prim::MaxPoolBackward{window_}, {gradient(g), reshape(positions, out_)}, in_);
+    return cast(reshape(dx, x_.sizes()), x_.dtype());
+  }
+
+  Val averages(Val divisors) const {
+    const Val x = reshape(x_, in_);
+    const Val sums = is_global() ? sum(x, {2, 3, 4}) : emit_sum(prim::SumPool{window_}, {x}, out_);
+    const Val y = is_float(x.dtype()) ? sums / divisors : apply("trunc_divide", {sums, divisors});
+    return cast(reshape(y, output_sizes()), x.dtype());
+  }
+
+  Val averages_backward(Val g, Val divisors) const {
+    const Val shares = gradient(g) / divisors;
+    const Val dx = is_global() ? expand(shares, in_) : emit_sum(prim::SumPoolBackward{window_}, {shares}, in_);
+    return cast(reshape(dx, x_.sizes()), x_.dtype());
+  }
+
+  // How many elements each window holds, as int64 that broadcasts to the output.
+  Val window_sizes(bool count_padding) const {
+    Val sizes = number(x_.program(), 1);
+    for (size_t d = 0; d < 3; ++d) sizes = sizes * window_lengths(d, count_padding);
+    return sizes;
+  }
+
+ private:
+  Pool(const Call& c, size_t i)
+      : rank_(spatial_rank(c)),
+        x_(expect_rank(c.tensor(i), "input", rank_ + 1, rank_ + 2)),
+        in_(to_5d(x_.sizes(), rank_)),
+        out_(in_) {
+    check(x_.dtype() != DType::Bool, "got a bool input, expected integers or floats");
+    check(element_count(part(in_, 2, 5)) > 0, "got input ", x_, ", expected no spatial axis to be empty");
+  }
+
+  int64_t window_count(size_t d, bool ceil_mode) const {
+    const int64_t size = in_[d + 2];
+    const int64_t stride = window_.stride[d];
+    const int64_t padding = window_.padding[d];
+    check(padding <= window_.kernel[d] / 2, "got padding ", padding, ", expected at most half the kernel size ",
+          window_.kernel[d]);
+    const int64_t extent = window_extent(window_.kernel[d], window_.dilation[d]);
+    const int64_t room = checked_add(size, 2 * padding + (ceil_mode ? stride - 1 : 0)) - extent;
+    check(room >= 0, "got a window that spans ", extent, ", expected it to fit the padded input ", x_);
+    if (padding > 0 && window_.dilation[d] > size) fail(ErrorKind::Unsupported, "a window may hold only padding");
+    // The last window must start inside the input.
+    return room / stride + (room / stride * stride < size + padding ? 1 : 0);
+  }
+
+  Val window_lengths(size_t d, bool count_padding) const {
+    const int64_t size = in_[d + 2];
+    const int64_t count = out_[d + 2];
+    const Val position = along(iota(x_.program(), count), static_cast<int64_t>(d) + 2, 5);
+    if (window_.adaptive) {
+      return apply("trunc_divide", {position * size + (size + count - 1), count}) -
+             apply("trunc_divide", {position * size, count});
+    }
+    const int64_t kernel = window_.kernel[d];
+    const int64_t padding = window_.padding[d];
+    const int64_t margin = count_padding ? padding : 0;
+    if (margin == padding && (count - 1) * window_.stride[d] - padding + kernel <= size + margin) {
+      return number(x_.program(), kernel);
+    }
+    const Val start = position * window_.stride[d] - padding;
+    return minimum(start + kernel, size + margin) - maximum(start, -margin);
+  }
+
+  bool is_global() const {
+    return !window_.adaptive && window_.padding == Spatial{} && std::ranges::equal(window_.kernel, part(in_, 2, 5));
+  }
+
+  Dims output_sizes() const { return joined(part(x_.sizes(), 0, x_.rank() - rank_), part(out_, 5 - rank_, 5)); }
+
+  Val gradient(Val g) const {
+    expect_dtype(expect_sizes(g, "gradient", output_sizes()), "gradient", expect_float(x_, "input").dtype());
+    return reshape(widen(g), out_);
+  }
+
+  int64_t rank_;
+  Val x_;
+  Dims in_, out_;
+  prim::PoolWindow window_{{1, 1, 1}, {1, 1, 1}, {0, 0, 0}, {1, 1, 1}, false};
+};
+
+// From count_include_pad at argument `i`, and divisor_override after it.
+Val divisors(const Call& c, size_t i, const Pool& pool) {
+  if (!c.has(i + 1)) return pool.window_sizes(c.flag(i));
+  check(c.integer(i + 1) != 0, "got a divisor of 0, expected any other");
+  return number(c.program(), c.integer(i + 1));
+}
+
+Pool adaptive(const Call& c) { return Pool::adaptive(c, 0, c.integers(1, Pool::spatial_rank(c))); }
+
+}  // namespace
+
+void add_pools(Registry& table) {
+  table.add("max_pool2d_with_indices max_pool3d_with_indices",
+            [](const Call& c) { return Pool::sliding(c, 0).maxima(); });
+  table.add("max_pool2d_with_indices_backward max_pool3d_with_indices_backward",
+            [](const Call& c) { return Pool::sliding(c, 1).maxima_backward(c.tensor(0), c.tensor(7)); });
+  table.add("adaptive_max_pool2d adaptive_max_pool3d", [](const Call& c) { return adaptive(c).maxima(); });
+  table.add("adaptive_max_pool2d_backward adaptive_max_pool3d_backward",
+            [](const Call& c) { return Pool::adaptive_backward(c).maxima_backward(c.tensor(0), c.tensor(2)); });
+
+  table.add("avg_pool2d avg_pool3d", [](const Call& c) {
+    const Pool pool = Pool::sliding(c, 0);
+    return pool.averages(divisors(c, 5, pool));
+  });
+  table.add("avg_pool2d_backward avg_pool3d_backward", [](const Call& c) {
+    const Pool pool = Pool::sliding(c, 1);
+    return pool.averages_backward(c.tensor(0), divisors(c, 6, pool));
+  });
+  table.add("_adaptive_avg_pool2d _adaptive_avg_pool3d", [](const Call& c) {
+    const Pool pool = adaptive(c);
+    return pool.averages(pool.window_sizes(false));
+  });
+  table.add("_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward", [](const Call& c) {
+    const Pool pool = Pool::adaptive_backward(c);
+    return pool.averages_backward(c.tensor(0), pool.window_sizes(false));
+  });
+}
+
+}  // namespace weft::ops

@@ -1,0 +1,168 @@
+#include "ops/call.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "ops/builder/views.h"
+
+namespace weft::ops {
+namespace {
+
+[[noreturn]] void refuse_tensor(Val x, std::string_view role, const std::string& expected) {
+  fail(ErrorKind::Value, "got ", role, " ", x, ", expected ", expected);
+}
+
+bool fits(Scalar value, DType dtype) {
+  const double given = value.to_double();
+  if (is_float(dtype)) return !std::isfinite(given) || std::isfinite(value.rounded_to(dtype).to_double());
+  if (!is_integer(dtype)) return true;
+  if (dtype == DType::U8) return std::abs(given) < 256;  // PyTorch lets small negative numbers wrap
+  return value.rounded_to(dtype).to_double() == std::trunc(given);
+}
+
+}  // namespace
+
+std::string describe(const Value& value) {
+  if (const auto* scalar = value.get_if<Scalar>()) return to_text(*scalar);
+  if (const auto* string = value.get_if<std::string>()) return text("'", *string, "'");
+  if (const auto* dtype = value.get_if<DType>()) return to_text(*dtype);
+  if (const auto* tensor = value.get_if<Val>()) return to_text(*tensor);
+  const auto* list = value.get_if<Value::List>();
+  if (list == nullptr) return "None";
+  std::string items;
+  for (const Value& item : *list) items += text(items.empty() ? "" : ", ", describe(item));
+  return text("[", items, "]");
+}
+
+void Call::refuse(size_t i, std::string_view expected) const {
+  fail(ErrorKind::Value, "got ", describe(value(i)), " as argument ", i, ", expected ", expected);
+}
+
+const Value& Call::value(size_t i) const {
+  check(i < args_.size(), "got ", args_.size(), " arguments, expected at least ", i + 1);
+  return args_[i];
+}
+
+const Value::List& Call::list(size_t i) const {
+  const auto* items = value(i).get_if<Value::List>();
+  if (items == nullptr) refuse(i, "a list");
+  return *items;
+}
+
+Val Call::tensor(size_t i) const {
+  const auto* x = value(i).get_if<Val>();
+  if (x == nullptr) refuse(i, "a tensor");
+  return {*program_, x->id()};
+}
+
+Vals Call::tensors(size_t i, bool optional) const {
+  Vals result;
+  for (const Value& item : list(i)) {
+    const auto* x = item.get_if<Val>();
+    if (x == nullptr && !(optional && item.is_none())) refuse(i, "a list of tensors");
+    result.push_back(x != nullptr ? Val{*program_, x->id()} : Val{});
+  }
+  if (result.empty()) refuse(i, "at least one tensor");
+  return result;
+}
+
+Val Call::operand(size_t i) const {
+  if (const auto* constant = value(i).get_if<Scalar>()) return ops::number(*program_, *constant);
+  const auto* x = value(i).get_if<Val>();
+  if (x == nullptr) refuse(i, "a tensor or a number");
+  return *x;
+}
+
+Val Call::number(size_t i) const {
+  const Val x = operand(i);
+  if (x.rank() != 0) refuse(i, "a number or a 0-dim tensor");
+  return x;
+}
+
+Scalar Call::to_scalar(size_t i, const Value& item) const {
+  if (const auto* constant = item.get_if<Scalar>()) return *constant;
+  if (const auto* x = item.get_if<Val>(); x != nullptr && x->is_wrapped()) {
+    fail(ErrorKind::Unsupported, "argument ", i, " is known only at run time, but is needed to make the plan");
+  }
+  refuse(i, "a number");
+}
+
+int64_t Call::to_integer(size_t i, const Value& item) const {
+  const Scalar constant = to_scalar(i, item);
+  if (constant.dtype() == DType::F64) refuse(i, "an integer");
+  return constant.to_int();
+}
+
+const std::string& Call::string(size_t i) const {
+  const auto* result = value(i).get_if<std::string>();
+  if (result == nullptr) refuse(i, "a string");
+  return *result;
+}
+
+DType Call::dtype(size_t i, DType if_none) const {
+  if (!has(i)) return if_none;
+  const auto* result = value(i).get_if<DType>();
+  if (result == nullptr) refuse(i, "a dtype");
+  return *result;
+}
+
+Dims Call::integers(size_t i) const {
+  if (value(i).get_if<Value::List>() == nullptr) return {integer(i)};
+  Dims result;
+  for (const Value& item : list(i)) result.push_back(to_integer(i, item));
+  return result;
+}
+
+Dims Call::integers(size_t i, int64_t count) const {
+  Dims result = integers(i);
+  if (result.size() == 1) result.assign(count, int64_t{result[0]});
+  if (std::ssize(result) != count) refuse(i, text("1 or ", count, " integers"));
+  return result;
+}
+
+int64_t Call::axis(size_t i, int64_t rank) const { return wrap_axis(integer(i), rank); }
+
+Dims Call::axes(size_t i, int64_t rank) const {
+  Dims result = integers(i);
+  for (int64_t& given : result) given = wrap_axis(given, rank);
+  std::ranges::sort(result);
+  if (std::ranges::adjacent_find(result) != result.end()) refuse(i, "each axis at most once");
+  return rank == 0 ? Dims{} : result;
+}
+
+Dims Call::axes_or_all(size_t i, int64_t rank) const {
+  const Dims given = has(i) ? axes(i, rank) : Dims{};
+  return given.empty() ? identity_order(rank) : given;
+}
+
+Val expect_rank(Val x, std::string_view role, int64_t lowest, int64_t highest) {
+  if (!x || (x.rank() >= lowest && x.rank() <= highest)) return x;
+  if (lowest == highest) refuse_tensor(x, role, text(lowest, " axes"));
+  refuse_tensor(x, role, x.rank() < lowest ? text("at least ", lowest, " axes") : text("at most ", highest, " axes"));
+}
+
+Val expect_rank(Val x, std::string_view role, int64_t rank) { return expect_rank(x, role, rank, rank); }
+
+Val expect_sizes(Val x, std::string_view role, const Dims& sizes) {
+  if (x && x.sizes() != sizes) refuse_tensor(x, role, text("sizes ", sizes));
+  return x;
+}
+
+Val expect_dtype(Val x, std::string_view role, DType dtype) {
+  if (x && x.dtype() != dtype) refuse_tensor(x, role, text("dtype ", dtype));
+  return x;
+}
+
+Val expect_float(Val x, std::string_view role) {
+  if (x && !is_float(x.dtype())) refuse_tensor(x, role, "a floating-point dtype");
+  return x;
+}
+
+Val fill_value(Val number, DType dtype) {
+  if (const std::optional<Scalar> value = constant_of(number); value && number.is_wrapped()) {
+    check(fits(*value, dtype), "got the value ", *value, ", expected one that ", dtype, " holds without overflow");
+  }
+  return cast(number, dtype);
+}
+
+}  // namespace weft::ops
