@@ -88,6 +88,7 @@ SlidingPlan::SlidingPlan(const prim::PoolWindow& window, bool backward, const Di
     operations *= static_cast<double>(std::max(reads, target[a + 2]));
   }
   parts_ = parts_for(operations, threads);
+  outgrows_cache_ = element_count(source) + element_count(target) > cache_sizes().l3 / 8 / vectors.element_bytes;
 
   const int64_t channel_vectors = std::max<int64_t>(channels_ / lanes_, 1);
   const int64_t channel_bytes = vectors.staged ? kStagedChannelBytes : kDirectChannelBytes;
@@ -128,8 +129,8 @@ ImageTile SlidingPlan::first_tile(Range lines) const {
     rest /= base;
     return digit;
   };
-  const int64_t row = next_digit(axes_[1].targets);
   const Range columns = share(axes_[2].targets, column_blocks_, next_digit(column_blocks_), kColumnQuantum);
+  const int64_t row = next_digit(axes_[1].targets);
   const int64_t depth = next_digit(axes_[0].targets);
   const int64_t block = next_digit(channel_blocks_);
   Range channels = share(channels_ / lanes_ * lanes_, channel_blocks_, block, lanes_);

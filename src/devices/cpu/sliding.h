@@ -67,6 +67,8 @@ class SlidingPlan {
 
   const SlidingAxis& axis(size_t index) const { return axes_[index]; }
   int parts() const { return parts_; }
+  // Whether the operands are likely to come from main memory.
+  bool outgrows_cache() const { return outgrows_cache_; }
   ImageTile source_of(const ImageTile& tile) const;
 
   // A tile's channels start at a multiple of the lanes, and fill at least one vector if the tensor's do.
@@ -92,6 +94,7 @@ class SlidingPlan {
   int64_t column_blocks_ = 1;
   int64_t tile_rows_ = 1;
   int parts_ = 1;
+  bool outgrows_cache_;
 };
 
 }  // namespace weft::cpu

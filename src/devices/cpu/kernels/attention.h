@@ -156,9 +156,12 @@ HWY_INLINE Vec<double> softmax_exp(Vec<double> x) {
 template <class Worker, class... Arguments>
 void run_units(const Threads& threads, int parts, int64_t units, const Arguments&... arguments) {
   std::atomic<int64_t> next{0};
+  const int64_t together = std::max<int64_t>(units / (8 * int64_t{parts}), 1);  // neighbouring heads share pages
   threads.run(static_cast<int>(std::min<int64_t>(parts, units)), [&](int) {
     Worker worker(arguments...);
-    for (int64_t unit = next++; unit < units; unit = next++) worker.run(unit);
+    for (int64_t first = next.fetch_add(together); first < units; first = next.fetch_add(together)) {
+      for (int64_t unit = first; unit < std::min(first + together, units); ++unit) worker.run(unit);
+    }
   });
 }
 

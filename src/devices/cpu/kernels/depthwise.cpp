@@ -94,6 +94,8 @@ class LineWalker {
     const int64_t d = tile.box[0].begin;
     const Taps depths = plan_.axis(0).taps(d);
     const Range columns = tile.box[2];
+    const std::span prefetchers(prefetchers_.data(), plan_.outgrows_cache() ? prefetchers_.size() : 0);
+    if (!prefetchers.empty()) aim_past(tile, source, target);
     filter += tile.channels.begin / kLanes<T> * filter_size_;
     for (int64_t w = columns.begin; w < std::min(columns.end, columns.begin + period); ++w) {
       const Taps taps = across.all_taps(w);
@@ -109,12 +111,31 @@ class LineWalker {
         list_groups(depths, plan_.axis(1).taps(h), source);
         run(loops, DepthwiseLine<T>{source.data, column_spacing * source.steps[2], target.data + target.offset(d, h, w),
                                     period * target.steps[2], ceil_div(columns.end - w, period), tile.channels.size(),
-                                    filter, taps.tap_step * kLanes<T>, filter_size_, groups_});
+                                    filter, taps.tap_step * kLanes<T>, filter_size_, groups_, prefetchers});
       }
     }
   }
 
  private:
+  // Tiles of a dense tensor follow each other in memory, so what the next one needs lies just past this one's.
+  void aim_past(const ImageTile& tile, const Patch<T>& source, const Patch<T>& target) {
+    const auto& [depths, rows, columns] = tile.box;
+    const int64_t channels = tile.channels.size();
+    const int64_t steps = tile.pixels() * channels / (kBlockPixels * kLanes<T>);
+    const auto aim = [&](Prefetcher& prefetcher, const Patch<T>& patch, int64_t offset, int64_t pixels) {
+      if (!patch.in_place || patch.steps[2] != channels) return;
+      prefetcher.aim(reinterpret_cast<uintptr_t>(patch.data) + offset * sizeof(T), pixels * channels * sizeof(T),
+                     steps);
+    };
+    const auto in_source = [&](int64_t pixels) {
+      return pixels * plan_.axis(1).sources * plan_.axis(2).sources / (plan_.axis(1).targets * plan_.axis(2).targets);
+    };
+    const ImageTile reached = plan_.source_of(tile);
+    aim(prefetchers_[0], source, source.offset(reached.box[0].end - 1, reached.box[1].end, in_source(columns.begin)),
+        in_source(tile.pixels()));
+    aim(prefetchers_[1], target, target.offset(depths.begin, rows.end - 1, columns.end), tile.pixels());
+  }
+
   void list_groups(const Taps& depths, const Taps& rows, const Patch<T>& source) {
     groups_.clear();
     for (int64_t i = 0; i < depths.count; ++i) {
@@ -134,6 +155,7 @@ class LineWalker {
   int64_t filter_size_;
   std::vector<TapGroup> row_groups_;
   std::vector<TapGroup> groups_;
+  std::array<Prefetcher, 2> prefetchers_;
 };
 
 prim::PoolWindow window_of(const prim::ConvGeometry& geometry, const Spatial& kernel) {
@@ -175,7 +197,9 @@ class Depthwise final : public Kernel {
       const int64_t stride = at_home ? sink.home_stride : std::max(tile.channels.size(), kLanes<T>);
       T* const block = at_home ? static_cast<T*>(sink.home) + row * stride + tile.channels.begin
                                : buffer.reserve(tile.pixels() * stride);
-      walker.walk(tile, source.read(plan_.source_of(tile)), Patch<T>::dense(block, tile, stride), filter,
+      Patch<T> target = Patch<T>::dense(block, tile, stride);
+      target.in_place = at_home;
+      walker.walk(tile, source.read(plan_.source_of(tile)), target, filter,
                   [](const LineLoops<T>& loops, const DepthwiseLine<T>& line) { loops.convolve(line); });
       sink.accept(part, block, stride, {row, row + tile.pixels()}, tile.channels);
     });

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "devices/cpu/kernels/patch.h"
+#include "devices/cpu/kernels/prefetch.h"
 #include "devices/cpu/kernels/simd.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -34,6 +35,7 @@ struct DepthwiseLine {
   int64_t tap_step;
   int64_t filter_size;
   std::span<TapGroup> groups;
+  std::span<Prefetcher> prefetchers;  // stepped once for each block and vector
 };
 
 template <class T, int kTaps, int kAdvance>
@@ -52,9 +54,17 @@ struct DepthwiseLoops {
   // Calls meet(source vector, pixel, tap) for each product of a block.
   template <class Meet>
   static HWY_INLINE void sweep(const T* source, int64_t step, uint32_t used, const Meet& meet) {
+    // The columns that are used even with the usual padding and a block one pixel short.
+    constexpr uint32_t kInner = (1U << (kColumns - kTaps / 2 - kAdvance)) - (1U << kTaps / 2);
+    if (HWY_LIKELY((used & kInner) == kInner)) return sweep_columns<kInner>(source, step, used, meet);
+    sweep_columns<0>(source, step, used, meet);
+  }
+
+  template <uint32_t kKnownUsed, class Meet>
+  static HWY_INLINE void sweep_columns(const T* source, int64_t step, uint32_t used, const Meet& meet) {
 #pragma GCC unroll 32
     for (int column = 0; column < kColumns; ++column, source += step) {
-      if (HWY_UNLIKELY((used >> column & 1U) == 0)) continue;
+      if (HWY_UNLIKELY(((used | kKnownUsed) >> column & 1U) == 0)) continue;
       const Vec<T> value = load(source);
 #pragma GCC unroll 8
       for (int tap = 0; tap < kTaps; ++tap) {
@@ -68,10 +78,12 @@ struct DepthwiseLoops {
   template <class Block>
   static HWY_INLINE void for_each_block(const DepthwiseLine<T>& line, const Block& block) {
     const int64_t vectors = ceil_div(line.channels, kLanes<T>);
-    for (int64_t first = 0; first < line.pixels; first += kBlockPixels) {
-      const int64_t pixels = std::min<int64_t>(kBlockPixels, line.pixels - first);
+    const int64_t block_pixels = ceil_div(line.pixels, ceil_div(line.pixels, kBlockPixels));
+    for (int64_t first = 0; first < line.pixels; first += block_pixels) {
+      const int64_t pixels = std::min(block_pixels, line.pixels - first);
       mark_used_columns(line.groups, first, pixels);
       for (int64_t v = 0; v < vectors; ++v) {
+        for (Prefetcher& prefetcher : line.prefetchers) prefetcher.step();
         const int64_t channel = vector_start<T>(v, line.channels);
         block(line.source + first * kAdvance * line.column_step + channel,
               line.target + first * line.pixel_step + channel, line.filter + v * line.filter_size, pixels);

@@ -31,6 +31,7 @@ struct Patch {
   T* data;
   int64_t origin;
   Spatial steps;
+  bool in_place = false;  // in the tensor itself, not in a buffer
 
   static Patch dense(T* data, const ImageTile& tile, int64_t pixel_stride) {
     const int64_t row = tile.box[2].size() * pixel_stride;
@@ -119,8 +120,10 @@ class TileStage {
   Patch<T> open(const ImageTile& tile) {
     const Dims& strides = image_.layout.strides;
     if (direct_) {
-      return {
-          static_cast<T*>(data_), tile.image * strides[0] + tile.channels.begin, {strides[2], strides[3], strides[4]}};
+      return {static_cast<T*>(data_),
+              tile.image * strides[0] + tile.channels.begin,
+              {strides[2], strides[3], strides[4]},
+              true};
     }
     const int64_t pixel_stride = round_up(tile.channels.size(), lanes_);
     return Patch<T>::dense(buffer_.reserve(tile.pixels() * pixel_stride), tile, pixel_stride);
