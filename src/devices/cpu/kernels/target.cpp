@@ -10,7 +10,6 @@ namespace {
 
 std::unique_ptr<Kernel> first_to_take(const KernelRequest& request, std::initializer_list<KernelFactory> factories) {
   for (const KernelFactory factory : factories) {
-    if (factory == nullptr) continue;
     if (std::unique_ptr<Kernel> kernel = factory(request)) return kernel;
   }
   return nullptr;

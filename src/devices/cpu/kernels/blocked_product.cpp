@@ -1,0 +1,306 @@
+#include "devices/cpu/kernels/blocked_product.h"
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+
+#include "devices/cpu/kernels/simd.h"
+#include "devices/cpu/machine.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace weft::cpu::HWY_NAMESPACE {
+namespace {
+
+// Costs are counted in scalar multiply-adds.
+constexpr double kPackCost = 8;       // for an element of the right operand
+constexpr double kReadCost = 4;       // for an element that is only read
+constexpr double kPartialCost = 24;   // for writing a partial result and adding it up
+constexpr double kWakeCost = 100000;  // for starting the threads and waiting for them
+constexpr double kPartCost = 2000;
+
+constexpr int64_t kLargestBundle = 16;
+
+// The other half of L2 is for the rows and results that pass through.
+template <class T>
+int64_t right_block_size() {
+  return cache_sizes().l2 / 2 / static_cast<int64_t>(sizeof(T));
+}
+
+Range shifted(Range range, int64_t by) { return {range.begin + by, range.end + by}; }
+
+}  // namespace
+
+template <class T>
+int64_t best_slice_depth(int64_t columns) {
+  // A strip of the left operand stays in L1 while the panels stream past it.
+  const int64_t deepest = cache_sizes().l1 / 2 / (kTileRows * static_cast<int64_t>(sizeof(T)));
+  return std::clamp(right_block_size<T>() / round_up(columns, kPanelWidth<T>), deepest * 3 / 5, deepest);
+}
+
+// One thread's share of one run.
+template <class T>
+class BlockedProduct<T>::Part {
+ public:
+  Part(const BlockedProduct& product, const Launch& launch, int index, T* partials)
+      : product_(product), shape_(product.shape_), launch_(launch), index_(index) {
+    const Split& split = product.split_;
+    const int slice_part = index / (split.columns * split.rows * split.bundles);
+    columns_ = share(shape_.columns, split.columns, index % split.columns, kPanelWidth<T>);
+    rows_ = share(shape_.rows, split.rows, index / split.columns % split.rows, shape_.row_quantum);
+    bundles_ = share(product.bundles(), split.bundles, index / (split.columns * split.rows) % split.bundles);
+    slices_ = share(shape_.slices, split.slices, slice_part);
+    is_partial_ = partials != nullptr;
+    home_ = is_partial_ ? partials + slice_part * product.result_rows_ * product.result_columns_
+                        : static_cast<T*>(launch.sink->home);
+    stride_ = is_partial_ ? product.result_columns_ : launch.sink->home_stride;
+  }
+
+  void run() {
+    if (columns_.size() == 0 || rows_.size() == 0 || bundles_.size() == 0) return;
+    const int64_t width = round_up(product_.block_columns_, kPanelWidth<T>);
+    room_size_ = shape_.packs_ahead ? 0 : width * shape_.slice_depth;
+    if (home_ == nullptr) stride_ = round_up(product_.block_columns_ * product_.bundle_, kLanes<T>);
+    const int64_t band_size = home_ == nullptr ? product_.band_rows_ * stride_ : 0;
+    const int64_t offset_bytes = round_up(product_.scratch_offsets_ * int64_t{sizeof(int64_t)}, kAlignment);
+    const int64_t values = room_size_ * product_.bundle_ + band_size + product_.scratch_values_;
+    const Storage storage = allocate(offset_bytes + values * int64_t{sizeof(T)});
+    room_ = reinterpret_cast<T*>(static_cast<char*>(storage.get()) + offset_bytes);
+    band_ = room_ + room_size_ * product_.bundle_;
+    scratch_ = {band_ + band_size, static_cast<int64_t*>(storage.get()), {}};
+
+    for (std::optional<Pass> pass = Pass{bundles_.begin, columns_.begin, rows_.begin, slices_.begin}; pass;) {
+      const std::optional<Pass> next = after(*pass);
+      run_pass(*pass, next);
+      pass = next;
+    }
+  }
+
+ private:
+  // One block of the right operand against one band of rows. The loops, from the outermost.
+  struct Pass {
+    int64_t bundle;
+    int64_t column;
+    int64_t row;
+    int64_t slice;
+  };
+
+  std::optional<Pass> after(Pass pass) const {
+    if (++pass.slice < slices_.end) return pass;
+    pass.slice = slices_.begin;
+    pass.row = band_of(pass).end;
+    if (pass.row < rows_.end) return pass;
+    pass.row = rows_.begin;
+    pass.column += product_.block_columns_;
+    if (pass.column < columns_.end) return pass;
+    pass.column = columns_.begin;
+    if (++pass.bundle < bundles_.end) return pass;
+    return std::nullopt;
+  }
+
+  Range band_of(const Pass& pass) const {
+    return {pass.row, slices_.size() == 1 ? rows_.end : std::min(rows_.end, pass.row + product_.band_rows_)};
+  }
+
+  RightBlock block_of(const Pass& pass, int64_t member = 0) const {
+    return {pass.bundle * product_.bundle_ + member, pass.slice,
+            Range{pass.column, std::min(columns_.end, pass.column + product_.block_columns_)}};
+  }
+
+  Range first_rows(Range rows) const { return {rows.begin, product_.end_of_block(rows)}; }
+
+  const T* packed(const RightBlock& block) const {
+    return static_cast<const T*>(launch_.packed) + product_.packed_offset(block);
+  }
+
+  void foresee_right(const RightBlock& block, int64_t work) {
+    if (!shape_.packs_ahead) return product_.foresee_right(launch_.inputs[1], block, work, scratch_.ahead.right);
+    const int64_t bytes = round_up(block.columns.size(), kPanelWidth<T>) * shape_.slice_depth * int64_t{sizeof(T)};
+    scratch_.ahead.right.aim(packed(block), 1, bytes, 0, work);
+  }
+
+  void run_pass(const Pass& pass, const std::optional<Pass>& next) {
+    const RightBlock first = block_of(pass);
+    const int64_t members = product_.members_from(first.group);
+    std::array<Panels<T>, kLargestBundle> panels;
+    for (int64_t m = 0; m < members; ++m) {
+      panels[m] = shape_.packs_ahead
+                      ? Panels<T>{packed(block_of(pass, m)), kPanelWidth<T>, product_.panel_stride()}
+                      : product_.open_right(launch_.inputs[1], block_of(pass, m), room_ + m * room_size_, scratch_);
+    }
+    const Range band = band_of(pass);
+    const int64_t row_work = members * ceil_div(first.columns.size(), kLanes<T>) * shape_.slice_depth;
+    if (next) foresee_right(block_of(*next), band.size() * row_work);
+
+    const int64_t row_shift = shape_.groups_side_by_side ? 0 : first.group * shape_.rows;
+    Range columns = shifted(first.columns, shape_.groups_side_by_side ? first.group * shape_.columns : 0);
+    columns.end += (members - 1) * shape_.columns;
+    for (Range rows = first_rows(band); rows.size() > 0;) {
+      const Range following = rows.end < band.end ? first_rows({rows.end, band.end}) : Range{0, 0};
+      if (following.size() > 0) {
+        product_.foresee_left(launch_.inputs[0], following, first, rows.size() * row_work, scratch_.ahead.left);
+      } else if (next) {
+        product_.foresee_left(launch_.inputs[0], first_rows(band_of(*next)), block_of(*next), rows.size() * row_work,
+                              scratch_.ahead.left);
+      }
+      T* const sums = home_ != nullptr ? home_ + (rows.begin + row_shift) * stride_ + columns.begin
+                                       : band_ + (slices_.size() == 1 ? 0 : rows.begin - band.begin) * stride_;
+      for (int64_t m = 0; m < members; ++m) {
+        product_.multiply_block(launch_.inputs[0], rows, block_of(pass, m), panels[m],
+                                {sums + m * shape_.columns, stride_, pass.slice != slices_.begin}, scratch_);
+      }
+      if (!is_partial_ && pass.slice + 1 == slices_.end) {
+        launch_.sink->accept(index_, sums, stride_, shifted(rows, row_shift), columns);
+      }
+      rows = following;
+    }
+  }
+
+  const BlockedProduct& product_;
+  const ProductShape& shape_;
+  const Launch& launch_;
+  int index_;
+  Range bundles_{};
+  Range rows_{};
+  Range columns_{};
+  Range slices_{};
+  bool is_partial_;
+  T* home_;
+  int64_t stride_;
+  T* room_ = nullptr;
+  int64_t room_size_ = 0;
+  T* band_ = nullptr;  // holds the sums when there is no home
+  ProductScratch<T> scratch_{};
+};
+
+template <class T>
+double BlockedProduct<T>::cost(const Split& split) const {
+  const auto largest = [](int64_t total, int parts, int64_t quantum) {
+    return static_cast<double>(share(total, parts, 0, quantum).size());
+  };
+  const double rows = largest(shape_.rows, split.rows, shape_.row_quantum);
+  const double columns = largest(round_up(shape_.columns, kLanes<T>), split.columns, kPanelWidth<T>);
+  const double depth = largest(shape_.slices, split.slices, 1) * static_cast<double>(shape_.slice_depth);
+  const double left_reads = std::max(1.0, columns / static_cast<double>(block_columns_));
+  double total = largest(shape_.groups, split.bundles, bundle_) * depth *
+                 (rows * columns + columns * (shape_.packs_ahead ? kReadCost : kPackCost) + rows * left_reads * kReadCost);
+  if (split.parts() > 1) total += kWakeCost + kPartCost * split.parts();
+  if (split.slices > 1) {
+    const double partials = static_cast<double>(result_rows_ * result_columns_) * split.slices;
+    if (partials * sizeof(T) > static_cast<double>(cache_sizes().l3)) return HUGE_VAL;
+    total += kWakeCost + kPartialCost * partials / split.parts();
+  }
+  // Of two equal splits the one with whole rows is better: the next step finds them in the same core's cache.
+  return split.columns > 1 ? total * 1.01 : total;
+}
+
+template <class T>
+void BlockedProduct<T>::plan(const ProductShape& shape, int threads) {
+  shape_ = shape;
+  result_rows_ = shape.rows * (shape.groups_side_by_side ? 1 : shape.groups);
+  result_columns_ = shape.columns * (shape.groups_side_by_side ? shape.groups : 1);
+  constexpr int64_t kWidestBlock = 2048;
+  const int64_t widest = std::clamp(right_block_size<T>() / shape.slice_depth, kPanelWidth<T>, kWidestBlock);
+  block_columns_ = widest;
+  if (shape.groups_side_by_side) {
+    const int64_t fitting = std::min(widest, kWidestBlock / 8) / round_up(shape.columns, kPanelWidth<T>);
+    bundle_ = even_piece(shape.groups, std::min(fitting, kLargestBundle));
+  }
+
+  double least = cost(split_);
+  const int64_t panels = bundle_ > 1 ? 1 : ceil_div(shape.columns, kPanelWidth<T>);
+  for (int b = 1; b <= threads && b <= bundles(); ++b) {
+    for (int s = 1; b * s <= threads && s <= shape.slices; ++s) {
+      for (int c = 1; b * s * c <= threads && c <= panels; ++c) {
+        for (int r = 1; b * s * c * r <= threads && r <= ceil_div(shape.rows, shape.row_quantum); ++r) {
+          if (const double candidate = cost({b, r, c, s}); candidate < least) {
+            least = candidate;
+            split_ = {b, r, c, s};
+          }
+        }
+      }
+    }
+  }
+  block_columns_ = even_piece(share(shape.columns, split_.columns, 0, kPanelWidth<T>).size(), widest, kPanelWidth<T>);
+  constexpr int64_t kTallestBand = 1536;  // enough that packing the right operand again for each costs little
+  const int64_t rows = share(shape.rows, split_.rows, 0, shape.row_quantum).size();
+  band_rows_ = even_piece(rows, kTallestBand, shape.row_quantum);
+}
+
+template <class T>
+void BlockedProduct<T>::reserve(int64_t values, int64_t offsets) {
+  scratch_values_ = values;
+  scratch_offsets_ = offsets;
+}
+
+template <class T>
+int64_t BlockedProduct<T>::block_rows() const {
+  constexpr int64_t kUnit = 8 * kTileRows;  // whole tiles, and whole cache lines of a transposed operand
+  const int64_t fitting = cache_sizes().l1 / (block_columns_ * bundle_ * int64_t{sizeof(T)});
+  return std::clamp<int64_t>(fitting / kUnit, 1, 8) * kUnit;
+}
+
+template <class T>
+void BlockedProduct<T>::run(const Launch& launch) const {
+  const Storage partials = split_.slices > 1
+                               ? allocate(split_.slices * result_rows_ * result_columns_ * int64_t{sizeof(T)})
+                               : nullptr;
+  launch.threads.run(split_.parts(),
+                     [&](int part) HWY_ATTR { Part(*this, launch, part, static_cast<T*>(partials.get())).run(); });
+  if (partials) add_partial_results(launch, static_cast<T*>(partials.get()));
+}
+
+template <class T>
+void BlockedProduct<T>::add_partial_results(const Launch& launch, T* partials) const {
+  const int64_t size = result_rows_ * result_columns_;
+  const int64_t step = ceil_div(cache_sizes().l1 / 2, result_columns_ * int64_t{sizeof(T)});
+  const auto parts = static_cast<int>(std::min<int64_t>(split_.parts(), ceil_div(result_rows_, step)));
+  launch.threads.run(parts, [&](int part) HWY_ATTR {
+    const Range mine = share(result_rows_, parts, part);
+    for (int64_t row = mine.begin; row < mine.end; row += step) {
+      const Range rows{row, std::min(mine.end, row + step)};
+      T* const total = partials + row * result_columns_;
+      for (int other = 1; other < split_.slices; ++other) {
+        for (int64_t i = 0; i < rows.size() * result_columns_; ++i) total[i] += total[other * size + i];
+      }
+      launch.sink->accept(part, total, result_columns_, rows, {0, result_columns_});
+    }
+  });
+}
+
+// Packed ahead, the right operand is [group][slice][panel][depth][column].
+template <class T>
+int64_t BlockedProduct<T>::packed_offset(const RightBlock& block) const {
+  const int64_t width = round_up(shape_.columns, kPanelWidth<T>);
+  return ((block.group * shape_.slices + block.slice) * width + block.columns.begin) * shape_.slice_depth;
+}
+
+template <class T>
+int64_t BlockedProduct<T>::packed_bytes() const {
+  return shape_.packs_ahead ? packed_offset({shape_.groups, 0, {0, 0}}) * int64_t{sizeof(T)} : 0;
+}
+
+template <class T>
+void BlockedProduct<T>::pack(const void* weight, void* packed, const Threads& threads) const {
+  const int64_t blocks = ceil_div(shape_.columns, block_columns_);
+  const int64_t total = shape_.groups * shape_.slices * blocks;
+  const auto parts = static_cast<int>(std::min<int64_t>(threads.count(), total));
+  threads.run(parts, [&](int part) HWY_ATTR {
+    const Storage values = allocate(scratch_values_ * int64_t{sizeof(T)});
+    ProductScratch<T> scratch{static_cast<T*>(values.get()), nullptr, {}};
+    const Range mine = share(total, parts, part);
+    for (int64_t i = mine.begin; i < mine.end; ++i) {
+      const int64_t column = i % blocks * block_columns_;
+      const RightBlock block{i / blocks / shape_.slices, i / blocks % shape_.slices,
+                             Range{column, std::min(shape_.columns, column + block_columns_)}};
+      open_right(weight, block, static_cast<T*>(packed) + packed_offset(block), scratch);
+    }
+  });
+}
+
+template int64_t best_slice_depth<float>(int64_t);
+template int64_t best_slice_depth<double>(int64_t);
+template class BlockedProduct<float>;
+template class BlockedProduct<double>;
+
+}  // namespace weft::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

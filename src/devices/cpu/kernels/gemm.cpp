@@ -1,0 +1,229 @@
+#include "devices/cpu/kernels/gemm.h"
+
+#include <cstdlib>
+#include <type_traits>
+#include <utility>
+
+#include "core/layout.h"
+#include "devices/cpu/kernels/simd.h"
+
+// The loops over a tile must be unrolled early, or its sums do not stay in registers.
+#define WEFT_UNROLLED _Pragma("GCC unroll 8")
+
+HWY_BEFORE_NAMESPACE();
+namespace weft::cpu::HWY_NAMESPACE {
+namespace {
+
+// Up to kTileRows rows of a product.
+template <class T>
+struct Strip {
+  std::array<const T*, kTileRows> left;
+  std::array<T*, kTileRows> sums;
+  const int64_t* steps;
+  int64_t depth;
+  int64_t right_step;
+  bool accumulate;
+};
+
+template <class T, int kRows, int kVectors>
+HWY_NOINLINE void multiply_tile(const Strip<T>& strip, const T* right, int64_t column) {
+  Vec<T> sums[kRows][kVectors];
+  const T* left[kRows];
+  WEFT_UNROLLED for (int r = 0; r < kRows; ++r) {
+    left[r] = strip.left[r];
+    WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) {
+      sums[r][v] = hn::Zero(Tag<T>());
+      if (v * HWY_MAX_BYTES % kCacheLine == 0) __builtin_prefetch(strip.sums[r] + column + v * kLanes<T>, 1);
+    }
+  }
+  const int64_t right_step = strip.right_step;
+  const int64_t* step = strip.steps;
+  const int64_t* const end = step + strip.depth;
+  int64_t at = 0;
+  do {
+    Vec<T> columns[kVectors];
+    WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) columns[v] = load(right + at + v * kLanes<T>);
+    WEFT_UNROLLED for (int r = 0; r < kRows; ++r) {
+      const Vec<T> factor = splat(left[r][*step]);
+      WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::MulAdd(factor, columns[v], sums[r][v]);
+    }
+    at += right_step;
+  } while (++step != end);
+  if (strip.accumulate) {
+    WEFT_UNROLLED for (int r = 0; r < kRows; ++r) {
+      WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) {
+        sums[r][v] = hn::Add(sums[r][v], load(strip.sums[r] + column + v * kLanes<T>));
+      }
+    }
+  }
+  WEFT_UNROLLED for (int r = 0; r < kRows; ++r) {
+    T* const row = strip.sums[r] + column;
+    WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) store(sums[r][v], row + v * kLanes<T>);
+  }
+}
+
+template <class T>
+using TileKernel = void (*)(const Strip<T>&, const T*, int64_t);
+
+template <class T, int... kIndex>
+TileKernel<T> tile_kernel(int64_t rows, int64_t vectors, std::integer_sequence<int, kIndex...> /*all*/) {
+  static constexpr TileKernel<T> kKernels[] = {
+      multiply_tile<T, kIndex / kTileVectors + 1, kIndex % kTileVectors + 1>...};
+  return kKernels[(rows - 1) * kTileVectors + vectors - 1];
+}
+
+template <class T>
+TileKernel<T> tile_kernel(int64_t rows, int64_t vectors) {
+  return tile_kernel<T>(rows, vectors, std::make_integer_sequence<int, kTileRows * kTileVectors>());
+}
+
+// The last columns, which do not fill a panel.
+template <class T>
+void multiply_edge(const Strip<T>& strip, int64_t rows, const T* right, int64_t column, int64_t width) {
+  const TileKernel<T> kernel = tile_kernel<T>(rows, ceil_div(width, kLanes<T>));
+  if (width % kLanes<T> == 0) return kernel(strip, right, column);
+  T tile[kTileRows][kPanelWidth<T>];
+  Strip<T> aside = strip;
+  aside.accumulate = false;
+  for (int64_t r = 0; r < rows; ++r) aside.sums[r] = tile[r];
+  kernel(aside, right, 0);
+  for (int64_t r = 0; r < rows; ++r) {
+    T* const row = strip.sums[r] + column;
+    for (int64_t c = 0; c < width; ++c) row[c] = strip.accumulate ? row[c] + tile[r][c] : tile[r][c];
+  }
+}
+
+constexpr int64_t kDotRows = 3;
+constexpr int64_t kDotColumns = 4;
+
+template <class T, int kRows, int kColumns>
+HWY_NOINLINE void dot_tile(const T* left, const int64_t* left_rows, const T* right, int64_t right_stride,
+                           const Sums<T>& out, int64_t depth) {
+  Vec<T> sums[kRows][kColumns];
+  WEFT_UNROLLED for (int r = 0; r < kRows; ++r) {
+    WEFT_UNROLLED for (int c = 0; c < kColumns; ++c) sums[r][c] = hn::Zero(Tag<T>());
+  }
+  int64_t k = 0;
+  for (; k + kLanes<T> <= depth; k += kLanes<T>) {
+    Vec<T> rows[kRows];
+    WEFT_UNROLLED for (int r = 0; r < kRows; ++r) rows[r] = load(left + left_rows[r] + k);
+    WEFT_UNROLLED for (int c = 0; c < kColumns; ++c) {
+      const Vec<T> column = load(right + c * right_stride + k);
+      WEFT_UNROLLED for (int r = 0; r < kRows; ++r) sums[r][c] = hn::MulAdd(rows[r], column, sums[r][c]);
+    }
+  }
+  T totals[kRows][kColumns];
+  WEFT_UNROLLED for (int r = 0; r < kRows; ++r) {
+    WEFT_UNROLLED for (int c = 0; c < kColumns; ++c) totals[r][c] = hn::GetLane(hn::SumOfLanes(Tag<T>(), sums[r][c]));
+  }
+  for (int r = 0; r < kRows; ++r) {
+    for (int c = 0; c < kColumns; ++c) {
+      T total = totals[r][c];
+      for (int64_t rest = k; rest < depth; ++rest) total += left[left_rows[r] + rest] * right[c * right_stride + rest];
+      T& sum = out.data[r * out.stride + c];
+      sum = out.accumulate ? sum + total : total;
+    }
+  }
+}
+
+}  // namespace
+
+void Lookahead::aim(const void* first, int64_t rows, int64_t bytes, int64_t stride, int64_t work) {
+  if (stride == bytes || stride == 0) {
+    if (stride != 0) bytes *= rows;
+    rows = 1;
+  }
+  row_ = reinterpret_cast<uintptr_t>(first);
+  line_ = row_ / kCacheLine * kCacheLine;
+  bytes_ = bytes;
+  stride_ = stride;
+  rows_ = rows;
+  // Faster than memory can deliver would only stall the arithmetic.
+  constexpr int64_t kLeastWorkPerLine = 16;
+  work_per_line_ = std::max(kLeastWorkPerLine, work / (rows * (ceil_div(bytes, kCacheLine) + 1)));
+  credit_ = 0;
+}
+
+template <class T>
+void multiply(const Left<T>& left, const Panels<T>& right, const Sums<T>& sums, const Extent& extent,
+              Lookaheads& ahead) {
+  Strip<T> strip{{}, {}, left.steps, extent.depth, right.step, sums.accumulate};
+  for (int64_t first = 0, rows = 0; first < extent.rows; first += rows) {
+    // The last two strips share their rows evenly: a thin tile has too few sums to hide a multiply-add's latency.
+    const int64_t remaining = extent.rows - first;
+    rows = remaining > kTileRows && remaining < 2 * kTileRows ? (remaining + 1) / 2 : std::min(remaining, kTileRows);
+    for (int64_t r = 0; r < rows; ++r) {
+      strip.left[r] = left.data + left.rows[first + r];
+      strip.sums[r] = sums.data + (sums.rows != nullptr ? sums.rows[first + r] : first + r) * sums.stride;
+    }
+    const TileKernel<T> kernel = tile_kernel<T>(rows, kTileVectors);
+    for (int64_t column = 0, panel = 0; column < extent.columns; column += kPanelWidth<T>, ++panel) {
+      const int64_t width = std::min(kPanelWidth<T>, extent.columns - column);
+      const int64_t work = rows * extent.depth * ceil_div(width, kLanes<T>);
+      ahead.left.advance(work);
+      ahead.right.advance(work);
+      if (width == kPanelWidth<T>) {
+        kernel(strip, right.data + panel * right.panel_stride, column);
+      } else {
+        multiply_edge(strip, rows, right.data + panel * right.panel_stride, column, width);
+      }
+    }
+  }
+}
+
+template <class T>
+void multiply_dots(const T* left, const int64_t* left_rows, const T* right, int64_t right_stride, const Sums<T>& sums,
+                   const Extent& extent) {
+  static constexpr std::array kWide{dot_tile<T, 1, kDotColumns>, dot_tile<T, 2, kDotColumns>,
+                                    dot_tile<T, kDotRows, kDotColumns>};
+  static constexpr std::array kNarrow{dot_tile<T, 1, 1>, dot_tile<T, 2, 1>, dot_tile<T, kDotRows, 1>};
+  for (int64_t c = 0; c < extent.columns;) {
+    const bool wide = c + kDotColumns <= extent.columns;
+    for (int64_t r = 0; r < extent.rows; r += kDotRows) {
+      const auto kernel = (wide ? kWide : kNarrow)[std::min(kDotRows, extent.rows - r) - 1];
+      kernel(left, left_rows + r, right + c * right_stride, right_stride,
+             {sums.data + r * sums.stride + c, sums.stride, sums.accumulate}, extent.depth);
+    }
+    c += wide ? kDotColumns : 1;
+  }
+}
+
+template <class T>
+void pack_panels(const void* from, DType dtype, BlockStrides strides, T* to, int64_t panel_stride, int64_t depth,
+                 int64_t columns) {
+  constexpr int64_t kWidth = kPanelWidth<T>;
+  int64_t panel = 0;
+  if (strides.column == 1 && size_of(dtype) == sizeof(T)) {
+    // A few rows at a time: reads run along them, and writes stay together.
+    constexpr int64_t kBand = 8;
+    panel = columns / kWidth;
+    for (int64_t band = 0; band < depth; band += kBand) {
+      const int64_t band_end = std::min(depth, band + kBand);
+      for (int64_t p = 0; p < panel; ++p) {
+        for (int64_t k = band; k < band_end; ++k) {
+          const T* const source = static_cast<const T*>(from) + k * strides.row + p * kWidth;
+          T* const target = to + p * panel_stride + k * kWidth;
+          for (int64_t c = 0; c < kWidth; c += kLanes<T>) store(load(source + c), target + c);
+        }
+      }
+    }
+  }
+  for (; panel * kWidth < columns; ++panel) {
+    const int64_t width = std::min(kWidth, columns - panel * kWidth);
+    T* const target = to + panel * panel_stride;
+    if (width % kLanes<T> != 0) {
+      for (int64_t k = 0; k < depth; ++k) store(hn::Zero(Tag<T>()), target + k * kWidth + width - width % kLanes<T>);
+    }
+    read_block(element_at(from, dtype, panel * kWidth * strides.column), dtype, strides, target, kWidth, depth, width);
+  }
+}
+
+template void multiply(const Left<float>&, const Panels<float>&, const Sums<float>&, const Extent&, Lookaheads&);
+template void multiply(const Left<double>&, const Panels<double>&, const Sums<double>&, const Extent&, Lookaheads&);
+template void multiply_dots(const float*, const int64_t*, const float*, int64_t, const Sums<float>&, const Extent&);
+template void multiply_dots(const double*, const int64_t*, const double*, int64_t, const Sums<double>&, const Extent&);
+template void pack_panels(const void*, DType, BlockStrides, float*, int64_t, int64_t, int64_t);
+template void pack_panels(const void*, DType, BlockStrides, double*, int64_t, int64_t, int64_t);
+
+}  // namespace weft::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

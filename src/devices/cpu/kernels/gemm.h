@@ -1,0 +1,116 @@
+// The register tiles under every matrix product and convolution. They work on blocks that their callers keep in cache.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include "devices/cpu/kernels/blocks.h"
+#include "devices/cpu/kernels/simd.h"
+
+namespace weft::cpu::HWY_NAMESPACE {
+
+inline constexpr int64_t kTileRows = 6;
+inline constexpr int64_t kTileVectors = kVectorRegisters / 8;
+template <class T>
+inline constexpr int64_t kPanelWidth = kTileVectors * kLanes<T>;
+inline constexpr int64_t kCacheLine = 64;
+
+// Element (r, k) is data[rows[r] + steps[k]]. So a matrix with any strides, or the patches of an image, are multiplied
+// where they lie.
+template <class T>
+struct Left {
+  const T* data;
+  const int64_t* rows;
+  const int64_t* steps;
+};
+
+// Element (k, c) is data[c / kPanelWidth * panel_stride + k * step + c % kPanelWidth]. Whole vectors are read.
+template <class T>
+struct Panels {
+  const T* data;
+  int64_t step;
+  int64_t panel_stride;
+};
+
+// Element (r, c) is data[r * stride + c], or data[rows[r] * stride + c] if there are `rows`.
+template <class T>
+struct Sums {
+  T* data;
+  int64_t stride;
+  bool accumulate;
+  const int64_t* rows = nullptr;
+};
+
+struct Extent {
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+};
+
+// Memory that will be needed next. It is fetched a few lines at a time while the arithmetic goes on.
+class Lookahead {
+ public:
+  // `rows` runs of `bytes`, `stride` bytes apart, spread over the next `work` vector multiply-adds.
+  void aim(const void* first, int64_t rows, int64_t bytes, int64_t stride, int64_t work);
+
+  void advance(int64_t work) {
+    if (rows_ == 0) return;
+    for (credit_ += work; credit_ > 0; credit_ -= work_per_line_) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie outside any object
+      __builtin_prefetch(reinterpret_cast<const void*>(line_), 0, 2);
+      line_ += kCacheLine;
+      if (line_ < row_ + bytes_) continue;
+      if (--rows_ == 0) return;
+      row_ += stride_;
+      line_ = row_ / kCacheLine * kCacheLine;
+    }
+  }
+
+ private:
+  uintptr_t row_ = 0;
+  uintptr_t line_ = 0;
+  uintptr_t bytes_ = 0;
+  uintptr_t stride_ = 0;
+  int64_t rows_ = 0;
+  int64_t work_per_line_ = 0;
+  int64_t credit_ = 0;
+};
+
+struct Lookaheads {
+  Lookahead left;
+  Lookahead right;
+};
+
+// Each call sums from zero and only then adds what is there, so a long sum taken in slices keeps a small error.
+template <class T>
+void multiply(const Left<T>& left, const Panels<T>& right, const Sums<T>& sums, const Extent& extent,
+              Lookaheads& ahead);
+
+// The same for operands that are both dense along the depth: row r starts at left + left_rows[r], and column c at
+// right + c * right_stride. It needs no packing, which wins when one side is only a few wide. Ignores Sums::rows.
+template <class T>
+void multiply_dots(const T* left, const int64_t* left_rows, const T* right, int64_t right_stride, const Sums<T>& sums,
+                   const Extent& extent);
+
+// Copies a [depth, columns] matrix into panels whose step is kPanelWidth. The last vector is filled up with zeros.
+template <class T>
+void pack_panels(const void* from, DType dtype, BlockStrides strides, T* to, int64_t panel_stride, int64_t depth,
+                 int64_t columns);
+
+inline const void* element_at(const void* data, DType dtype, int64_t offset) {
+  return static_cast<const char*>(data) + offset * size_of(dtype);
+}
+
+inline void fill_offsets(int64_t* offsets, int64_t count, int64_t stride) {
+  for (int64_t i = 0; i < count; ++i) offsets[i] = i * stride;
+}
+
+// The least odd number of cache lines that holds `count` elements. Rows this far apart use every set of a cache.
+template <class T>
+constexpr int64_t odd_pitch(int64_t count) {
+  constexpr int64_t kLine = kCacheLine / sizeof(T);
+  return (((count + kLine - 1) / kLine) | 1) * kLine;
+}
+
+}  // namespace weft::cpu::HWY_NAMESPACE
