@@ -1,4 +1,4 @@
-"""Runs one workload under one contender in a process of its own, so that threads, caches and peak memory are its own."""
+"""Runs one workload under one contender in a new process, so that threads, caches and peak memory are its own."""
 
 import dataclasses
 import json

@@ -30,7 +30,7 @@ state=$({ pwd -P && cat pyproject.toml requirements-dev.txt && grep '^project(' 
 tools=build/tools
 if [ ! -x $tools/bin/uv ]; then
   python3 -m venv $tools
-  $tools/bin/pip install --quiet --disable-pip-version-check uv
+  $tools/bin/pip install --quiet --disable-pip-version-check "uv>=0.11"
 fi
 pip_settings=$($tools/bin/pip config list)
 pip_setting() {
@@ -40,7 +40,7 @@ pip_setting() {
   done
   return 0
 }
-options=(--python .venv/bin/python --native-tls)
+options=(--python .venv/bin/python --system-certs)
 for name in index-url extra-index-url find-links trusted-host; do
   for value in $(pip_setting $name); do
     # pip passes over a folder of wheels that is not there, and uv does not.
@@ -57,8 +57,12 @@ for found in metadata.distributions(name="torch"):
     print(f"torch=={found.version}")
 END
 echo "Installing the Python packages in .venv (PyTorch takes several GB)"
-$tools/bin/uv pip install "${options[@]}" --requirement requirements-dev.txt --constraint $tools/constraints.txt
-# Only the entry point and a path to python/: `make build` compiles the engine, once, for the tests too.
-$tools/bin/uv pip install "${options[@]}" --no-deps --no-build-isolation --editable . \
-  --config-setting wheel.cmake=false --config-setting editable.mode=inplace
+$tools/bin/uv pip install "${options[@]}" --requirement requirements-dev.txt --constraint $tools/constraints.txt \
+  --compile-bytecode
+# Only the entry point and a path to python/, since `make build` compiles the engine, once, for the tests too. An
+# editable install would add an import hook, which hides other checkouts and installed copies even from PYTHONPATH.
+$tools/bin/uv pip install "${options[@]}" --no-deps --no-build-isolation --reinstall-package torch-weft . \
+  --config-setting wheel.cmake=false --config-setting 'wheel.exclude=torch_weft/**'
+site_packages=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+echo "$PWD/python" >"$site_packages/torch_weft.pth"
 echo "$state" >$stamp

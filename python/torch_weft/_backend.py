@@ -89,9 +89,9 @@ class _Compiler:
             node.op == "get_attr" or self._is_parameter(node) or self._is_state(node, self._buffers, "BufferAOTInput")
         )
 
-    def inference(self, module: GraphModule, _examples: Sequence[Any]) -> Any:
-        frozen = list(filter(self._is_weight, module.graph.nodes)) if self._freeze else []
-        return lower(module, [AS_EAGER] * len(results(module.graph)), frozen)
+    def inference(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
+        frozen = list(filter(self._is_weight, gm.graph.nodes)) if self._freeze else []
+        return lower(gm, [AS_EAGER] * len(results(gm.graph)), frozen)
 
     def partition(
         self, joint: GraphModule, examples: Any, *, num_fwd_outputs: int, **settings: Any
@@ -103,23 +103,23 @@ class _Compiler:
             halves = partition(joint, num_fwd_outputs, self._is_parameter)
         return halves or default_partition(joint, examples, num_fwd_outputs=num_fwd_outputs, **settings)
 
-    def forward(self, module: GraphModule, _examples: Sequence[Any]) -> Any:
+    def forward(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
         _aot.keep_saved_tensors()
         self._copies_tangents = self._is_retraced or not _aot.accept_any_tangent_strides()
         self._primal_layouts = [
             (hints(value_of(node).shape), tuple(axis_order(value_of(node))))
             if is_tensor(node) and value_of(node).layout == torch.strided
             else None
-            for node in placeholders(module.graph)
+            for node in placeholders(gm.graph)
         ]
-        saved = len(results(module.graph)) - self._visible_outputs
-        return lower(module, [AS_EAGER] * self._visible_outputs + [Want()] * saved)
+        saved = len(results(gm.graph)) - self._visible_outputs
+        return lower(gm, [AS_EAGER] * self._visible_outputs + [Want()] * saved)
 
-    def backward(self, module: GraphModule, _examples: Sequence[Any]) -> Any:
-        wants = [self._gradient_want(index, gradient) for index, gradient in enumerate(results(module.graph))]
-        program = lower(module, wants, is_backward=True)
+    def backward(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
+        wants = [self._gradient_want(index, gradient) for index, gradient in enumerate(results(gm.graph))]
+        program = lower(gm, wants, is_backward=True)
         # Whether AOTAutograd did copy a tangent cannot be seen from here, so each one that it may have is counted.
-        copies = sum(map(is_tangent, placeholders(module.graph))) if self._copies_tangents else 0
+        copies = sum(map(is_tangent, placeholders(gm.graph))) if self._copies_tangents else 0
 
         def run(args: list[Any]) -> list[Any]:
             _native.count_layout_copies(copies)

@@ -130,7 +130,7 @@ class _Lowering:
         self._steps.append(PythonStep(function, args, kwargs, result))
         return result
 
-    def _call(self, node: Node, function: Any, operand_slot: Callable[[Node], Slot]) -> Slot:
+    def _call(self, node: Node, function: Any, operand_slot: Callable[[Node], Any]) -> Slot:
         return self._add_step(function, map_arg(node.args, operand_slot), map_arg(node.kwargs, operand_slot))
 
     def _export(self, node: Node, want: Want) -> Slot:

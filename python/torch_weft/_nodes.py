@@ -113,7 +113,8 @@ def hint(number: Any) -> Any:
         return number
     if not is_guessed(number):
         return number.node.pytype(number.node.hint)
-    environment, expression = number.node.shape_env, number.node.expr
+    environment: Any = number.node.shape_env
+    expression = number.node.expr
     known = environment.backed_var_to_val if hasattr(environment, "backed_var_to_val") else environment.var_to_val
     values = {symbol: known.get(symbol, _GUESSED_SIZE) for symbol in expression.free_symbols}
     return number.node.pytype(expression.subs(values))
