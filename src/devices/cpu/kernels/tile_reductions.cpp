@@ -64,15 +64,17 @@ struct Deviations {
 };
 
 HWY_INLINE Deviations fold_deviations(const float* values, int64_t count, int64_t stride, V shift) {
-  Deviations even{splat(0.0F), splat(0.0F)};
-  Deviations odd = even;
+  Deviations a{splat(0.0F), splat(0.0F)}, b = a, c = a, d = a;
   int64_t i = 0;
-  for (; i + 2 <= count; i += 2) {
-    even.add(hn::Sub(load(values + i * stride), shift));
-    odd.add(hn::Sub(load(values + (i + 1) * stride), shift));
+  for (; i + 4 <= count; i += 4, values += 4 * stride) {
+    a.add(hn::Sub(load(values), shift));
+    b.add(hn::Sub(load(values + stride), shift));
+    c.add(hn::Sub(load(values + 2 * stride), shift));
+    d.add(hn::Sub(load(values + 3 * stride), shift));
   }
-  if (i < count) even.add(hn::Sub(load(values + i * stride), shift));
-  return {hn::Add(even.sum, odd.sum), hn::Add(even.squares, odd.squares)};
+  for (int64_t j = 0; i + j < count; ++j) a.add(hn::Sub(load(values + j * stride), shift));
+  return {hn::Add(hn::Add(a.sum, b.sum), hn::Add(c.sum, d.sum)),
+          hn::Add(hn::Add(a.squares, b.squares), hn::Add(c.squares, d.squares))};
 }
 
 HWY_INLINE float lane_sum(V vector) { return hn::GetLane(hn::SumOfLanes(Tag<float>(), vector)); }
