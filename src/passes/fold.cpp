@@ -44,10 +44,19 @@ class Folder {
     return values;
   }
 
+  // Also true of a view that only adds or drops axes of size 1.
+  bool is_reshape(ValueId value) const {
+    if (!is_view(old_.producer(value))) return false;
+    const auto in_order = [&](ValueId id) { return Access::of(Layout::contiguous(old_.type(id).sizes)); };
+    const ValueId source = old_.producer(value).inputs[0];
+    return count_of(old_, source) == count_of(old_, value) &&
+           apply_view(old_, value, in_order(source)) == in_order(value);
+  }
+
   // The node behind `value`, past any reshapes, if nothing else reads it.
   const Node* private_source(ValueId value) const {
     for (; uses_[value] == 1; value = old_.producer(value).inputs[0]) {
-      if (!is_any_of<prim::Reshape>(old_.producer(value))) return &old_.producer(value);
+      if (!is_reshape(value)) return &old_.producer(value);
     }
     return nullptr;
   }
