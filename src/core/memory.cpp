@@ -24,8 +24,10 @@ constexpr int64_t kSmallBlock = int64_t{64} << 10;
 constexpr int64_t kSmallRegionBytes = int64_t{32} << 20;
 constexpr auto kIdleTime = std::chrono::seconds(30);
 
-#ifdef __SANITIZE_ADDRESS__
+#if defined(__SANITIZE_ADDRESS__)
 constexpr bool kSanitized = true;
+#elif defined(__has_feature)
+constexpr bool kSanitized = __has_feature(address_sanitizer);
 #else
 constexpr bool kSanitized = false;
 #endif

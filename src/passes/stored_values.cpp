@@ -29,9 +29,9 @@ struct Expression {
   }
 };
 
-class Chooser {
+class StorageChooser {
  public:
-  Chooser(const Problem& problem, const std::vector<bool>& constant)
+  StorageChooser(const Problem& problem, const std::vector<bool>& constant)
       : program_(problem.program),
         constant_(constant),
         stored_(program_.value_count()),
@@ -137,7 +137,7 @@ class Chooser {
 }  // namespace
 
 std::vector<bool> choose_stored_values(const Problem& problem, const std::vector<bool>& constant) {
-  return Chooser(problem, constant).run();
+  return StorageChooser(problem, constant).run();
 }
 
 }  // namespace weft

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <functional>
 
 #include "core/error.h"
 #include "passes/decompose.h"
@@ -119,7 +120,7 @@ Plan::Plan(const PlanKey& key, Bound bound)
       results_(std::move(bound.results)),
       lowering_(key.device().lower(bound.problem, key.threads())) {
   std::vector<Task>& tasks = lowering_.tasks;
-  constant_tasks_ = std::ranges::stable_partition(tasks, &Task::constant).begin() - tasks.begin();
+  constant_tasks_ = std::stable_partition(tasks.begin(), tasks.end(), std::mem_fn(&Task::constant)) - tasks.begin();
   std::vector<BufferUse> uses;
   bytes_ = static_cast<int64_t>(sizeof(Plan) + lowering_.buffers.count() * sizeof(Buffer));
   for (const Task& task : tasks) {

@@ -9,7 +9,7 @@ namespace weft::cpu {
 namespace {
 
 // Register blocks are this many pixels wide, or a divisor of it.
-constexpr int64_t kColumnQuantum = 16;
+constexpr int64_t kWidthQuantum = 16;
 // A staged tile repeats its neighbours' edge rows, so it trades channels for height.
 constexpr int64_t kStagedChannelBytes = 128;
 constexpr int64_t kDirectChannelBytes = 8192;
@@ -100,7 +100,7 @@ SlidingPlan::SlidingPlan(const prim::PoolWindow& window, bool backward, const Di
   const int64_t tile_bytes = vectors.staged ? cache_sizes().l2 / 4 : cache_sizes().l1;
   const int64_t tile_pixels = std::max<int64_t>(tile_bytes / pixel_bytes, 1);
   const int64_t width = axes_[2].targets;
-  const int64_t most_column_blocks = ceil_div(width, kColumnQuantum);
+  const int64_t most_column_blocks = ceil_div(width, kWidthQuantum);
   column_blocks_ = std::clamp<int64_t>(width / tile_pixels, 1, most_column_blocks);
   tile_rows_ = std::max<int64_t>(tile_pixels / width, 1);
 
@@ -129,7 +129,7 @@ ImageTile SlidingPlan::first_tile(Range lines) const {
     rest /= base;
     return digit;
   };
-  const Range columns = share(axes_[2].targets, column_blocks_, next_digit(column_blocks_), kColumnQuantum);
+  const Range columns = share(axes_[2].targets, column_blocks_, next_digit(column_blocks_), kWidthQuantum);
   const int64_t row = next_digit(axes_[1].targets);
   const int64_t depth = next_digit(axes_[0].targets);
   const int64_t block = next_digit(channel_blocks_);

@@ -230,7 +230,7 @@ std::vector<int> last_uses(const TileProgram& program) {
 // Lets calls write straight to memory, unless that would destroy an input that is still needed.
 void choose_direct_stores(TileProgram& program, BufferId shared, const std::vector<int>& last) {
   const auto is_shared = [&](const TileStore& store) { return program.streams[store.stream].place.buffer == shared; };
-  std::ranges::stable_partition(program.stores, std::not_fn(is_shared));
+  std::stable_partition(program.stores.begin(), program.stores.end(), std::not_fn(is_shared));
   for (const TileStore& store : program.stores) {
     const Stream& stream = program.streams[store.stream];
     TileOp& op = program.ops[store.value];

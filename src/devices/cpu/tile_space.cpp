@@ -90,11 +90,11 @@ TileSpace TileSpace::for_loop(Loop loop) {
   const Dims columns{std::ssize(rows)};
   // An operand that lies across the columns is transposed tile by tile, for which the rows must run along its memory.
   for (const Place* place : streamed_places(loop)) {
-    std::ranges::stable_partition(rows, [&](int64_t d) { return place->strides[d] != 1; });
+    std::stable_partition(rows.begin(), rows.end(), [&](int64_t d) { return place->strides[d] != 1; });
   }
   // Threads can then take whole outputs.
   if (const Store* reduction = first_reduction(loop)) {
-    std::ranges::stable_partition(rows, [&](int64_t d) { return reduction->place.strides[d] != 0; });
+    std::stable_partition(rows.begin(), rows.end(), [&](int64_t d) { return reduction->place.strides[d] != 0; });
   }
   return arranged(std::move(loop), rows, columns);
 }

@@ -98,7 +98,8 @@ class PatchProduct final : public BlockedProduct<T> {
     return {first + block.columns.begin, first + block.columns.end};
   }
 
-  Panels<T> open_right(const void* dy, const RightBlock& block, T* room, ProductScratch<T>& /*scratch*/) const override {
+  Panels<T> open_right(const void* dy, const RightBlock& block, T* room,
+                       ProductScratch<T>& /*scratch*/) const override {
     const Box box = box_of(block);
     const int64_t first = dot(box.first, dy_.strides) + outputs_of(block).begin * dy_.channel_stride;
     Position lines = box.sizes;

@@ -165,8 +165,8 @@ class Indexer final : public Kernel {
     if (!scatters_) {
       std::ranges::stable_sort(axes, std::greater(), [](const PositionAxis& axis) { return std::abs(axis.values); });
     } else {
-      std::ranges::stable_partition(axes,
-                                    [](const PositionAxis& axis) { return axis.table != 1 || !axis.keeps_indices(); });
+      std::stable_partition(axes.begin(), axes.end(),
+                            [](const PositionAxis& axis) { return axis.table != 1 || !axis.keeps_indices(); });
     }
     for (PositionAxis& axis : axes) {
       if (!axes_.empty() && axes_.back().continues(axis)) {
