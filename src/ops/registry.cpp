@@ -59,7 +59,7 @@ void Registry::insert_formula(std::string_view names, Promotion promotion, int a
     for (Val& x : operands) x = widen_as(gives_bool ? cast(x, dtype) : x, dtype);
     return Value{cast(formula(call, operands), gives_bool ? DType::Bool : dtype)};
   };
-  insert(names, {decompose, false});
+  insert(names, {decompose, false, arity});
 }
 
 void Registry::add(std::string_view names, Promotion promotion, Val (*formula)(const Call&, Val)) {

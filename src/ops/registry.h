@@ -12,6 +12,7 @@ namespace weft::ops {
 struct Op {
   std::function<Value(const Call&)> decompose;
   bool takes_complex;
+  int formula_operands = 0;  // if it is given by a formula, how many arguments that promotes
 };
 
 enum class Takes : uint8_t { Real, Complex };

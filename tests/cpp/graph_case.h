@@ -18,6 +18,7 @@ struct Argument {
   Argument() = default;
   Argument(NodeRef node) : arg{node} {}
   Argument(DType dtype) : arg{dtype} {}
+  Argument(const char* word) : arg{std::string(word)} {}
   template <class T>
   requires std::is_arithmetic_v<T> Argument(T number) : arg{Scalar(number)} {}
   template <class T>
