@@ -82,8 +82,8 @@ _PLACEMENT = ("device", "layout", "memory_format")
 @functools.cache
 def _engine_name(target: Any) -> str | None:
     name = _RENAMED.get(target)
-    if name is None and isinstance(target, OpOverload) and target.namespace == "aten":
-        name = target.__name__.removesuffix(".default")
+    if name is None and isinstance(target, OpOverload) and target.namespace in ("aten", "prims"):
+        name = str(target).removeprefix("aten.").removesuffix(".default")
     return name if name == "getitem" or (name is not None and _native.has_op(name)) else None
 
 

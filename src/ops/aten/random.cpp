@@ -56,7 +56,8 @@ Val randint(const Call& c, int64_t low, int64_t high, const Dims& sizes, DType d
 
 Val probability(const Call& c, size_t i) {
   const Val p = c.operand(i);
-  check(!is_constant((p >= 0) & (p <= 1), 0), "got the probability ", describe(c.value(i)), ", expected 0 to 1");
+  check(!is_constant((p < 0) | (p > 1) | ne(p, p), 1), "got the probability ", describe(c.value(i)),
+        ", expected 0 to 1");
   return p;
 }
 
@@ -89,8 +90,9 @@ TensorType requested(const Call& c) {
 
 void add_random(Registry& table) {
   table.add("native_dropout", dropout);
-  table.add("native_dropout_backward",
-            [](const Call& c) { return masked_scale(c.tensor(0), c.tensor(1), c.number(2)); });
+  table.add("native_dropout_backward", [](const Call& c) {
+    return masked_scale(cast(c.tensor(0), float_type(c.tensor(0).dtype())), c.tensor(1), c.number(2));
+  });
   table.add("bernoulli bernoulli.p bernoulli.Tensor", bernoulli);
 
   table.add("rand rand_like", [](const Call& c) {
