@@ -7,7 +7,7 @@ namespace weft::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr int64_t kBlockQueries = 64;
-constexpr int64_t kBlockKeys = 48;
+constexpr int64_t kGradientKeys = 48;
 
 enum Input : uint8_t { kDout, kQ, kK, kV, kOut, kLogSums, kMask };
 
@@ -59,10 +59,10 @@ class Worker {
                  {&dout_rows_, kBlockQueries * backward.value_stride},
                  {&log_sums_, kBlockQueries},
                  {&expected_, kBlockQueries},
-                 {&keys_, kBlockKeys * problem_.width},
-                 {&values_, kBlockKeys * problem_.value_width},
-                 {&weights_, kBlockKeys * kBlockQueries},
-                 {&dscores_, kBlockKeys * kBlockQueries},
+                 {&keys_, kGradientKeys * problem_.width},
+                 {&values_, kGradientKeys * problem_.value_width},
+                 {&weights_, kGradientKeys * kBlockQueries},
+                 {&dscores_, kGradientKeys * kBlockQueries},
                  {&own_sums_, split_sums ? 0 : backward.sums_size()}} {
     std::fill_n(q_rows_, kBlockQueries * backward.key_stride, T{});
     std::fill_n(dout_rows_, kBlockQueries * backward.value_stride, T{});
@@ -152,8 +152,8 @@ class Worker {
     const std::optional<HeadMatrix> mask = problem_.mask_of(launch_, head);
     read_queries(head, block);
 
-    for (int64_t first_key = 0, end = problem_.visible_keys(block.end); first_key < end; first_key += kBlockKeys) {
-      const Range keys{first_key, std::min(first_key + kBlockKeys, end)};
+    for (int64_t first_key = 0, end = problem_.visible_keys(block.end); first_key < end; first_key += kGradientKeys) {
+      const Range keys{first_key, std::min(first_key + kGradientKeys, end)};
       k.read(keys, keys_, width);
       v.read(keys, values_, value_width);
       // Under a causal mask the first panels may see none of these keys.

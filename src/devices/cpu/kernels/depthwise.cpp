@@ -44,7 +44,7 @@ LineLoops<T> choose_loops(const Taps& taps, int64_t advance) {
 template <class T>
 class PackedFilter {
  public:
-  explicit PackedFilter(const OperandSpec& weight) : image_(Image::of(weight)) {
+  explicit PackedFilter(const OperandSpec& weight) : image_(PatchImage::of(weight)) {
     std::swap(image_.layout.sizes[0], image_.layout.sizes[1]);
     std::swap(image_.layout.strides[0], image_.layout.strides[1]);
   }
@@ -74,7 +74,7 @@ class PackedFilter {
     return {0, {first, std::min(first + kLanes<T>, sizes[1])}, {Range{0, sizes[2]}, {0, sizes[3]}, {0, sizes[4]}}};
   }
 
-  Image image_;
+  PatchImage image_;
 };
 
 // Breaks one thread's tiles into lines. In the gradient of a strided convolution, pixels a stride apart use the same
@@ -167,7 +167,7 @@ template <class T>
 class Depthwise final : public Kernel {
  public:
   Depthwise(const KernelRequest& request, const prim::ConvGeometry& geometry, bool backward)
-      : source_(Image::of(request.inputs[0])),
+      : source_(PatchImage::of(request.inputs[0])),
         filter_(request.inputs[1]),
         plan_(window_of(geometry, filter_.kernel()), backward, source_.layout.sizes, request.outputs[0].access.sizes(),
               {kLanes<T>, sizeof(T), !source_.is_direct(kLanes<T>)}, request.threads) {}
@@ -205,7 +205,7 @@ class Depthwise final : public Kernel {
     });
   }
 
-  Image source_;
+  PatchImage source_;
   PackedFilter<T> filter_;
   SlidingPlan plan_;
 };
@@ -215,8 +215,8 @@ template <class T>
 class DepthwiseWeightGrad final : public Kernel {
  public:
   DepthwiseWeightGrad(const KernelRequest& request, const prim::ConvGeometry& geometry)
-      : x_(Image::of(request.inputs[0])),
-        dy_(Image::of(request.inputs[1])),
+      : x_(PatchImage::of(request.inputs[0])),
+        dy_(PatchImage::of(request.inputs[1])),
         filter_(request.outputs[0]),
         plan_(window_of(geometry, filter_.kernel()), false, x_.layout.sizes, dy_.layout.sizes,
               {kLanes<T>, sizeof(T), !x_.is_direct(kLanes<T>) || !dy_.is_direct(kLanes<T>)}, request.threads) {}
@@ -269,8 +269,8 @@ class DepthwiseWeightGrad final : public Kernel {
     drain(recent, total, filter_.size());
   }
 
-  Image x_;
-  Image dy_;
+  PatchImage x_;
+  PatchImage dy_;
   PackedFilter<T> filter_;
   SlidingPlan plan_;
 };

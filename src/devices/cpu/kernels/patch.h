@@ -13,11 +13,11 @@
 HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE {
 
-struct Image {
+struct PatchImage {
   DType dtype;
   Layout layout;
 
-  static Image of(const OperandSpec& operand) { return {operand.dtype, operand.access.layout()}; }
+  static PatchImage of(const OperandSpec& operand) { return {operand.dtype, operand.access.layout()}; }
 
   // Whether vectors of `lanes` channels can be used where they lie.
   bool is_direct(int64_t lanes) const {
@@ -51,7 +51,7 @@ HWY_INLINE int64_t vector_start(int64_t index, int64_t channels) {
 
 // Calls move(address, strides, first pixel, pixels) for each run of the tile's pixels that has one stride.
 template <class Move>
-void for_each_pixel_run(const Image& image, void* data, const ImageTile& tile, const Move& move) {
+void for_each_pixel_run(const PatchImage& image, void* data, const ImageTile& tile, const Move& move) {
   const Dims& strides = image.layout.strides;
   const auto& [depths, rows, columns] = tile.box;
   if (tile.pixels() == 0) return;
@@ -69,7 +69,7 @@ void for_each_pixel_run(const Image& image, void* data, const ImageTile& tile, c
 
 // Copy between a tile and a matrix of [pixels, channels].
 template <class T>
-void read_tile(const Image& image, const void* data, const ImageTile& tile, T* to, int64_t pixel_stride) {
+void read_tile(const PatchImage& image, const void* data, const ImageTile& tile, T* to, int64_t pixel_stride) {
   for_each_pixel_run(
       image, const_cast<void*>(data), tile, [&](void* from, BlockStrides strides, int64_t first, int64_t pixels) {
         read_block(from, image.dtype, strides, to + first * pixel_stride, pixel_stride, pixels, tile.channels.size());
@@ -77,7 +77,7 @@ void read_tile(const Image& image, const void* data, const ImageTile& tile, T* t
 }
 
 template <class T>
-void write_tile(const T* from, int64_t pixel_stride, const Image& image, void* data, const ImageTile& tile) {
+void write_tile(const T* from, int64_t pixel_stride, const PatchImage& image, void* data, const ImageTile& tile) {
   for_each_pixel_run(image, data, tile, [&](void* to, BlockStrides strides, int64_t first, int64_t pixels) {
     write_block(from + first * pixel_stride, pixel_stride, to, image.dtype, strides, pixels, tile.channels.size());
   });
@@ -104,7 +104,7 @@ class GrowingBuffer {
 template <class T>
 class TileStage {
  public:
-  TileStage(const Image& image, void* data, int64_t lanes = kLanes<T>)
+  TileStage(const PatchImage& image, void* data, int64_t lanes = kLanes<T>)
       : image_(image), data_(data), lanes_(lanes), direct_(image.is_direct(lanes)) {}
 
   Patch<T> read(const ImageTile& tile) {
@@ -134,7 +134,7 @@ class TileStage {
   }
 
  private:
-  const Image& image_;
+  const PatchImage& image_;
   void* data_;
   int64_t lanes_;
   bool direct_;

@@ -14,7 +14,9 @@ HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE {
 namespace {
 
-int64_t plane_size(const Image& image) { return image.layout.sizes[2] * image.layout.sizes[3] * image.layout.sizes[4]; }
+int64_t plane_size(const PatchImage& image) {
+  return image.layout.sizes[2] * image.layout.sizes[3] * image.layout.sizes[4];
+}
 
 // A source pixel, or the start of a row of them.
 struct Place {
@@ -98,9 +100,9 @@ class Pool final : public Kernel {
  public:
   Pool(const KernelRequest& request, const prim::PoolWindow& window)
       : is_max_(std::holds_alternative<prim::MaxPool>(request.primitive)),
-        source_(Image::of(request.inputs[0])),
-        target_(Image::of(request.outputs[0])),
-        positions_(Image::of(request.outputs.back())),
+        source_(PatchImage::of(request.inputs[0])),
+        target_(PatchImage::of(request.outputs[0])),
+        positions_(PatchImage::of(request.outputs.back())),
         plan_(window, std::holds_alternative<prim::SumPoolBackward>(request.primitive), source_.layout.sizes,
               target_.layout.sizes,
               {kLanes<T>, sizeof(T), !source_.is_direct(kLanes<T>) || !target_.is_direct(kLanes<T>)}, request.threads) {
@@ -193,9 +195,9 @@ class Pool final : public Kernel {
   }
 
   bool is_max_;
-  Image source_;
-  Image target_;
-  Image positions_;
+  PatchImage source_;
+  PatchImage target_;
+  PatchImage positions_;
   SlidingPlan plan_;
 };
 
@@ -212,9 +214,9 @@ template <class T>
 class MaxPoolGrad final : public Kernel {
  public:
   explicit MaxPoolGrad(const KernelRequest& request)
-      : dy_(Image::of(request.inputs[0])),
-        positions_(Image::of(request.inputs[1])),
-        dx_(Image::of(request.outputs[0])),
+      : dy_(PatchImage::of(request.inputs[0])),
+        positions_(PatchImage::of(request.inputs[1])),
+        dx_(PatchImage::of(request.outputs[0])),
         pixel_stride_(plane_stride(request.outputs[0])) {
     const Dims& sizes = dx_.layout.sizes;
     if (dx_.dtype != lane_type(dx_.dtype)) pixel_stride_.reset();
@@ -307,9 +309,9 @@ class MaxPoolGrad final : public Kernel {
     zero_past(plane_size(dx_) - 1, zeroed, dx, strides, channels);
   }
 
-  Image dy_;
-  Image positions_;
-  Image dx_;
+  PatchImage dy_;
+  PatchImage positions_;
+  PatchImage dx_;
   std::optional<int64_t> pixel_stride_;  // absent when dx is built in a buffer
   int parts_;
   int64_t block_channels_;
