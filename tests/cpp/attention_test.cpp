@@ -5,7 +5,7 @@
 #include "kernel_harness.h"
 #include "ops/reference.h"
 
-namespace weft::test {
+namespace weft::test::attention_test {
 namespace {
 
 struct Shape {
@@ -100,4 +100,4 @@ TEST(Attention, NaNReachesOnlyItsOwnQuery) {
 }
 
 }  // namespace
-}  // namespace weft::test
+}  // namespace weft::test::attention_test

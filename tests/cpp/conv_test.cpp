@@ -5,7 +5,7 @@
 #include "devices/devices.h"
 #include "kernel_harness.h"
 
-namespace weft::test {
+namespace weft::test::conv_test {
 namespace {
 
 struct Shape {
@@ -158,4 +158,4 @@ TEST(Conv, AnyThreadCount) {
 }
 
 }  // namespace
-}  // namespace weft::test
+}  // namespace weft::test::conv_test

@@ -9,7 +9,7 @@
 #include "core/threads.h"
 #include "random_tensor.h"
 
-namespace weft::test {
+namespace weft::test::core_test {
 namespace {
 
 Dims offsets_of(const Access& access) {
@@ -103,4 +103,4 @@ TEST(Threads, RunEachPartOnceAndPassOnErrors) {
 }
 
 }  // namespace
-}  // namespace weft::test
+}  // namespace weft::test::core_test

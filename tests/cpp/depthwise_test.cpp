@@ -3,7 +3,7 @@
 #include "core/error.h"
 #include "kernel_harness.h"
 
-namespace weft::test {
+namespace weft::test::depthwise_test {
 namespace {
 
 struct Shape {
@@ -88,4 +88,4 @@ TEST(Depthwise, InputGradientOfAnySize) {
 }
 
 }  // namespace
-}  // namespace weft::test
+}  // namespace weft::test::depthwise_test

@@ -5,7 +5,7 @@
 #include "core/error.h"
 #include "kernel_harness.h"
 
-namespace weft::test {
+namespace weft::test::indexing_test {
 namespace {
 
 // `varies` says along which axes of the positions the indices change.
@@ -97,4 +97,4 @@ TEST(Indexing, NamesABadIndexAndTheValidRange) {
 }
 
 }  // namespace
-}  // namespace weft::test
+}  // namespace weft::test::indexing_test

@@ -7,7 +7,7 @@
 #include "devices/devices.h"
 #include "kernel_harness.h"
 
-namespace weft::test {
+namespace weft::test::matmul_test {
 namespace {
 
 struct Shape {
@@ -177,4 +177,4 @@ TEST(MatMul, InfinityAndNaNStayInTheirRowAndColumn) {
 }
 
 }  // namespace
-}  // namespace weft::test
+}  // namespace weft::test::matmul_test

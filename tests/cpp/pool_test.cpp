@@ -6,7 +6,7 @@
 #include "kernel_harness.h"
 #include "ops/reference.h"
 
-namespace weft::test {
+namespace weft::test::pool_test {
 namespace {
 
 constexpr prim::PoolWindow kOverlapping{{1, 3, 3}, {1, 2, 2}, {0, 1, 1}, {1, 1, 1}, false};
@@ -94,4 +94,4 @@ TEST(Pool, GradientRejectsPositionsOutsideThePlane) {
 }
 
 }  // namespace
-}  // namespace weft::test
+}  // namespace weft::test::pool_test

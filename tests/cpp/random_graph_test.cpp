@@ -9,7 +9,7 @@
 #include "core/error.h"
 #include "graph_case.h"
 
-namespace weft::test {
+namespace weft::test::random_graph_test {
 namespace {
 
 class RandomGraph {
@@ -187,4 +187,4 @@ TEST(RandomGraphs, MatchTheReference) {
 }
 
 }  // namespace
-}  // namespace weft::test
+}  // namespace weft::test::random_graph_test

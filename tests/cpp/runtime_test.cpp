@@ -9,7 +9,7 @@
 #include "graph_case.h"
 #include "runtime/plan_cache.h"
 
-namespace weft::test {
+namespace weft::test::runtime_test {
 namespace {
 
 GraphCase scaled_sum(const Tensor& x, double factor, int64_t axis, InputKind kind = InputKind::Tensor) {
@@ -180,4 +180,4 @@ TEST(Reductions, StayAccurateFarFromZero) {
 }
 
 }  // namespace
-}  // namespace weft::test
+}  // namespace weft::test::runtime_test

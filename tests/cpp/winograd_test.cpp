@@ -9,7 +9,7 @@
 #include "devices/devices.h"
 #include "kernel_harness.h"
 
-namespace weft::test {
+namespace weft::test::winograd_test {
 namespace {
 
 // Against the harness's bound for a plain sum.
@@ -134,4 +134,4 @@ TEST(Winograd, CanBeTurnedOff) {
 }
 
 }  // namespace
-}  // namespace weft::test
+}  // namespace weft::test::winograd_test
