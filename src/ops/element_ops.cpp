@@ -176,6 +176,7 @@ constexpr ElementEntry kEntries[] = {
     entry<kAll>("ge", 1, "ge.Tensor ge.Scalar", Predicate, [](auto a, auto b) { return a >= b; }),
     entry<kAll>("signbit", 4, "signbit", Predicate, [](auto a) { return std::signbit(a); }),
     entry<kAll>("logical_and", 1, "logical_and", Logical, [](auto a, auto b) { return a != 0 && b != 0; }),
+    entry<kAll>("outside", 1, "", Logical, [](auto a, auto low, auto high) { return a <= low || a >= high; }),
     entry<kAll>("logical_or", 1, "logical_or", Logical, [](auto a, auto b) { return a != 0 || b != 0; }),
     entry<kAll>("logical_xor", 4, "logical_xor", Logical, [](auto a, auto b) { return (a != 0) != (b != 0); }),
     entry<kAll>("logical_not", 1, "logical_not", Logical, [](auto a) { return a == 0; }),

@@ -24,6 +24,7 @@ class Folder {
     for (const Node& node : old_.nodes()) {
       std::optional<ValueId> folded;
       if (is_map(node, "fma")) folded = scale_into_weights(node);
+      if (is_map(node, "le")) folded = compare_before_rectifier(node);
       if (is_map(node, "add")) folded = sum_into_scatter(node);
       const std::vector<ValueId> results =
           folded ? std::vector{*folded} : copy_node(old_, node, renamed(node.inputs), new_);
@@ -113,6 +114,19 @@ class Folder {
     const ValueId product = add(conv->primitive, {renamed_[conv->inputs[0]], scaled}, result.sizes);
     return add(prim::Reshape{}, {map("add", {product, spread(*shift, result.sizes, 1)})},
                old_.type(fma.outputs[0]).sizes);
+  }
+
+  // (max(norm(x), 0) <= 0) = (norm(x) <= 0). The norm's gradient reads x anyway, so this spares it a second tensor.
+  std::optional<ValueId> compare_before_rectifier(const Node& comparison) {
+    const Node& rectifier = old_.producer(comparison.inputs[0]);
+    if (!is_map(rectifier, "maximum") || rectifier.inputs[1] != comparison.inputs[1] ||
+        !is_map(old_.producer(rectifier.inputs[0]), "fma") ||
+        old_.type(rectifier.inputs[0]) != old_.type(rectifier.outputs[0])) {
+      return std::nullopt;
+    }
+    const auto* bound = old_.producer(base_of(old_, rectifier.inputs[1])).as<prim::Constant>();
+    if (bound == nullptr || bound->value.to_double() != 0) return std::nullopt;
+    return copy_node(old_, comparison, renamed(rectifier.inputs), new_)[0];
   }
 
   // y + scatter_add(zeros, ...) = scatter_add(y, ...), which spares a tied embedding two tables of gradient.

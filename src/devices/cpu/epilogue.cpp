@@ -23,6 +23,10 @@ class Epilogue::LoopSink final : public Sink {
     if (!program.ops.empty()) run_.run_block(part, rows, columns, block, row_stride);
   }
 
+  Stretches foresee(Range rows, Range columns) const override {
+    return run_.foresee(rows, columns, epilogue_.home_.buffer);
+  }
+
   void finish() { run_.finish(); }
 
  private:

@@ -8,6 +8,7 @@
 
 #include "core/access.h"
 #include "core/threads.h"
+#include "devices/cpu/lookahead.h"
 #include "graph/primitives.h"
 
 namespace weft::cpu {
@@ -37,6 +38,9 @@ class Sink {
   // KernelRequest::threads and is used by one thread at a time. Which part gets which block, and in what order, must
   // not vary between runs, as sums in the epilogue depend on it. Blocks of whole rows, 4 KB to 100 KB, are the fastest.
   virtual void accept(int part, void* block, int64_t row_stride, Range rows, Range columns) = 0;
+
+  // What accept() will read and write for this block, other than the block and its home.
+  virtual Stretches foresee(Range /*rows*/, Range /*columns*/) const { return {}; }
 
   // If not null, element (r, c) is best built at home + r * home_stride + c, which saves accept() a copy. The kernel
   // may also keep partial sums there.

@@ -26,14 +26,30 @@ struct TileTotals {
 
 using TileReducer = void (*)(const void* tile, TileShape shape, const TileTotals& totals);
 
+// Float32 sums or moments of each column, kept from tile to tile so that the totals are visited less often. They have
+// kRunningPlanes planes, each with room for whole vectors.
+struct RunningColumns {
+  float* first;
+  int64_t plane;
+  int64_t rows;  // that they hold so far
+};
+inline constexpr int64_t kRunningPlanes = 3;
+
+struct ColumnReducer {
+  void (*add)(const float* tile, TileShape shape, const RunningColumns& running) = nullptr;
+  void (*flush)(const RunningColumns& running, int64_t columns, const TileTotals& totals) = nullptr;
+};
+
 struct TileFunctions {
   // A float32 chain, or null. Its name lists its stages, such as "add maximum#". The first input goes through each
-  // stage, which takes its other operands from the inputs that follow. A stage marked # has one, which is a single
-  // value.
+  // stage, which takes its other operands from the inputs that follow. Each # after a stage marks one of them as a
+  // single value.
   ElementOp::Loop (*chain)(std::string_view name);
   // From one lane type to that of `dtype`, with `dtype`'s rounding.
   ElementOp::Loop (*conversion)(DType lane, DType dtype);
   TileReducer (*reducer)(prim::Reduction kind, DType lane);
+  // Null for kinds other than Sum and Moments.
+  ColumnReducer (*column_reducer)(prim::Reduction kind);
 
   void (*read)(const void* from, DType dtype, int64_t row, int64_t column, void* tile, TileShape shape);
   void (*write)(const void* from, int64_t from_row, void* to, DType dtype, int64_t row, int64_t column,

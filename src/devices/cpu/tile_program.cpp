@@ -15,8 +15,7 @@ using Kind = TileOp::Kind;
 
 constexpr int64_t kSmallestTile = 256;
 constexpr int64_t kLargestTile = 4096;
-// Float32 sums run down a tile's rows, so this bounds their error.
-constexpr int64_t kMostRowsToReduce = 256;
+constexpr int64_t kMostRunningColumns = 16384;
 // From this width on, a call for each row costs less than gathering the rows would.
 constexpr int64_t kWideRow = 256;
 constexpr int64_t kTransposedWidth = 32;
@@ -130,7 +129,8 @@ class Translator {
   DType lane_of(const Instruction& map) const { return lane_type(loop_.body[map.args.back()].dtype); }
 
   static bool gives_truth(const Instruction& map) {
-    return map.op->name.starts_with("logical_") || is_one_of(map.op->name, {"eq", "ne", "lt", "le", "gt", "ge"});
+    return map.op->name.starts_with("logical_") ||
+           is_one_of(map.op->name, {"eq", "ne", "lt", "le", "gt", "ge", "outside"});
   }
 
   bool can_start_chain(int index) const {
@@ -153,9 +153,10 @@ class Translator {
     }
     Pending call{std::string(map.op->name), map.op->loop(lane)};
     const bool vectorised = lane == DType::F32 && program_.functions->chain(call.name) != nullptr;
-    const bool single = vectorised && args.size() == 2 && is_single_value(args[1]) &&
-                        program_.functions->chain(call.name + "#") != nullptr;
-    if (single) call.name += "#";
+    size_t singles = 0;
+    while (vectorised && singles + 1 < args.size() && is_single_value(args[singles + 1])) ++singles;
+    while (singles > 0 && program_.functions->chain(call.name + std::string(singles, '#')) == nullptr) --singles;
+    call.name.append(singles, '#');
     if (vectorised && can_start_chain(args[0])) {
       const Pending before = call_of(loop_.body[args[0]]);
       const std::string joined = text(before.name, " ", call.name);
@@ -166,7 +167,8 @@ class Translator {
       call.args = {value_in_lane(args[0], lane)};
     }
     for (size_t i = 1; i < args.size(); ++i) {
-      call.args.push_back(single ? add_constant(Kind::Single, loop_.body[args[i]]) : value_in_lane(args[i], lane));
+      call.args.push_back(i <= singles ? add_constant(Kind::Single, loop_.body[args[i]])
+                                       : value_in_lane(args[i], lane));
     }
     if (vectorised) call.function = program_.functions->chain(call.name);
     if (call.function == nullptr) fail(ErrorKind::Unsupported, map.op->name, " is not defined for ", lane);
@@ -271,6 +273,17 @@ void assign_slots(TileProgram& program, const std::vector<int>& last) {
   }
 }
 
+void choose_column_reducers(TileProgram& program) {
+  if (program.totals_stream < 0) return;
+  const Stream& totals = program.streams[program.totals_stream];
+  const Dims& sizes = program.space.loop.sizes;
+  if (totals.column == 0 || totals.row != 0 || sizes.back() > kMostRunningColumns) return;
+  for (TileReduction& reduction : program.reductions) {
+    if (reduction.dtype == DType::F32) reduction.by_columns = program.functions->column_reducer(reduction.kind);
+    if (reduction.by_columns.add != nullptr) program.running_plane = round_up(sizes.back(), kColumnQuantum);
+  }
+}
+
 void choose_tile_size(TileProgram& program) {
   int64_t element_bytes = 4;
   for (const TileOp& op : program.ops) element_bytes = std::max(element_bytes, size_of(op.dtype));
@@ -293,15 +306,22 @@ TileProgram::TileProgram(TileSpace tile_space, BufferId shared, const TileFuncti
   const std::vector<int> last = last_uses(*this);
   choose_direct_stores(*this, shared, last);
   assign_slots(*this, last);
+  choose_column_reducers(*this);
   choose_tile_size(*this);
 }
 
-TileShape TileProgram::tile_shape(TileShape segment) const {
+TileShape TileProgram::tile_shape(TileShape segment, int64_t result_stride) const {
   const int64_t width = transposes ? std::max(kTransposedWidth, tile_size / segment.rows) : tile_size;
   const int64_t pieces = std::max<int64_t>((segment.columns + width / 2) / width, 1);
   const int64_t columns = std::min(segment.columns, round_up(ceil_div(segment.columns, pieces), kColumnQuantum));
   const bool reduces_down = totals_stream >= 0 && streams[totals_stream].column != 0;
-  if (columns >= kWideRow && !transposes && !reduces_down) return {1, columns};
+  const auto has_gaps = [&](const Stream& stream) {
+    return stream.place.buffer != kNoBuffer && stream.column == 1 && stream.row != 0 && stream.row != columns;
+  };
+  if (columns >= kWideRow && !transposes && (!reduces_down || running_plane > 0) &&
+      ((result_bytes > 0 && result_stride != columns) || std::ranges::any_of(streams, has_gaps))) {
+    return {1, columns};
+  }
   const int64_t rows = std::max<int64_t>(tile_size / columns, 1);
   return {reduces_down ? std::min(rows, kMostRowsToReduce) : rows, columns};
 }

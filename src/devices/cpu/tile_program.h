@@ -59,13 +59,17 @@ struct TileReduction {
   int value;
   TileReducer reducer;
   std::vector<Store> outputs;
+  ColumnReducer by_columns{};  // used in place of `reducer` where it is set
 };
+
+// Float32 sums run down so many rows before they go to their totals, which bounds their error.
+inline constexpr int64_t kMostRowsToReduce = 256;
 
 struct TileProgram {
   // `shared` is a buffer that may be the same memory as one that the loop reads, or that holds the product's result.
   TileProgram(TileSpace tile_space, BufferId shared, const TileFunctions& tile_functions);
 
-  TileShape tile_shape(TileShape segment) const;
+  TileShape tile_shape(TileShape segment, int64_t result_stride) const;
 
   TileSpace space;
   const TileFunctions* functions;
@@ -75,6 +79,7 @@ struct TileProgram {
   std::vector<TileReduction> reductions;
   int totals_stream = -1;  // dense over the axes that the reductions keep
   int64_t total_count = 0;
+  int64_t running_plane = 0;  // floats in each plane of a reduction's RunningColumns; 0 if none has them
   int slot_count = 0;
   int64_t tile_size = 0;  // the elements that a tile aims at
   int64_t slot_size = 0;  // and the most that one has

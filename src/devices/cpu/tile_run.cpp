@@ -25,10 +25,15 @@ struct StreamState {
   int64_t offset;  // of the segment, in elements
 };
 
-// The start of a part's memory. The states and the slots follow.
+// The start of a part's memory. The states, the slots and the running columns follow.
 struct alignas(kAlignment) PartHeader {
-  bool started;
+  bool started = false;
+  // The totals that the running columns belong to.
+  int64_t running_offset = 0;
+  TileShape running{};
 };
+
+int64_t running_floats(const TileProgram& program) { return kRunningPlanes * program.running_plane; }
 
 int64_t state_bytes(const TileProgram& program) {
   const size_t bytes =
@@ -45,10 +50,12 @@ class TileRun::Worker {
         functions_(*program_.functions),
         seed_(run.frame_.seed),
         totals_(run.totals_of(part)),
+        header_(*reinterpret_cast<PartHeader*>(run.memory_of(part))),
         values_(reinterpret_cast<ValueState*>(run.memory_of(part) + sizeof(PartHeader))),
         streams_(reinterpret_cast<StreamState*>(values_ + program_.ops.size())),
-        slots_(run.memory_of(part) + state_bytes(program_)) {
-    if (std::exchange(reinterpret_cast<PartHeader*>(run.memory_of(part))->started, true)) return;
+        slots_(run.memory_of(part) + state_bytes(program_)),
+        running_(reinterpret_cast<float*>(slots_ + program_.slot_count * program_.slot_bytes)) {
+    if (std::exchange(header_.started, true)) return;
     if (!run.shared_totals_) clear_totals(program_, totals_);
     for (size_t s = 0; s < program_.streams.size(); ++s) {
       streams_[s].base = static_cast<char*>(run.frame_.address(program_.streams[s].place.buffer, 0, DType::U8));
@@ -65,12 +72,31 @@ class TileRun::Worker {
     locate(row, column);
     result_ = result;
     result_stride_ = result_stride;
-    const TileShape tile = program_.tile_shape(segment);
-    for (row_ = 0; row_ < segment.rows; row_ += tile.rows) {
-      for (column_ = 0; column_ < segment.columns; column_ += tile.columns) {
-        run_tile({std::min(tile.rows, segment.rows - row_), std::min(tile.columns, segment.columns - column_)});
-      }
+    const TileShape tile = program_.tile_shape(segment, result_stride);
+    if (program_.running_plane > 0) {
+      const int64_t offset = streams_[program_.totals_stream].offset;
+      if (offset != header_.running_offset || segment.columns != header_.running.columns) flush_running();
+      header_.running_offset = offset;
+      header_.running.columns = segment.columns;
     }
+    for (row_ = 0; row_ < segment.rows; row_ += tile.rows) {
+      const int64_t rows = std::min(tile.rows, segment.rows - row_);
+      if (header_.running.rows + rows > kMostRowsToReduce) flush_running();
+      for (column_ = 0; column_ < segment.columns; column_ += tile.columns) {
+        run_tile({rows, std::min(tile.columns, segment.columns - column_)});
+      }
+      if (program_.running_plane > 0) header_.running.rows += rows;
+    }
+  }
+
+  void flush_running() {
+    if (header_.running.rows == 0) return;
+    for_each_reduction(header_.running_offset, 0,
+                       [&](const TileReduction& reduction, const TileTotals& totals, const RunningColumns& running) {
+                         if (reduction.by_columns.flush != nullptr)
+                           reduction.by_columns.flush(running, header_.running.columns, totals);
+                       });
+    header_.running.rows = 0;
   }
 
  private:
@@ -143,6 +169,19 @@ class TileRun::Worker {
     return out;
   }
 
+  template <class Visit>
+  void for_each_reduction(int64_t totals_offset, int64_t column, const Visit& visit) const {
+    const Stream& stream = program_.streams[program_.totals_stream];
+    char* totals = totals_ + totals_offset * size_of(stream.dtype);
+    float* running = running_ + (program_.running_plane > 0 ? column : 0);
+    for (const TileReduction& reduction : program_.reductions) {
+      visit(reduction, TileTotals{totals, stream.row, stream.column, program_.total_count},
+            RunningColumns{running, program_.running_plane, header_.running.rows});
+      totals += totals_bytes(program_, reduction);
+      running += running_floats(program_);
+    }
+  }
+
   void run_tile(TileShape shape) {
     ValueState* value = values_;
     for (const TileOp& op : program_.ops) {
@@ -167,12 +206,13 @@ class TileRun::Worker {
       }
       ++value;
     }
-    char* totals = totals_;
-    for (const TileReduction& reduction : program_.reductions) {
-      const Stream& stream = program_.streams[program_.totals_stream];
-      char* const first = totals + offset(program_.totals_stream) * size_of(stream.dtype);
-      reduction.reducer(values_[reduction.value].at, shape, {first, stream.row, stream.column, program_.total_count});
-      totals += totals_bytes(program_, reduction);
+    if (program_.totals_stream >= 0) {
+      for_each_reduction(offset(program_.totals_stream), column_,
+                         [&](const TileReduction& reduction, const TileTotals& totals, const RunningColumns& running) {
+                           const void* const tile = values_[reduction.value].at;
+                           if (reduction.by_columns.add == nullptr) return reduction.reducer(tile, shape, totals);
+                           reduction.by_columns.add(static_cast<const float*>(tile), shape, running);
+                         });
     }
     for (const TileStore& store : program_.stores) {
       const Stream& stream = program_.streams[store.stream];
@@ -186,9 +226,11 @@ class TileRun::Worker {
   const TileFunctions& functions_;
   uint64_t seed_;
   char* totals_;
+  PartHeader& header_;
   ValueState* values_;
   StreamState* streams_;
   char* slots_;
+  float* running_;
   const char* result_ = nullptr;
   int64_t result_stride_ = 0;
   int64_t row_ = 0;  // of the tile within its segment
@@ -200,10 +242,11 @@ TileRun::TileRun(const TileProgram& program, const Frame& frame, int parts, bool
       frame_(frame),
       parts_(parts),
       shared_totals_(shared_totals),
-      part_bytes_(state_bytes(program) + program.slot_count * program.slot_bytes),
+      part_bytes_(state_bytes(program) + program.slot_count * program.slot_bytes +
+                  std::ssize(program.reductions) * running_floats(program) * int64_t{sizeof(float)}),
       totals_bytes_(totals_bytes(program)),
       scratch_(allocate(parts * part_bytes_ + (shared_totals ? 1 : parts) * totals_bytes_)) {
-  for (int part = 0; part < parts; ++part) new (memory_of(part)) PartHeader{false};
+  for (int part = 0; part < parts; ++part) new (memory_of(part)) PartHeader;
   if (shared_totals) clear_totals(program, totals_of(0));
 }
 
@@ -226,8 +269,34 @@ void TileRun::run_block(int part, Range rows, Range columns, const void* result,
   }
 }
 
+Stretches TileRun::foresee(Range rows, Range columns, BufferId known) const {
+  Stretches stretches;
+  auto next = stretches.begin();
+  const Dims& sizes = program_.space.loop.sizes;
+  for (const auto& [place, dtype, row_stride, column_stride] : program_.streams) {
+    if (place.buffer == kNoBuffer || place.buffer == known || column_stride != 1 || row_stride == 0) continue;
+    int64_t offset = place.offset;
+    int64_t row = rows.begin;
+    int64_t column = columns.begin;
+    for (size_t d = sizes.size(); d-- > 0;) {
+      int64_t& rest = d < program_.space.row_axes ? row : column;
+      offset += rest % sizes[d] * place.strides[d];
+      rest /= sizes[d];
+    }
+    const void* const first = frame_.address(place.buffer, offset, dtype);
+    // An output may be written over an input.
+    if (std::ranges::count(stretches, first, &Stretch::first) > 0) continue;
+    *next = {first, rows.size(), std::min(columns.size(), sizes.back()) * size_of(dtype), row_stride * size_of(dtype)};
+    if (++next == stretches.end()) break;
+  }
+  return stretches;
+}
+
 void TileRun::finish() {
   if (program_.reductions.empty()) return;
+  for (int part = 0; part < parts_; ++part) {
+    if (reinterpret_cast<PartHeader*>(memory_of(part))->running.rows > 0) Worker(*this, part).flush_running();
+  }
   std::vector<char*> totals;
   for (int part = 0; part < (shared_totals_ ? 1 : parts_); ++part) {
     if (shared_totals_ || reinterpret_cast<PartHeader*>(memory_of(part))->started) totals.push_back(totals_of(part));

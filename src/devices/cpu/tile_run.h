@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/memory.h"
+#include "devices/cpu/lookahead.h"
 #include "devices/cpu/tile_program.h"
 #include "runtime/device.h"
 
@@ -14,6 +15,8 @@ class TileRun {
 
   // `result` is the block's first element, for an epilogue.
   void run_block(int part, Range rows, Range columns, const void* result = nullptr, int64_t result_stride = 0);
+  // The rows of operands that run_block will stream through, leaving out one buffer's.
+  Stretches foresee(Range rows, Range columns, BufferId known) const;
   // Writes the reductions, once every block is done.
   void finish();
 

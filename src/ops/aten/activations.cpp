@@ -153,8 +153,9 @@ void add_activations(Registry& table) {
   table.add("threshold_backward", NotBool,
             [](const Call& c, Val g, Val x) { return where(x <= cast(c.number(2), x.dtype()), 0, g); });
   table.add("hardtanh", NotBool, hardtanh);
-  table.add("hardtanh_backward", FloatOnly,
-            [](const Call& c, Val g, Val x) { return where((x <= c.number(2)) | (x >= c.number(3)), 0, g); });
+  table.add("hardtanh_backward", FloatOnly, [](const Call& c, Val g, Val x) {
+    return where(predicate("outside", {x, c.number(2), c.number(3)}), 0, g);
+  });
   table.add("leaky_relu", FloatOnly, [](const Call& c, Val x) { return where(x > 0, x, x * c.number(1)); });
   table.add("leaky_relu_backward", FloatOnly, [](const Call& c, Val g, Val x) {
     check(!c.flag(3) || !is_constant(c.number(2) < 0, 1),

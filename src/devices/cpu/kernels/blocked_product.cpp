@@ -115,7 +115,30 @@ class BlockedProduct<T>::Part {
   void foresee_right(const RightBlock& block, int64_t work) {
     if (!shape_.packs_ahead) return product_.foresee_right(launch_.inputs[1], block, work, scratch_.ahead.right);
     const int64_t bytes = round_up(block.columns.size(), kPanelWidth<T>) * shape_.slice_depth * int64_t{sizeof(T)};
-    scratch_.ahead.right.aim(packed(block), 1, bytes, 0, work);
+    scratch_.ahead.right.aim({packed(block), 1, bytes, 0}, work);
+  }
+
+  Range result_rows(const Pass& pass, Range rows) const {
+    return shifted(rows, shape_.groups_side_by_side ? 0 : block_of(pass).group * shape_.rows);
+  }
+
+  Range result_columns(const Pass& pass) const {
+    const RightBlock first = block_of(pass);
+    const Range columns = shifted(first.columns, shape_.groups_side_by_side ? first.group * shape_.columns : 0);
+    return {columns.begin, columns.end + (product_.members_from(first.group) - 1) * shape_.columns};
+  }
+
+  T* sums_of(const Pass& pass, Range rows) const {
+    if (home_ != nullptr) return home_ + result_rows(pass, rows).begin * stride_ + result_columns(pass).begin;
+    return band_ + (slices_.size() == 1 ? 0 : rows.begin - pass.row) * stride_;
+  }
+
+  void foresee_block(const Pass& pass, Range rows, int64_t work) {
+    product_.foresee_left(launch_.inputs[0], rows, block_of(pass), work, scratch_.ahead.left);
+    if (home_ == nullptr && slices_.size() == 1) return;  // the same few rows serve every block
+    constexpr int64_t kSize = sizeof(T);
+    scratch_.ahead.sums.aim({sums_of(pass, rows), rows.size(), result_columns(pass).size() * kSize, stride_ * kSize},
+                            work);
   }
 
   void run_pass(const Pass& pass, const std::optional<Pass>& next) {
@@ -131,26 +154,26 @@ class BlockedProduct<T>::Part {
     const int64_t row_work = members * ceil_div(first.columns.size(), kLanes<T>) * shape_.slice_depth;
     if (next) foresee_right(block_of(*next), band.size() * row_work);
 
-    const int64_t row_shift = shape_.groups_side_by_side ? 0 : first.group * shape_.rows;
-    Range columns = shifted(first.columns, shape_.groups_side_by_side ? first.group * shape_.columns : 0);
-    columns.end += (members - 1) * shape_.columns;
+    const Range columns = result_columns(pass);
+    const bool completes = !is_partial_ && pass.slice + 1 == slices_.end;
     for (Range rows = first_rows(band); rows.size() > 0;) {
       const Range following = rows.end < band.end ? first_rows({rows.end, band.end}) : Range{0, 0};
+      const int64_t work = rows.size() * row_work;
       if (following.size() > 0) {
-        product_.foresee_left(launch_.inputs[0], following, first, rows.size() * row_work, scratch_.ahead.left);
+        foresee_block(pass, following, work);
       } else if (next) {
-        product_.foresee_left(launch_.inputs[0], first_rows(band_of(*next)), block_of(*next), rows.size() * row_work,
-                              scratch_.ahead.left);
+        foresee_block(*next, first_rows(band_of(*next)), work);
       }
-      T* const sums = home_ != nullptr ? home_ + (rows.begin + row_shift) * stride_ + columns.begin
-                                       : band_ + (slices_.size() == 1 ? 0 : rows.begin - band.begin) * stride_;
+      if (completes) {
+        const Stretches stretches = launch_.sink->foresee(result_rows(pass, rows), columns);
+        for (size_t i = 0; i < stretches.size(); ++i) scratch_.ahead.sink[i].aim(stretches[i], work);
+      }
+      T* const sums = sums_of(pass, rows);
       for (int64_t m = 0; m < members; ++m) {
         product_.multiply_block(launch_.inputs[0], rows, block_of(pass, m), panels[m],
                                 {sums + m * shape_.columns, stride_, pass.slice != slices_.begin}, scratch_);
       }
-      if (!is_partial_ && pass.slice + 1 == slices_.end) {
-        launch_.sink->accept(index_, sums, stride_, shifted(rows, row_shift), columns);
-      }
+      if (completes) launch_.sink->accept(index_, sums, stride_, result_rows(pass, rows), columns);
       rows = following;
     }
   }
@@ -181,8 +204,9 @@ double BlockedProduct<T>::cost(const Split& split) const {
   const double columns = largest(round_up(shape_.columns, kLanes<T>), split.columns, kPanelWidth<T>);
   const double depth = largest(shape_.slices, split.slices, 1) * static_cast<double>(shape_.slice_depth);
   const double left_reads = std::max(1.0, columns / static_cast<double>(block_columns_));
-  double total = largest(shape_.groups, split.bundles, bundle_) * depth *
-                 (rows * columns + columns * (shape_.packs_ahead ? kReadCost : kPackCost) + rows * left_reads * kReadCost);
+  double total =
+      largest(shape_.groups, split.bundles, bundle_) * depth *
+      (rows * columns + columns * (shape_.packs_ahead ? kReadCost : kPackCost) + rows * left_reads * kReadCost);
   if (split.parts() > 1) total += kWakeCost + kPartCost * split.parts();
   if (split.slices > 1) {
     const double partials = static_cast<double>(result_rows_ * result_columns_) * split.slices;
@@ -241,9 +265,8 @@ int64_t BlockedProduct<T>::block_rows() const {
 
 template <class T>
 void BlockedProduct<T>::run(const Launch& launch) const {
-  const Storage partials = split_.slices > 1
-                               ? allocate(split_.slices * result_rows_ * result_columns_ * int64_t{sizeof(T)})
-                               : nullptr;
+  const Storage partials =
+      split_.slices > 1 ? allocate(split_.slices * result_rows_ * result_columns_ * int64_t{sizeof(T)}) : nullptr;
   launch.threads.run(split_.parts(),
                      [&](int part) HWY_ATTR { Part(*this, launch, part, static_cast<T*>(partials.get())).run(); });
   if (partials) add_partial_results(launch, static_cast<T*>(partials.get()));

@@ -13,6 +13,7 @@ namespace {
 template <class T>
 HWY_INLINE void copy_row(const T* from, T* to, int64_t count) {
   if (count < kLanes<T>) {
+    if (!HWY_MEM_OPS_MIGHT_FAULT) return store_first(load_first(from, count), to, count);
     for (int64_t i = 0; i < kLanes<T> - 1; ++i) {
       if (i < count) to[i] = from[i];
     }

@@ -71,12 +71,14 @@ class Conv final : public BlockedProduct<T> {
     taps_are_inner_ =
         !is_gradient_ && taps_ > 1 && filter_.has_dense_taps() && (channels_ == 1 || filter_.input_stride == taps_);
     const bool has_planes = source_.channel_stride != 1 && source_.strides[3] == 1;
-    order_ = has_planes && (taps_ > 1 || channels_ < kLanes<T>) ? WindowOrder::ChannelsFirst : WindowOrder::ChannelsLast;
+    order_ =
+        has_planes && (taps_ > 1 || channels_ < kLanes<T>) ? WindowOrder::ChannelsFirst : WindowOrder::ChannelsLast;
 
     // Slices hold whole cache lines of a pixel where they can.
     constexpr int64_t kLine = kCacheLine / sizeof(T);
     const int64_t fitting = best_slice_depth<T>(columns) * static_cast<int64_t>(phases_.size() > 1 ? 2 : 1) / taps_;
-    slice_channels_ = even_piece(channels_, fitting >= kLine ? fitting / kLine * kLine : fitting, fitting >= kLine ? kLine : 1);
+    slice_channels_ =
+        even_piece(channels_, fitting >= kLine ? fitting / kLine * kLine : fitting, fitting >= kLine ? kLine : 1);
     const int64_t row_quantum = sizes_[3] <= kWidestLine ? sizes_[3] : kTileRows;
     this->plan({geometry.groups, volume(sizes_), columns, ceil_div(channels_, slice_channels_), slice_channels_ * taps_,
                 true, row_quantum, request.weight_is_constant},
@@ -87,9 +89,8 @@ class Conv final : public BlockedProduct<T> {
   std::string name() const override { return "direct convolution"; }
 
   std::string packed_format() const override {
-    std::string format =
-        text(is_gradient_ ? "gradient" : "filter", " panels of ", kPanelWidth<T>, " by ", slice_channels_, " in ",
-             this->shape().groups, " groups");
+    std::string format = text(is_gradient_ ? "gradient" : "filter", " panels of ", kPanelWidth<T>, " by ",
+                              slice_channels_, " in ", this->shape().groups, " groups");
     for (const Phase& phase : phases_) format += text(", from ", Dims(phase.first_tap.begin(), phase.first_tap.end()));
     return format;
   }
@@ -147,7 +148,8 @@ class Conv final : public BlockedProduct<T> {
   }
 
   // The depth runs over [channel][tap] if the filter lies that way, or else over [phase][tap][channel].
-  Panels<T> open_right(const void* weight, const RightBlock& block, T* room, ProductScratch<T>& scratch) const override {
+  Panels<T> open_right(const void* weight, const RightBlock& block, T* room,
+                       ProductScratch<T>& scratch) const override {
     const DType dtype = source_.dtype;
     const void* const first = first_weight(weight, block);
     const int64_t channels = channels_of(block).size();
@@ -169,8 +171,8 @@ class Conv final : public BlockedProduct<T> {
     } else {
       int64_t row = 0;
       for_each_tap([&](int64_t tap) {
-        pack_panels(element_at(first, dtype, tap), dtype, weight_strides_, room + row * kPanelWidth<T>, stride, channels,
-                    columns);
+        pack_panels(element_at(first, dtype, tap), dtype, weight_strides_, room + row * kPanelWidth<T>, stride,
+                    channels, columns);
         row += channels;
       });
     }
@@ -274,8 +276,9 @@ class Conv final : public BlockedProduct<T> {
     const int64_t channels = channels_of(block).size();
     const int64_t columns = block.columns.size();
     for (const int64_t period : period_) work /= period;
-    ahead.aim(first_weight(weight, block), is_gradient_ ? channels : columns,
-              (is_gradient_ ? columns : channels) * taps_ * size, filter_.output_stride * size, work);
+    ahead.aim({first_weight(weight, block), is_gradient_ ? channels : columns,
+               (is_gradient_ ? columns : channels) * taps_ * size, filter_.output_stride * size},
+              work);
   }
 
   Image source_;

@@ -9,8 +9,8 @@ HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE {
 namespace {
 
-// One axis of a gathered window: `runs` runs of `length` slots. Slot i of run r holds input first + r * leap + i * step.
-// It is either the whole span that the taps cover or, if that has gaps, one run for each tap.
+// One axis of a gathered window: `runs` runs of `length` slots. Slot i of run r holds input first + r * leap + i *
+// step. It is either the whole span that the taps cover or, if that has gaps, one run for each tap.
 struct Slots {
   int64_t first;
   int64_t runs;
@@ -227,9 +227,9 @@ void foresee_window(const Image& image, const void* data, const Sweep& sweep, co
   const int64_t size = size_of(image.dtype);
   data = element_at(data, image.dtype, dot(first, image.strides) + channels.begin * image.channel_stride);
   if (image.channel_stride == 1) {
-    ahead.aim(data, pixels, channels.size() * size, pixel * size, work);
+    ahead.aim({data, pixels, channels.size() * size, pixel * size}, work);
   } else if (pixel == 1) {
-    ahead.aim(data, channels.size(), pixels * size, image.channel_stride * size, work);
+    ahead.aim({data, channels.size(), pixels * size, image.channel_stride * size}, work);
   }
 }
 

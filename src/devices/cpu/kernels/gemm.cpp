@@ -1,6 +1,7 @@
 #include "devices/cpu/kernels/gemm.h"
 
 #include <cstdlib>
+#include <span>
 #include <type_traits>
 #include <utility>
 
@@ -14,6 +15,49 @@ HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE {
 namespace {
 
+// A tile fetches one line ahead in so many steps along the depth, which is about as fast as memory delivers to a core.
+constexpr int64_t kStepsPerLine = HWY_MAX_BYTES < kCacheLine ? 4 : 1;
+
+// Hands each tile its share of the lines that are due. They are listed for several small tiles at once.
+class LineQueue {
+ public:
+  LineQueue(Lookaheads& ahead, int64_t work) : ahead_(ahead), unlisted_work_(work) {}
+
+  std::span<const uintptr_t> take(int64_t work, int64_t most) {
+    if (listed_work_ <= 0) list(work);
+    listed_work_ -= work;
+    const int64_t share = (work * rate_ >> kFractionBits) + 1;
+    const uintptr_t* const first = next_;
+    next_ += std::min({share, most, end_ - next_});
+    return {first, next_};
+  }
+
+ private:
+  static constexpr int64_t kBatchWork = 6144;
+  static constexpr int kFractionBits = 16;
+
+  HWY_NOINLINE void list(int64_t tile_work) {
+    const int64_t work = std::max(tile_work, std::min(kBatchWork, unlisted_work_));
+    unlisted_work_ -= work;
+    listed_work_ += work;
+    const uintptr_t* const limit = lines_.data() + lines_.size();
+    uintptr_t* end = ahead_.left.advance(work, lines_.data(), limit);
+    for (Lookahead& operand : ahead_.sink) end = operand.advance(work, end, limit);
+    end = ahead_.sums.advance(work, end, limit);
+    end_ = ahead_.right.advance(work, end, limit);
+    next_ = lines_.data();
+    rate_ = ((end_ - next_) << kFractionBits) / work;
+  }
+
+  Lookaheads& ahead_;
+  int64_t unlisted_work_;
+  int64_t listed_work_ = 0;
+  int64_t rate_ = 0;
+  std::array<uintptr_t, 384> lines_;
+  const uintptr_t* next_ = nullptr;
+  const uintptr_t* end_ = nullptr;
+};
+
 // Up to kTileRows rows of a product.
 template <class T>
 struct Strip {
@@ -23,24 +67,21 @@ struct Strip {
   int64_t depth;
   int64_t right_step;
   bool accumulate;
+  std::span<const uintptr_t> lines;  // to fetch; at most depth / kStepsPerLine
 };
 
 template <class T, int kRows, int kVectors>
-HWY_NOINLINE void multiply_tile(const Strip<T>& strip, const T* right, int64_t column) {
+HWY_NOINLINE void multiply_tile(const Strip<T>& strip, const T* right, int64_t column, int64_t last_lanes) {
   Vec<T> sums[kRows][kVectors];
   const T* left[kRows];
   WEFT_UNROLLED for (int r = 0; r < kRows; ++r) {
     left[r] = strip.left[r];
-    WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) {
-      sums[r][v] = hn::Zero(Tag<T>());
-      if (v * HWY_MAX_BYTES % kCacheLine == 0) __builtin_prefetch(strip.sums[r] + column + v * kLanes<T>, 1);
-    }
+    WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::Zero(Tag<T>());
   }
   const int64_t right_step = strip.right_step;
   const int64_t* step = strip.steps;
-  const int64_t* const end = step + strip.depth;
   int64_t at = 0;
-  do {
+  const auto take_step = [&]() __attribute__((always_inline)) HWY_ATTR {
     Vec<T> columns[kVectors];
     WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) columns[v] = load(right + at + v * kLanes<T>);
     WEFT_UNROLLED for (int r = 0; r < kRows; ++r) {
@@ -48,7 +89,27 @@ HWY_NOINLINE void multiply_tile(const Strip<T>& strip, const T* right, int64_t c
       WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::MulAdd(factor, columns[v], sums[r][v]);
     }
     at += right_step;
-  } while (++step != end);
+    ++step;
+  };
+  for (const uintptr_t line : strip.lines) {
+    fetch_line(line);
+    WEFT_UNROLLED for (int i = 0; i < kStepsPerLine; ++i) take_step();
+  }
+  for (const int64_t* const end = strip.steps + strip.depth; step != end;) take_step();
+
+  if (HWY_UNLIKELY(last_lanes < kLanes<T>)) {
+    WEFT_UNROLLED for (int r = 0; r < kRows; ++r) {
+      WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) {
+        T* const to = strip.sums[r] + column + v * kLanes<T>;
+        if (v + 1 < kVectors) {
+          store(strip.accumulate ? hn::Add(sums[r][v], load(to)) : sums[r][v], to);
+        } else {
+          store_first(strip.accumulate ? hn::Add(sums[r][v], load_first(to, last_lanes)) : sums[r][v], to, last_lanes);
+        }
+      }
+    }
+    return;
+  }
   if (strip.accumulate) {
     WEFT_UNROLLED for (int r = 0; r < kRows; ++r) {
       WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) {
@@ -63,7 +124,7 @@ HWY_NOINLINE void multiply_tile(const Strip<T>& strip, const T* right, int64_t c
 }
 
 template <class T>
-using TileKernel = void (*)(const Strip<T>&, const T*, int64_t);
+using TileKernel = void (*)(const Strip<T>&, const T*, int64_t, int64_t);
 
 template <class T, int... kIndex>
 TileKernel<T> tile_kernel(int64_t rows, int64_t vectors, std::integer_sequence<int, kIndex...> /*all*/) {
@@ -75,22 +136,6 @@ TileKernel<T> tile_kernel(int64_t rows, int64_t vectors, std::integer_sequence<i
 template <class T>
 TileKernel<T> tile_kernel(int64_t rows, int64_t vectors) {
   return tile_kernel<T>(rows, vectors, std::make_integer_sequence<int, kTileRows * kTileVectors>());
-}
-
-// The last columns, which do not fill a panel.
-template <class T>
-void multiply_edge(const Strip<T>& strip, int64_t rows, const T* right, int64_t column, int64_t width) {
-  const TileKernel<T> kernel = tile_kernel<T>(rows, ceil_div(width, kLanes<T>));
-  if (width % kLanes<T> == 0) return kernel(strip, right, column);
-  T tile[kTileRows][kPanelWidth<T>];
-  Strip<T> aside = strip;
-  aside.accumulate = false;
-  for (int64_t r = 0; r < rows; ++r) aside.sums[r] = tile[r];
-  kernel(aside, right, 0);
-  for (int64_t r = 0; r < rows; ++r) {
-    T* const row = strip.sums[r] + column;
-    for (int64_t c = 0; c < width; ++c) row[c] = strip.accumulate ? row[c] + tile[r][c] : tile[r][c];
-  }
 }
 
 constexpr int64_t kDotRows = 3;
@@ -128,26 +173,11 @@ HWY_NOINLINE void dot_tile(const T* left, const int64_t* left_rows, const T* rig
 
 }  // namespace
 
-void Lookahead::aim(const void* first, int64_t rows, int64_t bytes, int64_t stride, int64_t work) {
-  if (stride == bytes || stride == 0) {
-    if (stride != 0) bytes *= rows;
-    rows = 1;
-  }
-  row_ = reinterpret_cast<uintptr_t>(first);
-  line_ = row_ / kCacheLine * kCacheLine;
-  bytes_ = bytes;
-  stride_ = stride;
-  rows_ = rows;
-  // Faster than memory can deliver would only stall the arithmetic.
-  constexpr int64_t kLeastWorkPerLine = 16;
-  work_per_line_ = std::max(kLeastWorkPerLine, work / (rows * (ceil_div(bytes, kCacheLine) + 1)));
-  credit_ = 0;
-}
-
 template <class T>
 void multiply(const Left<T>& left, const Panels<T>& right, const Sums<T>& sums, const Extent& extent,
               Lookaheads& ahead) {
-  Strip<T> strip{{}, {}, left.steps, extent.depth, right.step, sums.accumulate};
+  LineQueue lines(ahead, extent.rows * extent.depth * ceil_div(extent.columns, kLanes<T>));
+  Strip<T> strip{{}, {}, left.steps, extent.depth, right.step, sums.accumulate, {}};
   for (int64_t first = 0, rows = 0; first < extent.rows; first += rows) {
     // The last two strips share their rows evenly: a thin tile has too few sums to hide a multiply-add's latency.
     const int64_t remaining = extent.rows - first;
@@ -156,17 +186,12 @@ void multiply(const Left<T>& left, const Panels<T>& right, const Sums<T>& sums, 
       strip.left[r] = left.data + left.rows[first + r];
       strip.sums[r] = sums.data + (sums.rows != nullptr ? sums.rows[first + r] : first + r) * sums.stride;
     }
-    const TileKernel<T> kernel = tile_kernel<T>(rows, kTileVectors);
     for (int64_t column = 0, panel = 0; column < extent.columns; column += kPanelWidth<T>, ++panel) {
       const int64_t width = std::min(kPanelWidth<T>, extent.columns - column);
-      const int64_t work = rows * extent.depth * ceil_div(width, kLanes<T>);
-      ahead.left.advance(work);
-      ahead.right.advance(work);
-      if (width == kPanelWidth<T>) {
-        kernel(strip, right.data + panel * right.panel_stride, column);
-      } else {
-        multiply_edge(strip, rows, right.data + panel * right.panel_stride, column, width);
-      }
+      const int64_t vectors = ceil_div(width, kLanes<T>);
+      strip.lines = lines.take(rows * extent.depth * vectors, extent.depth / kStepsPerLine);
+      tile_kernel<T>(rows, vectors)(strip, right.data + panel * right.panel_stride, column,
+                                    width - (vectors - 1) * kLanes<T>);
     }
   }
 }

@@ -7,14 +7,14 @@
 
 #include "devices/cpu/kernels/blocks.h"
 #include "devices/cpu/kernels/simd.h"
+#include "devices/cpu/lookahead.h"
 
 namespace weft::cpu::HWY_NAMESPACE {
 
 inline constexpr int64_t kTileRows = 6;
 inline constexpr int64_t kTileVectors = kVectorRegisters / 8;
 template <class T>
-inline constexpr int64_t kPanelWidth = kTileVectors * kLanes<T>;
-inline constexpr int64_t kCacheLine = 64;
+inline constexpr int64_t kPanelWidth = kTileVectors* kLanes<T>;
 
 // Element (r, k) is data[rows[r] + steps[k]]. So a matrix with any strides, or the patches of an image, are multiplied
 // where they lie.
@@ -48,38 +48,12 @@ struct Extent {
   int64_t depth;
 };
 
-// Memory that will be needed next. It is fetched a few lines at a time while the arithmetic goes on.
-class Lookahead {
- public:
-  // `rows` runs of `bytes`, `stride` bytes apart, spread over the next `work` vector multiply-adds.
-  void aim(const void* first, int64_t rows, int64_t bytes, int64_t stride, int64_t work);
-
-  void advance(int64_t work) {
-    if (rows_ == 0) return;
-    for (credit_ += work; credit_ > 0; credit_ -= work_per_line_) {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie outside any object
-      __builtin_prefetch(reinterpret_cast<const void*>(line_), 0, 2);
-      line_ += kCacheLine;
-      if (line_ < row_ + bytes_) continue;
-      if (--rows_ == 0) return;
-      row_ += stride_;
-      line_ = row_ / kCacheLine * kCacheLine;
-    }
-  }
-
- private:
-  uintptr_t row_ = 0;
-  uintptr_t line_ = 0;
-  uintptr_t bytes_ = 0;
-  uintptr_t stride_ = 0;
-  int64_t rows_ = 0;
-  int64_t work_per_line_ = 0;
-  int64_t credit_ = 0;
-};
-
+// Their work is counted in vector multiply-adds.
 struct Lookaheads {
   Lookahead left;
   Lookahead right;
+  Lookahead sums;
+  std::array<Lookahead, std::tuple_size_v<Stretches>> sink;
 };
 
 // Each call sums from zero and only then adds what is there, so a long sum taken in slices keeps a small error.

@@ -58,9 +58,9 @@ struct Operand {
     const void* const first = element_at(data, dtype, offset);
     const int64_t size = size_of(dtype);
     if (is_dense(depth)) {
-      ahead.aim(first, outers.size(), depths.size() * size, inner_stride(outer) * size, work);
+      ahead.aim({first, outers.size(), depths.size() * size, inner_stride(outer) * size}, work);
     } else if (is_dense(outer)) {
-      ahead.aim(first, depths.size(), outers.size() * size, inner_stride(depth) * size, work);
+      ahead.aim({first, depths.size(), outers.size() * size, inner_stride(depth) * size}, work);
     }
   }
 };

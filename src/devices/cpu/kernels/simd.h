@@ -59,11 +59,15 @@ HWY_INLINE Vec<T> load_first(const T* from, int64_t count) {
 
 template <class T>
 HWY_INLINE void store_first(Vec<T> vector, T* to, int64_t count) {
+#if HWY_MEM_OPS_MIGHT_FAULT
   T lanes[kLanes<T>];
   store(vector, lanes);
   for (int64_t i = 0; i < kLanes<T>; ++i) {
     if (i < count) to[i] = lanes[i];
   }
+#else
+  hn::BlendedStore(vector, hn::FirstN(Tag<T>(), count), Tag<T>(), to);
+#endif
 }
 
 }  // namespace weft::cpu::HWY_NAMESPACE

@@ -45,6 +45,7 @@ WEFT_STAGE(Lt, "lt", 1, number(hn::Lt(x, a)));
 WEFT_STAGE(Le, "le", 1, number(hn::Le(x, a)));
 WEFT_STAGE(Gt, "gt", 1, number(hn::Gt(x, a)));
 WEFT_STAGE(Ge, "ge", 1, number(hn::Ge(x, a)));
+WEFT_STAGE(Outside, "outside", 2, number(hn::Or(hn::Le(x, a), hn::Ge(x, b))));
 WEFT_STAGE(And, "logical_and", 1, number(hn::Not(hn::Or(is_zero(x), is_zero(a)))));
 WEFT_STAGE(Or, "logical_or", 1, number(hn::Not(hn::And(is_zero(x), is_zero(a)))));
 WEFT_STAGE(Not, "logical_not", 0, number(is_zero(x)));
@@ -66,14 +67,14 @@ WEFT_STAGE(LowerBound, "maximum", 1, at_least(x, a));
 WEFT_STAGE(UpperBound, "minimum", 1, at_most(x, a));
 #undef WEFT_STAGE
 
-// The stage with a single value, never NaN, as its operand.
-template <class Stage>
+// The stage with a single value, never NaN, as its first operand, or as each of its two.
+template <class Stage, int kCount = 1>
 struct By : Stage {};
 
 template <class Stage>
-constexpr bool kTakesOneValue = false;
-template <class Stage>
-constexpr bool kTakesOneValue<By<Stage>> = true;
+constexpr int kSingles = 0;
+template <class Stage, int kCount>
+constexpr int kSingles<By<Stage, kCount>> = kCount;
 
 using AtLeast = By<LowerBound>;
 using AtMost = By<UpperBound>;
@@ -92,19 +93,22 @@ template <class Stage, class... Rest>
 struct Chain<Stage, Rest...> {
   const float* a;
   const float* b;
-  V value;
+  V single_a;
+  V single_b;
   Chain<Rest...> rest;
 
   explicit HWY_INLINE Chain(const void* const* in)
       : a(Stage::kOperands > 0 ? static_cast<const float*>(in[0]) : nullptr),
         b(Stage::kOperands > 1 ? static_cast<const float*>(in[1]) : nullptr),
-        value(splat(kTakesOneValue<Stage> ? *a : 0.0F)),
+        single_a(splat(kSingles<Stage> > 0 ? *a : 0.0F)),
+        single_b(splat(kSingles<Stage> > 1 ? *b : 0.0F)),
         rest(in + Stage::kOperands) {}
 
   template <class Fetch>
   HWY_INLINE V apply(V x, const Fetch& fetch) const {
-    const V first = Stage::kOperands > 0 && !kTakesOneValue<Stage> ? fetch(a) : value;
-    return rest.apply(Stage::apply(x, first, Stage::kOperands > 1 ? fetch(b) : value), fetch);
+    const V first = Stage::kOperands > 0 && kSingles<Stage> < 1 ? fetch(a) : single_a;
+    const V second = Stage::kOperands > 1 && kSingles<Stage> < 2 ? fetch(b) : single_b;
+    return rest.apply(Stage::apply(x, first, second), fetch);
   }
 };
 
@@ -151,7 +155,7 @@ using ChainTable = std::map<std::string, ElementOp::Loop, std::less<>>;
 template <class... Stages>
 void add_chain(ChainTable& table) {
   std::string name;
-  ((name.append(name.empty() ? "" : " ").append(Stages::kName).append(kTakesOneValue<Stages> ? "#" : "")), ...);
+  ((name.append(name.empty() ? "" : " ").append(Stages::kName).append(kSingles<Stages>, '#')), ...);
   table.emplace(name, run_chain<Stages...>);
 }
 
@@ -163,9 +167,10 @@ void add_each(ChainTable& table) {
 // A chain is found by adding one stage at a time, so each of its beginnings is listed too.
 ChainTable make_table() {
   ChainTable table;
-  add_each<Add, Sub, Mul, Div, Fma, Maximum, Minimum, Where, Eq, Ne, Lt, Le, Gt, Ge, And, Or, Not, Neg, Abs, Sign, Sqrt,
-           Rsqrt, Reciprocal, Floor, Ceil, Trunc, Exp, Log, Tanh, Erf, Sigmoid>(table);
-  add_each<By<Add>, By<Mul>, By<Div>, AtLeast, AtMost, By<Lt>, By<Le>, By<Gt>, By<Ge>>(table);
+  add_each<Add, Sub, Mul, Div, Fma, Maximum, Minimum, Where, Eq, Ne, Lt, Le, Gt, Ge, Outside, And, Or, Not, Neg, Abs,
+           Sign, Sqrt, Rsqrt, Reciprocal, Floor, Ceil, Trunc, Exp, Log, Tanh, Erf, Sigmoid>(table);
+  add_each<By<Add>, By<Mul>, By<Div>, AtLeast, AtMost, By<Lt>, By<Le>, By<Gt>, By<Ge>, By<Where>, By<Outside, 2>,
+           By<Fma, 2>>(table);
   // A bias or a norm, a residual, and a rectifier.
   add_chain<AtLeast, AtMost>(table);
   add_chain<Add, AtLeast>(table);
@@ -177,11 +182,12 @@ ChainTable make_table() {
   add_chain<Fma, Add>(table);
   add_chain<Fma, Add, AtLeast>(table);
   // The gradients of rectifiers.
-  add_chain<By<Le>, Where>(table);
-  add_chain<By<Le>, Or>(table);
-  add_chain<By<Ge>, Or>(table);
-  add_chain<By<Le>, Or, Where>(table);
-  add_chain<By<Ge>, Or, Where>(table);
+  add_chain<By<Le>, By<Where>>(table);
+  add_chain<By<Outside, 2>, By<Where>>(table);
+  add_chain<Fma, By<Le>>(table);
+  add_chain<Fma, By<Le>, By<Where>>(table);
+  add_chain<Fma, By<Outside, 2>>(table);
+  add_chain<Fma, By<Outside, 2>, By<Where>>(table);
   // Norms and softmax.
   add_chain<Sub, Mul>(table);
   add_chain<Sub, Mul, Fma>(table);
@@ -195,6 +201,14 @@ ChainTable make_table() {
   add_chain<By<Mul>, Add>(table);
   add_chain<By<Mul>, By<Add>>(table);
   add_chain<By<Add>, Mul>(table);
+  add_chain<Mul, By<Fma, 2>>(table);
+  add_chain<Sigmoid, Mul>(table);
+  add_chain<Tanh, By<Add>>(table);
+  add_chain<By<Mul>, Tanh>(table);
+  add_chain<By<Mul>, Tanh, By<Add>>(table);
+  add_chain<By<Mul>, Erf>(table);
+  add_chain<By<Mul>, Erf, By<Fma, 2>>(table);
+  add_chain<By<Mul>, Erf, By<Fma, 2>, Mul>(table);
   return table;
 }
 

@@ -10,6 +10,7 @@ namespace weft::cpu::HWY_NAMESPACE {
 const TileFunctions& tile_functions();
 ElementOp::Loop find_chain(std::string_view name);
 TileReducer find_reducer(prim::Reduction kind, DType lane);
+ColumnReducer find_column_reducer(prim::Reduction kind);
 
 // These propagate NaN, which Highway's Max and Min do not promise.
 HWY_INLINE Vec<float> maximum(Vec<float> a, Vec<float> b) {

@@ -1,0 +1,135 @@
+// Sums and moments down the columns of tiles, as in batch norm and the gradient of a bias.
+#include "devices/cpu/kernels/tiles.h"
+#include "devices/cpu/totals.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace weft::cpu::HWY_NAMESPACE {
+namespace {
+
+using V = Vec<float>;
+constexpr int64_t kStep = kLanes<float>;
+
+// kVectors neighbouring vectors of columns. A partial one reads on into the next row, but never past the tile.
+template <int kVectors, bool kPartial>
+struct Columns {
+  static constexpr int kCount = kVectors;
+  const float* tile;
+  TileShape shape;
+  int64_t first;
+
+  HWY_INLINE V at(int64_t row, int vector) const {
+    const int64_t index = row * shape.columns + first + vector * kStep;
+    if (kPartial && index + kStep > shape.count()) return load_first(tile + index, shape.count() - index);
+    return load(tile + index);
+  }
+};
+
+template <class Reducer>
+void add_tile(const float* tile, TileShape shape, const RunningColumns& shared) {
+  const RunningColumns running = shared;  // vector stores may alias anything but a local
+  const Reducer reducer(shape.rows, running.rows);
+  int64_t c = 0;
+  for (; c + 4 * kStep <= shape.columns; c += 4 * kStep) reducer.add(Columns<4, false>{tile, shape, c}, running);
+  for (; c + 2 * kStep <= shape.columns; c += 2 * kStep) reducer.add(Columns<2, false>{tile, shape, c}, running);
+  for (; c + kStep <= shape.columns; c += kStep) reducer.add(Columns<1, false>{tile, shape, c}, running);
+  if (c < shape.columns) reducer.add(Columns<1, true>{tile, shape, c}, running);
+}
+
+#define WEFT_EACH_VECTOR _Pragma("GCC unroll 4") for (int v = 0; v < In::kCount; ++v)
+
+template <class In>
+HWY_INLINE void sum_rows(const In& in, V (&sums)[In::kCount]) {
+  WEFT_EACH_VECTOR sums[v] = in.at(0, v);
+  for (int64_t r = 1; r < in.shape.rows; ++r) {
+    WEFT_EACH_VECTOR sums[v] = hn::Add(sums[v], in.at(r, v));
+  }
+}
+
+struct Sums {
+  Sums(int64_t /*rows*/, int64_t /*earlier_rows*/) {}
+
+  template <class In>
+  HWY_INLINE void add(const In& in, const RunningColumns& running) const {
+    V sums[In::kCount];
+    sum_rows(in, sums);
+    WEFT_EACH_VECTOR {
+      float* const to = running.first + in.first + v * kStep;
+      store(running.rows == 0 ? sums[v] : hn::Add(sums[v], load(to)), to);
+    }
+  }
+
+  static void flush(const RunningColumns& running, int64_t columns, const TileTotals& totals) {
+    auto* HWY_RESTRICT const to = static_cast<double*>(totals.first);
+    for (int64_t c = 0; c < columns; ++c) to[c] += running.first[c];
+  }
+};
+
+// The planes are a shift, which is the first tile's mean; the mean's distance from it; and the squared deviations from
+// the mean, which each tile updates as in Welford's method.
+class Spreads {
+ public:
+  Spreads(int64_t rows, int64_t earlier_rows) : share_(1 / static_cast<float>(rows + earlier_rows)) {}
+
+  template <class In>
+  HWY_INLINE void add(const In& in, const RunningColumns& running) const {
+    float* const shifts = running.first + in.first;
+    float* const means = shifts + running.plane;
+    float* const spreads = means + running.plane;
+    V shift[In::kCount], mean[In::kCount], sum[In::kCount], squares[In::kCount];
+    if (running.rows == 0) {
+      sum_rows(in, sum);
+      WEFT_EACH_VECTOR {
+        store(hn::Mul(sum[v], splat(share_)), shifts + v * kStep);
+        store(splat(0.0F), means + v * kStep);
+        store(splat(0.0F), spreads + v * kStep);
+      }
+    }
+    WEFT_EACH_VECTOR {
+      shift[v] = load(shifts + v * kStep);
+      mean[v] = load(means + v * kStep);
+      sum[v] = squares[v] = splat(0.0F);
+    }
+    for (int64_t r = 0; r < in.shape.rows; ++r) {
+      WEFT_EACH_VECTOR {
+        const V deviation = hn::Sub(hn::Sub(in.at(r, v), shift[v]), mean[v]);
+        sum[v] = hn::Add(sum[v], deviation);
+        squares[v] = hn::MulAdd(deviation, deviation, squares[v]);
+      }
+    }
+    WEFT_EACH_VECTOR {
+      const V step = hn::Mul(sum[v], splat(share_));
+      store(hn::Add(mean[v], step), means + v * kStep);
+      store(hn::Add(load(spreads + v * kStep), hn::NegMulAdd(sum[v], step, squares[v])), spreads + v * kStep);
+    }
+  }
+
+  static void flush(const RunningColumns& running, int64_t columns, const TileTotals& totals) {
+    const auto count = static_cast<double>(running.rows);
+    const float* const shifts = running.first;
+    const float* const means = shifts + running.plane;
+    const float* const spreads = means + running.plane;
+    auto* const to = static_cast<double*>(totals.first);
+    const int64_t plane = totals.plane;
+#pragma GCC ivdep
+    for (int64_t c = 0; c < columns; ++c) {
+      const double deviations = count * means[c];
+      Moments{count, shifts[c], deviations, spreads[c] + deviations * means[c]}.add_to(to + c, plane);
+    }
+  }
+
+ private:
+  float share_;  // of one row in the mean
+};
+
+#undef WEFT_EACH_VECTOR
+
+}  // namespace
+
+ColumnReducer find_column_reducer(prim::Reduction kind) {
+  if (kind == prim::Reduction::Sum) return {add_tile<Sums>, Sums::flush};
+  if (kind == prim::Reduction::Moments) return {add_tile<Spreads>, Spreads::flush};
+  return {};
+}
+
+}  // namespace weft::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
