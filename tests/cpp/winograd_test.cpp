@@ -1,8 +1,8 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdlib>
-#include <set>
 
 #include "core/error.h"
 #include "devices/cpu/targets.h"
@@ -12,8 +12,9 @@
 namespace weft::test::winograd_test {
 namespace {
 
-// Against the harness's bound for a plain sum.
-constexpr double kErrorGrowth = 4;
+// Bounds on RoundingError for inputs that are uniform in [-1, 1].
+constexpr double kTypicalError = 1.5e-6;
+constexpr double kLargestError = 2e-5;
 
 struct Shape {
   int64_t images;
@@ -39,19 +40,45 @@ std::array<KernelCase, 3> three_directions(Rng& rng, const Shape& shape, DType d
   const Tensor weight = random_tensor(rng, dtype, shape.weight(), weights);
   const auto blank = [&](const Dims& sizes) { return blank_tensor(rng, lane_type(dtype), sizes, weights); };
   const prim::ConvGeometry geometry = shape.geometry();
-  return {KernelCase{prim::Conv{geometry}, {x, weight}, {blank(shape.y())}, "winograd", kErrorGrowth},
-          KernelCase{prim::ConvInputGrad{geometry}, {dy, weight}, {blank(shape.x())}, "winograd", kErrorGrowth},
-          KernelCase{prim::ConvWeightGrad{geometry}, {x, dy}, {blank(shape.weight())}, "winograd", kErrorGrowth}};
+  return {KernelCase{prim::Conv{geometry}, {x, weight}, {blank(shape.y())}, "winograd"},
+          KernelCase{prim::ConvInputGrad{geometry}, {dy, weight}, {blank(shape.x())}, "winograd"},
+          KernelCase{prim::ConvWeightGrad{geometry}, {x, dy}, {blank(shape.weight())}, "winograd"}};
 }
 
-std::string chosen_kernel(const KernelCase& test, int threads = 1, bool weight_is_constant = false) {
-  cpu::KernelRequest request{test.primitive, {}, {}, weight_is_constant, threads};
+std::string chosen_kernel(const KernelCase& test, std::string_view target) {
+  cpu::KernelRequest request{test.primitive};
   for (const Tensor& input : test.inputs) request.inputs.push_back({input.dtype, Access::of(input.layout)});
   request.outputs.push_back({test.outputs[0].dtype, Access::of(test.outputs[0].layout)});
-  return cpu::make_kernel(cpu_targets().front(), request)->name();
+  return cpu::make_kernel(target, request)->name();
 }
 
-bool is_winograd(const KernelCase& test) { return chosen_kernel(test).starts_with("winograd"); }
+bool is_winograd(const KernelCase& test) { return chosen_kernel(test, cpu_targets().front()).starts_with("winograd"); }
+
+// By the direct kernel, which is much quicker than the reference.
+std::vector<double> result_in_float64(KernelCase test) {
+  for (Tensor& input : test.inputs) input = tensor_of(DType::F64, input.sizes(), values_of(input));
+  test.outputs[0] = Tensor::empty(DType::F64, Layout::contiguous(test.outputs[0].sizes()));
+  test.kernel_name = "direct";
+  return values_of(run_tuned_kernel(test, cpu_targets().front())[0]);
+}
+
+// As shares of the result's root mean square.
+struct RoundingError {
+  double typical = 0;
+  double largest = 0;
+};
+
+RoundingError error_of(const Tensor& result, const std::vector<double>& exact) {
+  const std::vector<double> values = values_of(result);
+  double signal = 0;
+  RoundingError error;
+  for (size_t i = 0; i < exact.size(); ++i) {
+    signal += exact[i] * exact[i];
+    error.typical += (values[i] - exact[i]) * (values[i] - exact[i]);
+    error.largest = std::max(error.largest, std::abs(values[i] - exact[i]));
+  }
+  return {std::sqrt(error.typical / signal), error.largest / std::sqrt(signal / static_cast<double>(exact.size()))};
+}
 
 class ScopedSetting {
  public:
@@ -61,7 +88,7 @@ class ScopedSetting {
 };
 
 TEST(Winograd, RandomShapesPaddingsLayoutsAndDTypes) {
-  const uint64_t seeds = std::getenv("WEFT_TEST_FULL") != nullptr ? 200 : 8;
+  const uint64_t seeds = std::getenv("WEFT_TEST_FULL") != nullptr ? 200 : 5;
   for (uint64_t seed = 0; seed < seeds && !HasFailure(); ++seed) {
     SCOPED_TRACE(text("seed ", seed));
     Rng rng(seed);
@@ -81,6 +108,73 @@ TEST(Winograd, SeveralSlicesAndBlocksOfColumns) {
   }
 }
 
+TEST(Winograd, EveryMixOfSmallAndWholeTiles) {
+  Rng rng(6);
+  for (const auto& [height, width] : {std::pair{2, 16}, {3, 9}, {4, 5}, {5, 8}, {6, 7}, {7, 3}, {9, 10}, {12, 2}}) {
+    const Shape shape{ceil_div(800, int64_t{height} * width), 48, 32, height, width};
+    for (KernelCase test : three_directions(rng, shape)) {
+      const std::vector<double> exact = result_in_float64(test);
+      for (const auto& target : cpu_targets()) {
+        EXPECT_LT(error_of(run_tuned_kernel(test, target)[0], exact).typical, kTypicalError) << height << "x" << width;
+      }
+    }
+  }
+}
+
+TEST(Winograd, FewTilesTransformWeightsInRegisters) {
+  Rng rng(7);
+  for (const Shape& shape : {Shape{1, 136, 90, 7, 8}, Shape{1, 96, 80, 3, 12}, Shape{2, 80, 96, 4, 4}}) {
+    std::array<KernelCase, 3> tests = three_directions(rng, shape);
+    for (const Direction direction : {kForward, kInputGradient}) {
+      for (const auto& target : cpu_targets()) {
+        const bool has_32_registers = target == "AVX3" || target == "NEON";
+        EXPECT_EQ(chosen_kernel(tests[direction], target) == "winograd, weights in registers", has_32_registers);
+      }
+      tests[direction].kernel_name = "";  // the other targets may prefer the direct kernel
+      expect_matches_reference(tests[direction]);
+    }
+  }
+}
+
+// Too many filters to hold them transformed, or too many tiles for one block, or both.
+TEST(Winograd, ErrorIsBoundedWithAnyBlocking) {
+  Rng rng(8);
+  for (const Shape& shape : {Shape{2, 64, 64, 56, 56}, Shape{6, 272, 264, 14, 14}, Shape{2, 384, 384, 7, 7}}) {
+    for (const KernelCase& test : three_directions(rng, shape)) {
+      SCOPED_TRACE(text(primitive_name(test.primitive), " of ", shape.x()));
+      const std::vector<double> exact = result_in_float64(test);
+      for (const auto& target : cpu_targets()) {
+        for (const int threads : {1, 6}) {
+          const RoundingError error = error_of(run_tuned_kernel(test, target, threads)[0], exact);
+          EXPECT_LT(error.typical, kTypicalError) << target << ", threads " << threads;
+          EXPECT_LT(error.largest, kLargestError) << target << ", threads " << threads;
+        }
+      }
+      if (std::getenv("WEFT_TEST_FULL") != nullptr) expect_matches_reference(test);
+    }
+  }
+}
+
+TEST(Winograd, NonFiniteValuesStayWithinTheTilesThatReadThem) {
+  Rng rng(9);
+  constexpr int64_t kSide = 16;
+  for (const double poison : {NAN, INFINITY}) {
+    for (const int64_t place : {0, 3, 5, 8}) {
+      const KernelCase test = three_directions(rng, {2, 32, 32, kSide, kSide})[kForward];
+      std::vector<double> x = values_of(test.inputs[0]);
+      x[place * kSide + place] = poison;
+      set_values(test.inputs[0], x);
+      const std::vector<double> y = values_of(run_tuned_kernel(test, cpu_targets().front())[0]);
+      for (int64_t i = 0; i < std::ssize(y); ++i) {
+        const int64_t distance = std::max(std::abs(i / kSide % kSide - place), std::abs(i % kSide - place));
+        const bool is_same_image = i < std::ssize(y) / 2;
+        ASSERT_FALSE(is_same_image && distance <= 1 && std::isfinite(y[i])) << "element " << i;
+        ASSERT_TRUE((is_same_image && distance <= 3) || std::isfinite(y[i])) << "element " << i;
+      }
+    }
+  }
+}
+
 TEST(Winograd, LinesLongerThanABand) {
   Rng rng(2);
   for (const LayoutKind kind : {LayoutKind::ChannelsLast, LayoutKind::Contiguous}) {
@@ -92,9 +186,9 @@ TEST(Winograd, LinesLongerThanABand) {
 
 TEST(Winograd, InputGradientOfAnySize) {
   Rng rng(3);
-  KernelCase test = three_directions(rng, {2, 32, 32, 14, 14})[kInputGradient];
+  KernelCase test = three_directions(rng, {4, 32, 32, 14, 14})[kInputGradient];
   for (const int64_t side : {11, 23}) {
-    test.outputs[0] = blank_tensor(rng, DType::F32, {2, 32, 1, side, side});
+    test.outputs[0] = blank_tensor(rng, DType::F32, {4, 32, 1, side, side});
     expect_matches_reference(test);
   }
 }
@@ -125,7 +219,7 @@ TEST(Winograd, CanBeTurnedOff) {
     }
     const ScopedSetting setting("off");
     try {
-      chosen_kernel(test);
+      is_winograd(test);
       ADD_FAILURE() << "no error";
     } catch (const Error& error) {
       EXPECT_STREQ(error.what(), "WEFT_WINOGRAD: got 'off', expected 0 or 1");

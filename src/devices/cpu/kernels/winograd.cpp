@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <optional>
 #include <string_view>
 
 #include "core/error.h"
@@ -15,18 +16,22 @@ namespace winograd {
 namespace {
 
 // Costs are counted in scalar multiply-adds at the peak rate.
-constexpr double kPatchCost = 260;    // for expanding one channel of a patch
-constexpr double kTileCost = 200;     // for one channel of a tile, to or from the points
-constexpr double kFilterCost = 170;   // for one 3x3 filter, to or from the points
-constexpr double kMoveCost = 60;      // for reordering one 3x3 filter
-constexpr double kPartialCost = 100;  // for writing one 3x3 filter to memory and adding it up
-constexpr double kSumCost = 3;        // for loading and storing a sum, once for each slice of the depth
-constexpr double kFetchCost = 14;     // for an element that comes from memory
-constexpr double kWakeCost = 100000;  // for starting the threads and waiting for them
+constexpr double kPatchCost = 300;     // for expanding one channel of a patch
+constexpr double kTileCost = 200;      // for one channel of a tile, to or from the points
+constexpr double kPixelsCost = 2500;   // for finding the pixels of a tile
+constexpr double kFilterCost = 210;    // for one 3x3 filter, to or from the points
+constexpr double kRegisterCost = 110;  // for the same within a product
+constexpr double kMoveCost = 80;       // for reordering one 3x3 filter
+constexpr double kPartialCost = 120;   // for writing one 3x3 filter to memory and adding it up
+constexpr double kSumCost = 4;         // for loading and storing a sum, once for each slice of the depth
+constexpr double kFetchCost = 22;      // for an element from memory, unless arithmetic hides it
+constexpr double kSpillCost = 6;       // for writing an element beyond L2
+constexpr double kWakeCost = 100000;   // for starting the threads and waiting for them
+constexpr double kDirectCost = 1.05;   // for a multiply-add of the direct kernel
 // Winograd has the larger rounding error, so it must be clearly faster.
-constexpr double kLeastGain = 1.15;
+constexpr double kLeastGain = 1.25;
 // With fewer the transforms are all the work, and the direct kernel is near the speed of memory.
-constexpr int64_t kLeastChannels = 8;
+constexpr int64_t kLeastChannels = 16;
 
 constexpr int64_t kPointBytes = kPoints * sizeof(float);
 
@@ -46,57 +51,98 @@ struct Problem {
   int threads;
 };
 
+double real(int64_t count) { return static_cast<double>(count); }
+
 int64_t even_size(int64_t total, int64_t most, int64_t quantum) {
   return round_up(ceil_div(total, ceil_div(total, std::max(most, quantum))), quantum);
 }
 
-Blocking blocking_for(const Problem& problem, int tile_parts, int column_parts, bool keeps_points) {
+// Null where the weights cannot be held that way, or would take too much memory.
+std::optional<Blocking> blocking_for(const Problem& problem, int tile_parts, int column_parts, Weights weights) {
   const CacheSizes& caches = cache_sizes();
   const int64_t tiles = ceil_div(problem.grid.count(), tile_parts);
-  const int64_t slice = even_size(problem.channels, keeps_points ? 64 : 32, kLanes<float>);
+  if (weights == Weights::InRegisters) {
+    if (problem.is_weight_gradient || tiles > kFewTiles || kVectorRegisters < 32) return std::nullopt;
+    return Blocking{tile_parts, column_parts, kFewTiles, kFewTilesSlice, weights};
+  }
+  const int64_t filters = problem.channels * problem.columns;
+  const int64_t filters_held = problem.weight_is_constant ? filters : filters / column_parts;
+  if (weights == Weights::Whole && filters_held * kPointBytes > 4 * caches.l2) return std::nullopt;
+  if (problem.is_weight_gradient && (tile_parts - 1) * filters * kTaps * kFloatBytes > caches.l3 / 2)
+    return std::nullopt;
+
+  // Whole weights stream past a few tiles that stay in L2. Otherwise a block must be long enough to pay for
+  // transforming the filters, or for loading and storing the sums of their gradient.
+  constexpr int64_t kShortBlock = 4 * kTileRows;
+  constexpr int64_t kLongBlock = 12 * kTileRows;
+  const bool streams = weights == Weights::Whole && !problem.is_weight_gradient;
+  const int64_t room =
+      streams ? caches.l2 / 2 : std::clamp(caches.l3 / 2 / (tile_parts * column_parts), 2 * caches.l2, 6 * caches.l2);
   const int64_t tile_bytes = (problem.channels + std::min(problem.columns, kBlockColumns)) * kPointBytes;
-  // Kept points stream past tiles that stay in L2. Otherwise a block must be long enough to pay for the filters.
-  const int64_t most = keeps_points
-                           ? std::max<int64_t>(caches.l2 / 2 / tile_bytes, problem.is_weight_gradient ? 48 : 24)
-                           : std::clamp<int64_t>(6 * caches.l2 / tile_bytes, 24, 132);
-  return {tile_parts, column_parts, std::min(tiles, even_size(tiles, most, kTileRows)), slice, keeps_points};
+  const int64_t most = std::clamp(room / tile_bytes / kTileRows * kTileRows, kShortBlock, kLongBlock);
+  // A few tiles too many are better than a second pass over the weights.
+  const int64_t block = tiles <= most + kTileRows ? tiles : even_size(tiles, most, kTileRows);
+  // A slice of transformed weights should still be in L2 when it is used.
+  const int64_t deepest = streams ? 2 * kBlockColumns : block < kShortBlock ? kBlockColumns / 2 : kBlockColumns;
+  return Blocking{tile_parts, column_parts, block, even_size(problem.channels, deepest, kLanes<float>), weights};
+}
+
+// What one 3x3 filter costs a thread besides its products.
+double filter_cost(const Problem& problem, const Blocking& blocking, double blocks) {
+  const bool is_whole = blocking.weights == Weights::Whole;
+  const double transforms = is_whole ? 1 : blocks;
+  const double holding = is_whole ? kPoints * (blocks + (problem.weight_is_constant ? 0 : kSpillCost)) : 0;
+  if (problem.is_weight_gradient) {
+    const double partials = transforms - (blocking.tile_parts > 1 ? 0 : 1);
+    return holding + transforms * kFilterCost + partials * kPartialCost + kMoveCost;
+  }
+  if (is_whole && problem.weight_is_constant) {
+    return holding + kPoints * std::max(0.0, kFetchCost - real(blocking.block_tiles));
+  }
+  const double transform = blocking.weights == Weights::InRegisters ? kRegisterCost : kFilterCost;
+  return holding + transforms * (transform + (problem.weight_is_constant ? 0 : kMoveCost));
 }
 
 // The time that the slowest thread takes.
 double cost_of(const Problem& problem, const Blocking& blocking) {
-  const auto real = [](int64_t count) { return static_cast<double>(count); };
-  const double tiles = real(blocking.tiles_of(0, problem.grid.count()).size());
+  const TileGrid& grid = problem.grid;
+  const double tiles = real(blocking.tiles_of(0, grid.count()).size());
   const double columns = real(round_up(blocking.columns_of(0, problem.columns).size(), kLanes<float>));
-  const double blocks = std::ceil(tiles / real(blocking.block_tiles));
-  const double filters = real(problem.channels) * columns;
+  const double points = real(grid.down.points() * grid.across.points()) / real(grid.down.count * grid.across.count);
   const double depth = real(problem.is_weight_gradient ? blocking.block_tiles : blocking.slice);
-  double total = filters * kPoints * tiles * (1 + kSumCost / depth) +
-                 tiles * (real(round_up(problem.channels, kLanes<float>)) * kPatchCost + columns * kTileCost);
-  if (blocking.parts() > 1) total += kWakeCost;
-
-  const double kept_bytes =
-      real(problem.channels * problem.columns * kPointBytes) * (problem.is_weight_gradient ? blocking.tile_parts : 1);
-  if (blocking.keeps_points && kept_bytes > real(cache_sizes().l3) / 3) return HUGE_VAL;
-  if (problem.is_weight_gradient) {
-    const double interpolations = blocking.keeps_points ? 1 : blocks;
-    const double partials = interpolations - (blocking.tile_parts > 1 ? 0 : 1);
-    return total + filters * (interpolations * kFilterCost + partials * kPartialCost + kMoveCost) +
-           (blocking.tile_parts > 1 ? kWakeCost : 0);
-  }
-  if (!blocking.keeps_points) {
-    return total + filters * blocks * (kFilterCost + (problem.weight_is_constant ? 0 : kMoveCost));
-  }
-  total += filters * kPoints * std::max(0.0, kFetchCost - real(blocking.block_tiles));
-  if (problem.weight_is_constant) return total;
-  return total + kWakeCost + real(problem.channels * problem.columns) * (2 * kFilterCost + kMoveCost) / problem.threads;
+  const double per_filter = tiles * points * (1 + kSumCost / depth) +
+                            filter_cost(problem, blocking, std::ceil(tiles / real(blocking.block_tiles)));
+  const double per_tile =
+      kPixelsCost + real(round_up(problem.channels, kLanes<float>)) * kPatchCost + columns * kTileCost;
+  const int wakes = (blocking.parts() > 1 ? 1 : 0) + (problem.is_weight_gradient && blocking.tile_parts > 1 ? 1 : 0);
+  return real(problem.channels) * columns * per_filter + tiles * per_tile + wakes * kWakeCost;
 }
 
 double direct_cost(const Problem& problem) {
   const TileGrid& grid = problem.grid;
-  const auto pixels = static_cast<double>(grid.images * grid.height * grid.width);
-  const auto filters = static_cast<double>(problem.channels * round_up(problem.columns, kLanes<float>));
-  const double total = filters * (pixels * kTaps + (problem.weight_is_constant ? 0 : kMoveCost));
+  const double products = real(grid.images * grid.down.size * grid.across.size) * kTaps * kDirectCost;
+  const double total = real(problem.channels * round_up(problem.columns, kLanes<float>)) *
+                       (products + (problem.weight_is_constant ? 0 : kMoveCost));
   return std::min(total, total / problem.threads + kWakeCost);
+}
+
+// Null unless it clearly beats the direct kernel.
+std::optional<Blocking> best_blocking(const Problem& problem) {
+  std::optional<Blocking> best;
+  double least = direct_cost(problem) / kLeastGain;
+  for (int columns = 1; columns <= problem.threads && columns <= ceil_div(problem.columns, kBlockColumns); ++columns) {
+    for (int tiles = 1; tiles * columns <= problem.threads && tiles <= problem.grid.count(); ++tiles) {
+      for (const Weights weights : {Weights::InRegisters, Weights::InCache, Weights::Whole}) {
+        const std::optional<Blocking> blocking = blocking_for(problem, tiles, columns, weights);
+        if (!blocking) continue;
+        if (const double cost = cost_of(problem, *blocking); cost < least) {
+          least = cost;
+          best = blocking;
+        }
+      }
+    }
+  }
+  return best;
 }
 
 const prim::ConvGeometry& geometry_of(const Primitive& primitive) {
@@ -125,24 +171,15 @@ std::unique_ptr<Kernel> make_winograd(const KernelRequest& request) {
     return nullptr;
   }
 
-  const Problem problem{
-      {tiled.sizes[0], tiled.sizes[2], tiled.sizes[3]},  source.channels, tiled.channels, is_weight_gradient,
-      request.weight_is_constant && !is_weight_gradient, request.threads};
-  Blocking best{};
-  double least = HUGE_VAL;
-  for (int columns = 1; columns <= request.threads && columns <= ceil_div(problem.columns, kBlockColumns); ++columns) {
-    for (int tiles = 1; tiles * columns <= request.threads && tiles <= problem.grid.count(); ++tiles) {
-      for (const bool keeps_points : {false, true}) {
-        const Blocking blocking = blocking_for(problem, tiles, columns, keeps_points);
-        if (const double cost = cost_of(problem, blocking); cost < least) {
-          least = cost;
-          best = blocking;
-        }
-      }
-    }
-  }
-  if (least * kLeastGain > direct_cost(problem)) return nullptr;
-  return is_weight_gradient ? make_weight_gradient(request, best) : make_convolution(request, best);
+  const Problem problem{TileGrid(tiled),
+                        source.channels,
+                        tiled.channels,
+                        is_weight_gradient,
+                        request.weight_is_constant && !is_weight_gradient,
+                        request.threads};
+  const std::optional<Blocking> blocking = best_blocking(problem);
+  if (!blocking) return nullptr;
+  return is_weight_gradient ? make_weight_gradient(request, *blocking) : make_convolution(request, *blocking);
 }
 
 }  // namespace weft::cpu::HWY_NAMESPACE

@@ -8,6 +8,18 @@
 
 namespace weft::cpu::HWY_NAMESPACE::winograd {
 
+// Where the transformed weights, or their gradient, are held. They are four times the size of the weights.
+enum class Weights : uint8_t {
+  Whole,       // in memory, and transformed once
+  InCache,     // a slice at a time, transformed again for each block of tiles
+  InRegisters  // transformed again for each kFewTiles; not for the gradient
+};
+
+inline std::string name_of(Weights weights) {
+  if (weights == Weights::Whole) return "winograd, weights whole";
+  return weights == Weights::InCache ? "winograd, weights in cache" : "winograd, weights in registers";
+}
+
 // Threads share the tiles and the blocks of columns, which are the channels of y or dy (or of dx, for its gradient).
 // Each takes `block_tiles` at a time through all its columns, and the other operand's channels `slice` at a time.
 struct Blocking {
@@ -15,9 +27,7 @@ struct Blocking {
   int column_parts;
   int64_t block_tiles;
   int64_t slice;
-  // Whether the transformed weights, or their gradient, are kept whole, at four times the weights' size. If not, a
-  // slice at a time is transformed, again for each block of tiles.
-  bool keeps_points;
+  Weights weights;
 
   int parts() const { return tile_parts * column_parts; }
   Range tiles_of(int part, int64_t tiles) const { return share(tiles, tile_parts, part / column_parts); }

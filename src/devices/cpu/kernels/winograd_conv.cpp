@@ -12,23 +12,14 @@ HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE::winograd {
 namespace {
 
-constexpr int64_t kChunkSize = kChunkRows * kTaps * kBlockColumns;
-constexpr int64_t kFloatBytes = sizeof(float);
-
-TileGrid grid_of(const OperandSpec& result) {
-  const Dims sizes = result.access.sizes();
-  return {sizes[0], sizes[3], sizes[4]};
-}
-
-TileReader reader_of(const KernelRequest& request) {
+TileReader<kPatchSide> reader_of(const KernelRequest& request) {
   const Image source(request.inputs[0]);
-  const TileGrid grid = grid_of(request.outputs[0]);
   if (const auto* const gradient = std::get_if<prim::ConvInputGrad>(&request.primitive)) {
     const Spatial& padding = gradient->geometry.padding;
-    return {source, grid, kPatchSide, padding[1] - (kFilterSide - 1), padding[2] - (kFilterSide - 1)};
+    return {source, padding[1] - (kFilterSide - 1), padding[2] - (kFilterSide - 1)};
   }
   const Spatial& padding = std::get<prim::Conv>(request.primitive).geometry.padding;
-  return {source, grid, kPatchSide, -padding[1], -padding[2]};
+  return {source, -padding[1], -padding[2]};
 }
 
 class Convolution final : public Kernel {
@@ -36,18 +27,16 @@ class Convolution final : public Kernel {
   Convolution(const KernelRequest& request, const Blocking& blocking)
       : is_gradient_(std::holds_alternative<prim::ConvInputGrad>(request.primitive)),
         filter_(request.inputs[1], !is_gradient_),
-        grid_(grid_of(request.outputs[0])),
+        grid_(Image(request.outputs[0])),
         reader_(reader_of(request)),
         blocking_(blocking),
         channels_{0, filter_.rows()},
-        packing_(blocking.keeps_points        ? Packing::Points
-                 : request.weight_is_constant ? Packing::Taps
-                                              : Packing::None) {}
+        packing_(!request.weight_is_constant          ? Packing::None
+                 : blocking.weights == Weights::Whole ? Packing::Points
+                                                      : Packing::Taps),
+        scratch_(plan_scratch()) {}
 
-  std::string name() const override {
-    return packing_ == Packing::Points ? "winograd, weights transformed ahead"
-                                       : "winograd, weights transformed in cache";
-  }
+  std::string name() const override { return name_of(blocking_.weights); }
 
   std::string packed_format() const override {
     return text("winograd ", is_gradient_ ? "gradient " : "filter ", packing_ == Packing::Points ? "points" : "taps",
@@ -80,52 +69,52 @@ class Convolution final : public Kernel {
   }
 
   void run(const Launch& launch) const override {
-    launch.threads.run(blocking_.parts(), [&](int part) HWY_ATTR { Part(*this, launch, part).run(); });
+    const Storage storage = allocate(blocking_.parts() * scratch_.size * kFloatBytes);
+    launch.threads.run(blocking_.parts(), [&](int part) HWY_ATTR {
+      Part(*this, launch, part, static_cast<float*>(storage.get()) + part * scratch_.size).run();
+    });
   }
 
  private:
   // Packed weights are [block of columns][slice], and each slice is a block of taps or its Planes.
   enum class Packing : uint8_t { None, Taps, Points };
 
+  // Where things lie in a thread's scratch memory, after the transformed patches.
+  struct Scratch {
+    int64_t sums;
+    int64_t weights;
+    int64_t room;
+    int64_t size;
+  };
+
   // One thread's share of one run.
   class Part {
    public:
-    Part(const Convolution& kernel, const Launch& launch, int index)
+    Part(const Convolution& kernel, const Launch& launch, int index, float* scratch)
         : kernel_(kernel),
           launch_(launch),
           index_(index),
           tiles_(kernel.blocking_.tiles_of(index, kernel.grid_.count())),
           columns_(kernel.blocking_.columns_of(index, kernel.filter_.columns())),
-          patches_{nullptr, kernel.blocking_.block_tiles, kernel.blocking_.slice} {
-      const int64_t width = std::min(kBlockColumns, columns_.size());
-      const int64_t patches = patches_.size(kernel.channels_.size());
-      const int64_t sums = Planes::size(patches_.tiles, width);
-      const int64_t weights = kernel.packing_ == Packing::Points ? 0 : Planes::size(patches_.width, width);
-      const int64_t band = (TileGrid::kLongestBand * kTileSide * kTileSide + 1) * kBlockColumns;
-      const int64_t room = std::max({kernel.reader_.room_size(kernel.channels_.size()), kChunkSize, band});
-      storage_ = allocate((patches + sums + weights + room) * kFloatBytes);
-      patches_.data = static_cast<float*>(storage_.get());
-      sums_ = patches_.data + patches;
-      weights_ = sums_ + sums;
-      room_ = weights_ + weights;
+          patches_{scratch, kernel.blocking_.block_tiles, kernel.blocking_.slice},
+          sums_(scratch + kernel.scratch_.sums),
+          weights_(scratch + kernel.scratch_.weights),
+          room_(scratch + kernel.scratch_.room) {
+      // The points that small tiles leave out still pass through the transform, and stray denormals would slow it.
+      if (kernel.grid_.has_small_tiles()) std::fill(sums_, weights_, 0.0F);
     }
 
     void run() {
+      next_.assign(kernel_.grid_, piece_of(tiles_, tiles_.begin, patches_.tiles));
       for (int64_t tile = tiles_.begin; tile < tiles_.end; tile += patches_.tiles) {
-        const Range tiles = piece_of(tiles_, tile, patches_.tiles);
-        kernel_.reader_.read(launch_.inputs[0], tiles, kernel_.channels_, patches_, room_);
+        std::swap(block_, next_);
+        has_weights_ = tile > tiles_.begin && kernel_.blocking_.weights == Weights::Whole;
+        next_.assign(kernel_.grid_, piece_of(tiles_, tile + block_.size(), patches_.tiles));
         for (int64_t column = columns_.begin; column < columns_.end; column += kBlockColumns) {
           const Range columns = piece_of(columns_, column, kBlockColumns);
-          const Planes sums = Planes::of(sums_, tiles.size(), columns.size());
-          for (int64_t slice = 0; slice < kernel_.slices(); ++slice) {
-            const Range channels = piece_of(kernel_.channels_, slice * patches_.width, patches_.width);
-            const Planes weights = open_weights(channels, columns);
-            wish_next(tiles, channels, columns);
-            multiply_planes(
-                {patches_[slice], false, weights, sums, slice > 0, {tiles.size(), columns.size(), channels.size()}},
-                wishes_);
-          }
-          finish(tiles, columns, sums);
+          const Planes sums = Planes::of(sums_, block_.size(), columns.size());
+          for (int64_t c = 0; c < kernel_.channels_.end; c += patches_.width) multiply(slice_from(c), columns, sums);
+          finish(columns, sums);
         }
       }
     }
@@ -135,73 +124,98 @@ class Convolution final : public Kernel {
       return const_cast<float*>(static_cast<const float*>(launch_.packed)) + kernel_.packed_offset(channel, columns);
     }
 
-    Planes open_weights(Range channels, Range columns) const {
-      if (kernel_.packing_ == Packing::Points) return kernel_.weight_planes(packed(channels.begin, columns), columns);
-      const Planes planes = kernel_.weight_planes(weights_, columns);
-      if (kernel_.packing_ == Packing::Taps) {
-        kernel_.transform_taps(packed(channels.begin, columns), channels.size(), planes);
-      } else {
-        kernel_.transform_weights(launch_.inputs[1], channels, columns, planes, room_);
+    Range slice_from(int64_t channel) const { return piece_of(kernel_.channels_, channel, patches_.width); }
+
+    void multiply(Range channels, Range columns, const Planes& sums) {
+      const bool is_first_use = columns.begin == columns_.begin;
+      const Product product{patches_.of(channels), sums,
+                            block_.users(),        channels.size(),
+                            channels.begin > 0,    is_first_use && channels.end < kernel_.channels_.end};
+      if (is_first_use) kernel_.reader_.read(launch_.inputs[0], block_, channels, product.left, room_);
+      wish_next(channels, columns);
+      const Packing packing = kernel_.packing_;
+      if (packing == Packing::Points) {
+        return multiply_weights(product, kernel_.weight_planes(packed(channels.begin, columns), columns), wishes_);
       }
-      return planes;
+      if (kernel_.blocking_.weights == Weights::InRegisters) {
+        if (packing == Packing::None) kernel_.filter_.read(launch_.inputs[1], channels, columns, weights_);
+        return multiply_few_tiles(product, packing == Packing::None ? weights_ : packed(channels.begin, columns),
+                                  kernel_.is_gradient_, wishes_);
+      }
+      const int64_t block =
+          (columns.begin - columns_.begin) / kBlockColumns * kernel_.slices() + channels.begin / patches_.width;
+      const int64_t place = kernel_.blocking_.weights == Weights::Whole ? block * kernel_.weight_planes_size() : 0;
+      const Planes weights = kernel_.weight_planes(weights_ + place, columns);
+      if (packing == Packing::Taps) {
+        kernel_.transform_taps(packed(channels.begin, columns), channels.size(), weights);
+      } else if (!has_weights_) {
+        kernel_.transform_weights(launch_.inputs[1], channels, columns, weights, room_);
+      }
+      multiply_weights(product, weights, wishes_);
     }
 
     // Where the result of a band is built, or null if the transform's whole vectors do not fit there.
-    float* home_of(const Band& band, Range columns) const {
+    float* home_of(const TileBlock::Band& band, Range columns) const {
       if (launch_.sink->home == nullptr || columns.size() % kLanes<float> != 0) return nullptr;
       return static_cast<float*>(launch_.sink->home) + first_row(band) * launch_.sink->home_stride + columns.begin;
     }
 
-    int64_t first_row(const Band& band) const {
-      return (band.image * kernel_.grid_.height + band.rows.begin) * kernel_.grid_.width + band.columns.begin;
+    int64_t first_row(const TileBlock::Band& band) const {
+      return (band.image * kernel_.grid_.down.size + band.rows.begin) * kernel_.grid_.across.size + band.columns.begin;
     }
 
     // Lists what the transforms after this slice's products will touch.
-    void wish_next(Range tiles, Range channels, Range columns) {
-      if (channels.end < kernel_.channels_.end) return wish_weights(channels.end, columns.begin);
-      const TileGrid& grid = kernel_.grid_;
+    void wish_next(Range channels, Range columns) {
+      if (channels.end < kernel_.channels_.end) {
+        if (columns.begin == columns_.begin) {
+          kernel_.reader_.wish(launch_.inputs[0], block_, slice_from(channels.end), wishes_);
+        }
+        return wish_weights(channels.end, columns.begin);
+      }
       const int64_t stride = launch_.sink->home_stride;
-      for (Band band = grid.first_band(tiles); band.tiles.size() > 0; band = grid.next_band(band, tiles)) {
+      for (const TileBlock::Band& band : block_.bands()) {
         const float* const home = home_of(band, columns);
         for (int64_t r = 0; home != nullptr && r < band.rows.size(); ++r) {
-          wishes_.add(home + r * grid.width * stride, band.columns.size(), columns.size() * kFloatBytes,
+          wishes_.add(home + r * kernel_.grid_.across.size * stride, band.columns.size(), columns.size() * kFloatBytes,
                       stride * kFloatBytes);
         }
       }
       if (columns.end < columns_.end) return wish_weights(0, columns.end);
-      kernel_.reader_.wish(launch_.inputs[0], piece_of(tiles_, tiles.end, patches_.tiles), kernel_.channels_, wishes_);
+      kernel_.reader_.wish(launch_.inputs[0], next_, slice_from(0), wishes_);
     }
 
     void wish_weights(int64_t channel, int64_t column) {
       const Range columns = piece_of(columns_, column, kBlockColumns);
       if (kernel_.packing_ == Packing::Taps) {
         wishes_.add(packed(channel, columns), 1, kernel_.packed_slice_size(columns.size()) * kFloatBytes, 0);
-      } else if (kernel_.packing_ == Packing::None) {
-        kernel_.filter_.wish(launch_.inputs[1], piece_of(kernel_.channels_, channel, patches_.width), columns, wishes_);
+      } else if (kernel_.packing_ == Packing::None && !has_weights_) {
+        kernel_.filter_.wish(launch_.inputs[1], slice_from(channel), columns, wishes_);
       }
     }
 
-    void finish(Range tiles, Range columns, const Planes& sums) const {
-      const TileGrid& grid = kernel_.grid_;
-      float* const nowhere = room_;  // takes the pixels of a tile that lie outside the result
-      for (Band band = grid.first_band(tiles); band.tiles.size() > 0; band = grid.next_band(band, tiles)) {
+    void finish(Range columns, const Planes& sums) const {
+      const int64_t full_width = kernel_.grid_.across.size;
+      float* const nowhere = room_;  // takes the pixels that a small tile lacks, and with them the unused points
+      for (const TileBlock::Band& band : block_.bands()) {
         float* const home = home_of(band, columns);
         float* const first = home != nullptr ? home : room_ + kBlockColumns;
         const int64_t width = band.columns.size();
         const int64_t pixel_stride = home != nullptr ? launch_.sink->home_stride : sums.pitch;
-        const int64_t line_stride = (home != nullptr ? grid.width : width) * pixel_stride;
-        for (int64_t tile = band.tiles.begin, left = 0; tile < band.tiles.end; ++tile, left += kTileSide) {
+        const int64_t line_stride = (home != nullptr ? full_width : width) * pixel_stride;
+        for (const TileBlock::Tile& tile : band.tiles) {
+          float* const corner = first + (tile.columns.begin - band.columns.begin) * pixel_stride;
           std::array<float*, kTileSide * kTileSide> pixels;
-          for (int64_t r = 0, i = 0; r < kTileSide; ++r) {
-            for (int64_t c = left; c < left + kTileSide; ++c, ++i) {
-              pixels[i] = r < band.rows.size() && c < width ? first + r * line_stride + c * pixel_stride : nowhere;
+          for (int64_t r = 0; r < kTileSide; ++r) {
+            for (int64_t c = 0; c < kTileSide; ++c) {
+              const bool is_inside = r < band.rows.size() && c < tile.columns.size();
+              pixels[r * kTileSide + c] = is_inside ? corner + r * line_stride + c * pixel_stride : nowhere;
             }
           }
-          interpolate<kTileSide>(sums.row(tile - tiles.begin), sums.stride, columns.size(), pixels.data(), 0);
+          interpolate<kTileSide>(sums.row(tile.plane_row), sums.stride, columns.size(), pixels.data(), 0);
         }
-        const int64_t lines_at_once = width == grid.width ? band.rows.size() : 1;
+        const int64_t lines_at_once = width == full_width ? band.rows.size() : 1;
         for (int64_t r = 0; r < band.rows.size(); r += lines_at_once) {
-          const int64_t row = first_row(band) + r * grid.width;
+          const int64_t row = first_row(band) + r * full_width;
           launch_.sink->accept(index_, first + r * line_stride, pixel_stride, {row, row + lines_at_once * width},
                                columns);
         }
@@ -213,17 +227,35 @@ class Convolution final : public Kernel {
     int index_;
     Range tiles_;
     Range columns_;
-    Storage storage_;
+    TileBlock block_;
+    TileBlock next_;
     Slices patches_;
     float* sums_;
     float* weights_;
-    float* room_;  // for one transform at a time
+    float* room_;               // for one transform at a time
+    bool has_weights_ = false;  // whole, from the first block of tiles
     Wishlist wishes_;
   };
 
   int64_t slices() const { return ceil_div(channels_.size(), blocking_.slice); }
   int64_t column_blocks() const { return ceil_div(filter_.columns(), kBlockColumns); }
   Planes weight_planes(float* data, Range columns) const { return Planes::of(data, blocking_.slice, columns.size()); }
+
+  int64_t weight_planes_size() const {
+    return Planes::size(blocking_.slice, std::min(filter_.columns(), kBlockColumns));
+  }
+
+  Scratch plan_scratch() const {
+    const int64_t blocks = ceil_div(column_blocks(), blocking_.column_parts) * slices();
+    const int64_t held = packing_ == Packing::Points ? 0 : blocking_.weights == Weights::Whole ? blocks : 1;
+    const int64_t band = (TileBlock::kLongestBand * kTileSide * kTileSide + 1) * kBlockColumns;
+    Scratch scratch{};
+    scratch.sums = Slices{nullptr, blocking_.block_tiles, blocking_.slice}.size(channels_.size());
+    scratch.weights = scratch.sums + Planes::size(blocking_.block_tiles, std::min(filter_.columns(), kBlockColumns));
+    scratch.room = scratch.weights + held * weight_planes_size();
+    scratch.size = scratch.room + std::max({reader_.room_size(blocking_.slice), kChunkSize, band});
+    return scratch;
+  }
 
   int64_t packed_slice_size(int64_t columns) const {
     return packing_ == Packing::Points ? Planes::size(blocking_.slice, columns)
@@ -254,10 +286,11 @@ class Convolution final : public Kernel {
   bool is_gradient_;
   FilterMatrix filter_;
   TileGrid grid_;
-  TileReader reader_;
+  TileReader<kPatchSide> reader_;
   Blocking blocking_;
   Range channels_;  // of the source
   Packing packing_;
+  Scratch scratch_;
 };
 
 }  // namespace

@@ -8,6 +8,7 @@ namespace weft::cpu::HWY_NAMESPACE::winograd {
 
 // So many rows of taps stay in L1 between being moved and being transformed.
 inline constexpr int64_t kChunkRows = 8;
+inline constexpr int64_t kChunkSize = kChunkRows * kTaps * kBlockColumns;
 
 // The filter as a matrix of 3x3 squares. A block of it is held as [row][tap][column], with the columns filled up to
 // whole vectors.

@@ -14,10 +14,14 @@ namespace {
 constexpr int kRoundSteps = 4;
 // About as fast as memory delivers. More would only stall the arithmetic.
 constexpr int kLinesPerRound = std::max<int>(1, kPanelWidth<float> * sizeof(float) / kCacheLine);
-constexpr int kFractionBits = 16;
 
-HWY_INLINE void fetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+// Scratch memory may last have belonged to another core, and a plain prefetch would leave it shared.
+HWY_INLINE void claim_line(uintptr_t address) {
+#if HWY_ARCH_X86
+  asm volatile("prefetchw (%0)" : : "r"(address));  // compilers emit it only under a flag of its own
+#else
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 1);  // NOLINT(performance-no-int-to-ptr)
+#endif
 }
 
 struct Stream {
@@ -33,12 +37,9 @@ struct Context {
   int64_t sums_pitch;
   int64_t depth;
   bool accumulate;
-  // The next point's operands.
   Stream left;
   Stream right;
-  const uintptr_t* wishes;
-  int64_t wish;  // an index in fixed point
-  int64_t wishes_per_round;
+  WishCursor wishes;
 };
 
 template <int kRows, int kVectors>
@@ -49,7 +50,8 @@ HWY_NOINLINE void multiply_tile(Context& context, const float* left, const float
     rows[r] = left + r * context.left_row_stride;
     WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) {
       sums[r][v] = hn::Zero(Tag<float>());
-      if (v * HWY_MAX_BYTES % kCacheLine == 0) __builtin_prefetch(out + r * context.sums_pitch + v * kLanes<float>, 1);
+      if (v * HWY_MAX_BYTES % kCacheLine == 0)
+        claim_line(reinterpret_cast<uintptr_t>(out + r * context.sums_pitch + v * kLanes<float>));
     }
   }
   const int64_t left_step = context.left_step;
@@ -57,13 +59,12 @@ HWY_NOINLINE void multiply_tile(Context& context, const float* left, const float
   int64_t at = 0;
   for (int64_t remaining = context.depth; remaining > 0; remaining -= kRoundSteps) {
     WEFT_UNROLLED for (int line = 0; line < kLinesPerRound; ++line) {
-      fetch(context.right.next + line * kCacheLine);
-      if (line % 2 == 0) fetch(context.left.next + line / 2 * kCacheLine);
-      fetch(context.wishes[(context.wish >> kFractionBits) + line]);
+      fetch_line(context.right.next + line * kCacheLine);
+      if (line % 2 == 0) claim_line(context.left.next + line / 2 * kCacheLine);
     }
+    context.wishes.fetch<kLinesPerRound>();
     context.left.next += context.left.round_bytes;
     context.right.next += context.right.round_bytes;
-    context.wish += context.wishes_per_round;
     const int64_t end = at + std::min<int64_t>(remaining, kRoundSteps) * left_step;
     do {
       Vec<float> columns[kVectors];
@@ -99,55 +100,83 @@ constexpr auto tile_kernels(std::integer_sequence<int, kIndex...> /*all*/) {
 
 constexpr auto kTileKernels = tile_kernels(std::make_integer_sequence<int, kTileRows * kTileVectors>());
 
+Stream stream_of(const float* first, int64_t floats, int64_t rounds, int64_t most_lines) {
+  return {reinterpret_cast<uintptr_t>(first),
+          std::min(ceil_div(floats * kFloatBytes, std::max<int64_t>(rounds, 1)), most_lines * kCacheLine)};
+}
+
+template <bool kIsOverTiles>
+void multiply_planes(const Product& product, const Planes& right, Wishlist& wishes) {
+  const Planes& left = product.left;
+  const Planes& sums = product.sums;
+  const int64_t vectors = sums.pitch / kLanes<float>;
+  const auto rounds_for = [&](int64_t tiles) {
+    return ceil_div(kIsOverTiles ? product.channels : tiles, kTileRows) * ceil_div(vectors, kTileVectors) *
+           ceil_div(kIsOverTiles ? tiles : product.channels, kRoundSteps);
+  };
+  int64_t all_rounds = 0;
+  for (int64_t p = 0; p < kPoints; ++p) all_rounds += rounds_for(product.users.of(p).size());
+  Context context{kIsOverTiles ? 1 : left.pitch,
+                  kIsOverTiles ? left.pitch : 1,
+                  right.pitch,
+                  sums.pitch,
+                  0,
+                  product.accumulate,
+                  {},
+                  {},
+                  wishes.spread(all_rounds, kLinesPerRound)};
+  const int64_t left_lead = product.precedes_transform ? kPoints : 1;
+  for (int64_t p = 0; p < kPoints; ++p) {
+    const Range tiles = product.users.of(p);
+    const int64_t rounds = rounds_for(tiles.size());
+    context.depth = kIsOverTiles ? tiles.size() : product.channels;
+    context.left = stream_of(left.data + (p + left_lead) * left.stride, left.stride, rounds, (kLinesPerRound + 1) / 2);
+    context.right = stream_of(right.data + (p + 1) * right.stride, right.stride, rounds, kLinesPerRound);
+    const float* const factors = right.row(kIsOverTiles ? tiles.begin : 0) + p * right.stride;
+    const float* strip = left.row(tiles.begin) + p * left.stride;
+    float* out = sums.row(kIsOverTiles ? 0 : tiles.begin) + p * sums.stride;
+    for (int64_t remaining = kIsOverTiles ? product.channels : tiles.size(); remaining > 0;) {
+      // The last two strips share their rows evenly: a thin one has too few sums to hide a multiply-add's latency.
+      const int64_t rows = remaining <= kTileRows ? remaining : std::min(kTileRows, (remaining + 1) / 2);
+      for (int64_t v = 0; v < vectors; v += kTileVectors) {
+        kTileKernels[(rows - 1) * kTileVectors + std::min(kTileVectors, vectors - v) - 1](
+            context, strip, factors + v * kLanes<float>, out + v * kLanes<float>);
+      }
+      strip += rows * context.left_row_stride;
+      out += rows * sums.pitch;
+      remaining -= rows;
+    }
+  }
+}
+
 }  // namespace
 
 void Wishlist::add(const void* first, int64_t rows, int64_t bytes, int64_t stride) {
   if (stride == bytes) bytes *= std::exchange(rows, 1);
   auto row = reinterpret_cast<uintptr_t>(first);
-  for (int64_t r = 0; r < rows; ++r, row += stride) {
-    for (uintptr_t line = row / kCacheLine * kCacheLine; line < row + bytes; line += kCacheLine) lines_.push_back(line);
+  const int64_t length = ceil_div(bytes, kCacheLine) + ((row | stride) % kCacheLine != 0 ? 1 : 0);
+  const int64_t start = std::exchange(count_, count_ + rows * length);
+  if (count_ > std::ssize(lines_)) lines_.resize(2 * count_);
+  uintptr_t* lines = lines_.data() + start;
+  for (int64_t r = 0; r < rows; ++r, row += stride, lines += length) {
+    for (int64_t i = 0; i < length; ++i) lines[i] = row + i * kCacheLine;
   }
 }
 
-void multiply_planes(const Product& product, Wishlist& wishes) {
-  const auto& [left, is_transposed, right, sums, accumulate, extent] = product;
-  const int64_t strips = ceil_div(extent.rows, kTileRows);
-  const int64_t vectors = ceil_div(extent.columns, kLanes<float>);
-  const int64_t rounds = strips * ceil_div(vectors, kTileVectors) * ceil_div(extent.depth, kRoundSteps);
-  const auto round_bytes = [&](int64_t floats, int64_t most_lines) {
-    return std::min(ceil_div(floats * int64_t{sizeof(float)}, rounds), most_lines * kCacheLine);
-  };
-  const int64_t wanted = std::ssize(wishes.lines());
-  wishes.add(sums.data, kLinesPerRound, 1, 0);  // the last round reads past the end
+WishCursor Wishlist::spread(int64_t steps, int64_t lines) {
+  const int64_t wanted = count_;
+  add(this, lines, 1, 0);  // the last step reads past the end
+  count_ = 0;
+  return {lines_.data(), 0,
+          std::min((wanted << WishCursor::kFractionBits) / steps, lines << WishCursor::kFractionBits)};
+}
 
-  Context context{is_transposed ? 1 : left.pitch,
-                  is_transposed ? left.pitch : 1,
-                  right.pitch,
-                  sums.pitch,
-                  extent.depth,
-                  accumulate,
-                  {0, round_bytes((is_transposed ? extent.depth : extent.rows) * left.pitch, (kLinesPerRound + 1) / 2)},
-                  {0, round_bytes(extent.depth * right.pitch, kLinesPerRound)},
-                  wishes.lines().data(),
-                  0,
-                  std::min((wanted << kFractionBits) / (rounds * kPoints), int64_t{kLinesPerRound} << kFractionBits)};
-  // Strips share the rows evenly: a thin one has too few sums to hide a multiply-add's latency.
-  const int64_t least_rows = extent.rows / strips;
-  const int64_t taller_strips = extent.rows % strips;
-  for (int64_t p = 0; p < kPoints; ++p) {
-    context.left.next = reinterpret_cast<uintptr_t>(left.data + (p + 1) * left.stride);
-    context.right.next = reinterpret_cast<uintptr_t>(right.data + (p + 1) * right.stride);
-    for (int64_t strip = 0, row = 0; strip < strips; ++strip) {
-      const int64_t rows = least_rows + (strip < taller_strips ? 1 : 0);
-      for (int64_t v = 0; v < vectors; v += kTileVectors) {
-        kTileKernels[(rows - 1) * kTileVectors + std::min(kTileVectors, vectors - v) - 1](
-            context, left.data + p * left.stride + row * context.left_row_stride,
-            right.data + p * right.stride + v * kLanes<float>, sums.row(row) + p * sums.stride + v * kLanes<float>);
-      }
-      row += rows;
-    }
-  }
-  wishes.clear();
+void multiply_weights(const Product& product, const Planes& weights, Wishlist& wishes) {
+  multiply_planes<false>(product, weights, wishes);
+}
+
+void multiply_over_tiles(const Product& product, const Planes& right, Wishlist& wishes) {
+  multiply_planes<true>(product, right, wishes);
 }
 
 }  // namespace weft::cpu::HWY_NAMESPACE::winograd

@@ -1,30 +1,66 @@
-// Images as Winograd's algorithm sees them: 4x4 tiles, numbered in row-major order across the batch.
+// Images as Winograd's algorithm sees them: tiles of up to 4x4 pixels, numbered in row-major order across the batch.
 #pragma once
+
+#include <vector>
 
 #include "devices/cpu/kernels/conv_window.h"
 #include "devices/cpu/kernels/winograd_product.h"
 
 namespace weft::cpu::HWY_NAMESPACE::winograd {
 
-// Tiles that lie side by side, and the pixels that they cover.
-struct Band {
-  Range tiles;
-  int64_t image;
-  Range rows;
-  Range columns;
+// An axis cut into pieces of four pixels, and then of three, such as 14 into 4 + 4 + 3 + 3. A piece of three has no use
+// for the last of the six points, which saves most of what padding to whole tiles would waste.
+struct Cuts {
+  explicit Cuts(int64_t pixels)
+      : size(pixels), count(ceil_div(size, kTileSide)), whole(std::max<int64_t>(0, size - (kTileSide - 1) * count)) {}
+
+  int64_t start(int64_t piece) const { return std::min(size, piece * (kTileSide - 1) + std::min(piece, whole)); }
+  int64_t points() const { return count * (kPatchSide - 1) + whole; }
+
+  int64_t size;
+  int64_t count;
+  int64_t whole;
 };
 
 struct TileGrid {
-  static constexpr int64_t kLongestBand = 32;
+  explicit TileGrid(const Image& image) : images(image.sizes[0]), down(image.sizes[2]), across(image.sizes[3]) {}
+
+  int64_t count() const { return images * down.count * across.count; }
+  bool has_small_tiles() const { return down.whole < down.count || across.whole < across.count; }
 
   int64_t images;
-  int64_t height;
-  int64_t width;
+  Cuts down;
+  Cuts across;
+};
 
-  int64_t count() const { return images * ceil_div(height, kTileSide) * ceil_div(width, kTileSide); }
-  // The first band of these tiles, which has none if they are none.
-  Band first_band(Range tiles) const;
-  Band next_band(const Band& band, Range tiles) const { return first_band({band.tiles.end, tiles.end}); }
+// A run of tiles that are multiplied together.
+class TileBlock {
+ public:
+  static constexpr int64_t kLongestBand = 32;
+
+  struct Tile {
+    Range columns;
+    int64_t plane_row;
+  };
+
+  // Tiles that lie side by side, and the pixels that they cover.
+  struct Band {
+    std::span<const Tile> tiles;
+    int64_t image;
+    Range rows;
+    Range columns;
+  };
+
+  void assign(const TileGrid& grid, Range tiles);
+
+  int64_t size() const { return std::ssize(tiles_); }
+  const std::vector<Band>& bands() const { return bands_; }
+  const PointUsers& users() const { return users_; }
+
+ private:
+  std::vector<Tile> tiles_;
+  std::vector<Band> bands_;
+  PointUsers users_{};
 };
 
 // Transformed tiles are the rows of Planes, with one Planes for each slice of `width` channels.
@@ -34,21 +70,24 @@ struct Slices {
   int64_t width;
 
   int64_t size(int64_t channels) const { return ceil_div(channels, width) * Planes::size(tiles, width); }
-  Planes operator[](int64_t slice) const { return Planes::of(data + slice * Planes::size(tiles, width), tiles, width); }
+  Planes of(Range channels) const { return Planes::of(data + size(channels.begin), tiles, width); }
 };
 
 // Transforms the square of an image that belongs to each tile: a patch is expanded, and a bare tile is evaluated.
+template <int kSide>
 class TileReader {
  public:
   // The first tile's square starts at pixel (top, left). Pixels outside the image are zero.
-  TileReader(const Image& image, const TileGrid& grid, int side, int64_t top, int64_t left);
+  TileReader(const Image& image, int64_t top, int64_t left);
 
   int64_t room_size(int64_t channels) const;
-  void read(const void* data, Range tiles, Range channels, const Slices& to, float* room) const;
-  // Adds what read() will need, if the channels are dense.
-  void wish(const void* data, Range tiles, Range channels, Wishlist& wishes) const;
+  void read(const void* data, const TileBlock& block, Range channels, const Planes& to, float* room) const;
+  // Adds what read() will need, if the channels or the lines are dense.
+  void wish(const void* data, const TileBlock& block, Range channels, Wishlist& wishes) const;
 
  private:
+  static constexpr int kHalo = kSide - kTileSide;
+
   // The pixels of the image that a band reads.
   struct Patch {
     Range rows;
@@ -56,11 +95,9 @@ class TileReader {
     const void* first;
   };
 
-  Patch patch_of(const void* data, const Band& band, Range channels) const;
+  Patch patch_of(const void* data, const TileBlock::Band& band, Range channels) const;
 
   Image image_;
-  TileGrid grid_;
-  int side_;
   int64_t top_;
   int64_t left_;
   bool reads_in_place_;

@@ -10,10 +10,6 @@ namespace {
 
 using Floats = Vec<float>;
 
-// Along each axis the points are 0, ±kNear, ±kFar and infinity. Their powers are exact in float32, and they give
-// several times less rounding error than the usual ±1 and ±2.
-constexpr double kNear = 0.625;
-constexpr double kFar = 1.5;
 constexpr double kNear2 = kNear * kNear;
 constexpr double kFar2 = kFar * kFar;
 

@@ -16,6 +16,11 @@ inline constexpr int kPatchSide = 6;
 inline constexpr int64_t kTaps = kFilterSide * kFilterSide;
 inline constexpr int64_t kPoints = kPatchSide * kPatchSide;
 
+// Along each axis the points are 0, ±kNear, ±kFar and infinity. Their powers are exact in float32, and their sizes are
+// balanced around 1, which keeps the rounding error small.
+inline constexpr double kNear = 0.625;
+inline constexpr double kFar = 1.5;
+
 // Pixel i of a square, in row-major order, has its channels at pixels[i] + offset. Point p has them at
 // points + p * stride, in whole vectors.
 

@@ -12,8 +12,6 @@ HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE::winograd {
 namespace {
 
-constexpr int64_t kFloatBytes = sizeof(float);
-
 void add_to(float* sums, const float* terms, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes<float>) store(hn::Add(load(sums + i), load(terms + i)), sums + i);
 }
@@ -22,77 +20,85 @@ class WeightGradient final : public Kernel {
  public:
   WeightGradient(const KernelRequest& request, const Image& dy, const Spatial& padding, const Blocking& blocking)
       : filter_(request.outputs[0], true),
-        grid_{dy.sizes[0], dy.sizes[2], dy.sizes[3]},
-        x_(Image(request.inputs[0]), grid_, kPatchSide, -padding[1], -padding[2]),
-        dy_(dy, grid_, kTileSide, 0, 0),
+        grid_(dy),
+        x_(Image(request.inputs[0]), -padding[1], -padding[2]),
+        dy_(dy, 0, 0),
         blocking_(blocking),
-        channels_{0, filter_.rows()} {}
+        channels_{0, filter_.rows()},
+        scratch_(plan_scratch()) {}
 
-  std::string name() const override {
-    return blocking_.keeps_points ? "winograd, interpolated at the end" : "winograd, interpolated in cache";
-  }
+  std::string name() const override { return name_of(blocking_.weights); }
 
   void run(const Launch& launch) const override {
     const bool has_partials =
-        blocking_.tile_parts > 1 || (!blocking_.keeps_points && blocking_.block_tiles < grid_.count());
-    const Storage storage = has_partials ? allocate(blocking_.tile_parts * partial_size() * kFloatBytes) : nullptr;
-    auto* const partials = static_cast<float*>(storage.get());
-    launch.threads.run(blocking_.parts(), [&](int part) HWY_ATTR { Part(*this, launch, part, partials).run(); });
+        blocking_.tile_parts > 1 || (blocking_.weights != Weights::Whole && blocking_.block_tiles < grid_.count());
+    const int64_t scratch_size = blocking_.parts() * scratch_.size;
+    const Storage storage =
+        allocate((scratch_size + (has_partials ? blocking_.tile_parts * partial_size() : 0)) * kFloatBytes);
+    auto* const scratch = static_cast<float*>(storage.get());
+    float* const partials = scratch + scratch_size;
+    launch.threads.run(blocking_.parts(), [&](int part) HWY_ATTR {
+      float* const partial = has_partials ? partials + part / blocking_.column_parts * partial_size() : nullptr;
+      Part(*this, launch, part, scratch + part * scratch_.size, partial).run();
+    });
     if (blocking_.tile_parts > 1) add_partials(launch, partials);
   }
 
  private:
+  // Where things lie in a thread's scratch memory, after the transformed patches.
+  struct Scratch {
+    int64_t filters;
+    int64_t sums;
+    int64_t room;
+    int64_t size;
+  };
+
   // One thread's share of one run.
   class Part {
    public:
-    Part(const WeightGradient& kernel, const Launch& launch, int index, float* partials)
+    Part(const WeightGradient& kernel, const Launch& launch, int index, float* scratch, float* partial)
         : kernel_(kernel),
           launch_(launch),
-          keeps_points_(kernel.blocking_.keeps_points),
+          keeps_points_(kernel.blocking_.weights == Weights::Whole),
           tiles_(kernel.blocking_.tiles_of(index, kernel.grid_.count())),
           columns_(kernel.blocking_.columns_of(index, kernel.filter_.columns())),
-          patches_{nullptr, kernel.blocking_.block_tiles, kernel.blocking_.slice},
-          partial_(partials + index / kernel.blocking_.column_parts * kernel.partial_size()) {
-      const int64_t width = std::min(kBlockColumns, columns_.size());
-      const int64_t channels = kernel.channels_.size();
-      const int64_t patches = patches_.size(channels);
-      const int64_t filters = Planes::size(patches_.tiles, width);
-      sums_size_ = Planes::size(patches_.width, width);
-      const int64_t blocks = ceil_div(channels, patches_.width) * ceil_div(columns_.size(), kBlockColumns);
-      const int64_t sums = sums_size_ * (keeps_points_ ? blocks : 1);
-      const int64_t room =
-          std::max({kernel.x_.room_size(channels), kernel.dy_.room_size(width), kChunkRows * kTaps * kBlockColumns});
-      storage_ = allocate((patches + filters + sums + room) * kFloatBytes);
-      patches_.data = static_cast<float*>(storage_.get());
-      filters_ = patches_.data + patches;
-      sums_ = filters_ + filters;
-      room_ = sums_ + sums;
-    }
+          patches_{scratch, kernel.blocking_.block_tiles, kernel.blocking_.slice},
+          partial_(partial),
+          filters_(scratch + kernel.scratch_.filters),
+          sums_(scratch + kernel.scratch_.sums),
+          room_(scratch + kernel.scratch_.room) {}
 
     void run() {
+      next_.assign(kernel_.grid_, piece_of(tiles_, tiles_.begin, patches_.tiles));
       for (int64_t tile = tiles_.begin; tile < tiles_.end; tile += patches_.tiles) {
         const Range tiles = piece_of(tiles_, tile, patches_.tiles);
-        kernel_.x_.read(launch_.inputs[0], tiles, kernel_.channels_, patches_, room_);
+        std::swap(block_, next_);
+        next_.assign(kernel_.grid_, piece_of(tiles_, tiles.end, patches_.tiles));
         float* next_sums = sums_;
         for (int64_t column = columns_.begin; column < columns_.end; column += kBlockColumns) {
           const Range columns = piece_of(columns_, column, kBlockColumns);
-          const Slices filters{filters_, tiles.size(), columns.size()};
-          kernel_.dy_.read(launch_.inputs[1], tiles, columns, filters, room_);
-          for (int64_t slice = 0; slice * patches_.width < kernel_.channels_.end; ++slice) {
-            const Range channels = piece_of(kernel_.channels_, slice * patches_.width, patches_.width);
-            const Planes sums = Planes::of(next_sums, channels.size(), columns.size());
-            if (keeps_points_) next_sums += sums_size_;
+          const Planes filters = Planes::of(filters_, tiles.size(), columns.size());
+          kernel_.dy_.read(launch_.inputs[1], block_, columns, filters, room_);
+          for (Range channels = slice_from(0); channels.size() > 0; channels = slice_from(channels.end)) {
+            const bool is_first_use = column == columns_.begin;
+            const Product product{patches_.of(channels),
+                                  Planes::of(next_sums, channels.size(), columns.size()),
+                                  block_.users(),
+                                  channels.size(),
+                                  keeps_points_ && tile > tiles_.begin,
+                                  is_first_use && channels.end < kernel_.channels_.end};
+            if (keeps_points_) next_sums += kernel_.sums_size();
+            if (is_first_use) kernel_.x_.read(launch_.inputs[0], block_, channels, product.left, room_);
             wish_next(tiles, channels, columns);
-            multiply_planes({patches_[slice], true, filters[0], sums, keeps_points_ && tile > tiles_.begin,
-                             Extent{channels.size(), columns.size(), tiles.size()}},
-                            wishes_);
-            if (interpolates_after(tiles)) finish(tiles, channels, columns, sums);
+            multiply_over_tiles(product, filters, wishes_);
+            if (interpolates_after(tiles)) finish(tiles, channels, columns, product.sums);
           }
         }
       }
     }
 
    private:
+    Range slice_from(int64_t channel) const { return piece_of(kernel_.channels_, channel, patches_.width); }
     bool interpolates_after(Range tiles) const { return !keeps_points_ || tiles.end == tiles_.end; }
     bool has_partial_before(Range tiles) const { return !keeps_points_ && tiles.begin > tiles_.begin; }
     bool is_final_after(Range tiles) const { return kernel_.blocking_.tile_parts == 1 && tiles.end == tiles_.end; }
@@ -104,15 +110,15 @@ class WeightGradient final : public Kernel {
         wishes_.add(partial_ + kernel_.partial_offset(channels.begin, columns), 1,
                     channels.size() * kTaps * round_up(columns.size(), kLanes<float>) * kFloatBytes, 0);
       }
-      const bool ends_block = columns.end == columns_.end;
-      const Range next = ends_block ? piece_of(tiles_, tiles.end, patches_.tiles) : tiles;
-      // Each slice fetches its share of the next tiles.
-      const int64_t total = kernel_.channels_.end;
-      const Range mine{next.begin + next.size() * channels.begin / total,
-                       next.begin + next.size() * channels.end / total};
-      if (ends_block) kernel_.x_.wish(launch_.inputs[0], mine, kernel_.channels_, wishes_);
-      kernel_.dy_.wish(launch_.inputs[1], mine,
-                       piece_of(columns_, ends_block ? columns_.begin : columns.end, kBlockColumns), wishes_);
+      if (channels.end < kernel_.channels_.end) {
+        if (columns.begin == columns_.begin)
+          kernel_.x_.wish(launch_.inputs[0], block_, slice_from(channels.end), wishes_);
+      } else if (columns.end < columns_.end) {
+        kernel_.dy_.wish(launch_.inputs[1], block_, piece_of(columns_, columns.end, kBlockColumns), wishes_);
+      } else {
+        kernel_.dy_.wish(launch_.inputs[1], next_, piece_of(columns_, columns_.begin, kBlockColumns), wishes_);
+        kernel_.x_.wish(launch_.inputs[0], next_, slice_from(0), wishes_);
+      }
     }
 
     void finish(Range tiles, Range channels, Range columns, const Planes& sums) const {
@@ -140,15 +146,30 @@ class WeightGradient final : public Kernel {
     bool keeps_points_;
     Range tiles_;
     Range columns_;
-    Storage storage_;
+    TileBlock block_;
+    TileBlock next_;
     Slices patches_;
     float* partial_;
     float* filters_;  // the transformed tiles of dy
     float* sums_;
-    int64_t sums_size_;  // for one slice and one block of columns
-    float* room_;        // for one transform at a time
+    float* room_;  // for one transform at a time
     Wishlist wishes_;
   };
+
+  int64_t block_columns() const { return std::min(filter_.columns(), kBlockColumns); }
+  // For one slice and one block of columns.
+  int64_t sums_size() const { return Planes::size(blocking_.slice, block_columns()); }
+
+  Scratch plan_scratch() const {
+    const int64_t blocks = ceil_div(blocking_.columns_of(0, filter_.columns()).size(), kBlockColumns) *
+                           ceil_div(channels_.size(), blocking_.slice);
+    Scratch scratch{};
+    scratch.filters = Slices{nullptr, blocking_.block_tiles, blocking_.slice}.size(channels_.size());
+    scratch.sums = scratch.filters + Planes::size(blocking_.block_tiles, block_columns());
+    scratch.room = scratch.sums + (blocking_.weights == Weights::Whole ? blocks : 1) * sums_size();
+    scratch.size = scratch.room + std::max({x_.room_size(blocking_.slice), dy_.room_size(block_columns()), kChunkSize});
+    return scratch;
+  }
 
   // The gradient from some of the tiles is held as one block of FilterMatrix for each block of columns.
   int64_t partial_size() const { return channels_.size() * kTaps * round_up(filter_.columns(), kLanes<float>); }
@@ -176,10 +197,11 @@ class WeightGradient final : public Kernel {
 
   FilterMatrix filter_;
   TileGrid grid_;
-  TileReader x_;
-  TileReader dy_;
+  TileReader<kPatchSide> x_;
+  TileReader<kTileSide> dy_;
   Blocking blocking_;
   Range channels_;  // of x
+  Scratch scratch_;
 };
 
 }  // namespace
