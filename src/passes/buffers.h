@@ -46,6 +46,7 @@ class Buffers {
   BufferId add(Buffer buffer);
   Operand add_temporary(ValueId value, DType dtype, const Layout& layout, bool constant);
   void add_output(size_t index, DType dtype, const Layout& layout);
+  void resize(BufferId id, int64_t bytes) { buffers_[id].bytes = bytes; }
 
   const Buffer& operator[](BufferId id) const { return buffers_[id]; }
   int count() const { return static_cast<int>(buffers_.size()); }

@@ -11,6 +11,8 @@ constexpr size_t kWindow = 96;
 constexpr size_t kLongestBody = 96;
 // In an epilogue each thread holds all of a reduction's outputs, so they must be few beside its inputs.
 constexpr int64_t kLeastEpilogueReduction = 16;
+// Merging smaller loops gains too little to be worth parting other steps from their neighbours.
+constexpr int64_t kLeastToDelayFor = 16384;
 
 bool overlap(const std::vector<BufferId>& a, const std::vector<BufferId>& b) {
   return std::ranges::find_first_of(a, b) != a.end();
@@ -26,13 +28,17 @@ bool fits_epilogue(const Loop& loop) {
 
 class Fuser {
  public:
+  explicit Fuser(const std::vector<bool>& for_pipelines) : for_pipelines_(for_pipelines) {}
+
   void add(Step step) {
     auto entry = std::make_unique<Entry>(Entry{step.use(), std::move(step)});
     if (!entry->step.call) {
       for (const bool wants_producer : {true, false}) {
         for (size_t i = order_.size(); i-- > order_.size() - std::min(order_.size(), kWindow);) {
           const BufferUse& use = order_[i]->use;
-          if (overlap(wants_producer ? use.writes : use.reads, entry->use.reads) && merge_into(i, *entry)) return;
+          if (!overlap(wants_producer ? use.writes : use.reads, entry->use.reads)) continue;
+          if (!wants_producer && (feeds_pipeline(*entry) || feeds_pipeline(*order_[i]))) continue;
+          if (merge_into(i, *entry)) return;
         }
       }
     }
@@ -54,6 +60,11 @@ class Fuser {
     }
   };
 
+  bool feeds_pipeline(const Entry& entry) const {
+    return !entry.step.call &&
+           std::ranges::all_of(entry.use.writes, [&](BufferId buffer) { return for_pipelines_[buffer]; });
+  }
+
   bool merge_into(size_t index, const Entry& entry) {
     Entry& host = *order_[index];
     // A device copies complex elements as words, in a loop of their own.
@@ -71,7 +82,7 @@ class Fuser {
       const bool needed = entry.follows(between.use.writes);
       if (needed) last_needed = i;
       if (!between.follows(delayed_writes)) continue;
-      if (needed) return false;
+      if (needed || element_count(entry.step.loop->sizes) < kLeastToDelayFor) return false;
       delayed.push_back(&between);
       delayed_writes.insert(delayed_writes.end(), between.use.writes.begin(), between.use.writes.end());
     }
@@ -87,6 +98,7 @@ class Fuser {
     return true;
   }
 
+  const std::vector<bool>& for_pipelines_;
   std::vector<std::unique_ptr<Entry>> order_;
 };
 
@@ -107,9 +119,9 @@ void remove_unread_stores(std::vector<Step>& steps, const Buffers& buffers) {
 
 }  // namespace
 
-std::vector<Step> fuse(std::vector<Step> steps, const Buffers& buffers) {
-  Fuser constant;
-  Fuser varying;
+std::vector<Step> fuse(std::vector<Step> steps, const Buffers& buffers, const std::vector<bool>& for_pipelines) {
+  Fuser constant(for_pipelines);
+  Fuser varying(for_pipelines);
   for (Step& step : steps) (step.constant ? constant : varying).add(std::move(step));
   steps.clear();
   constant.move_to(steps);

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "passes/pipelines.h"
 #include "passes/step.h"
 
 namespace weft {
@@ -9,9 +10,11 @@ namespace weft {
 struct Schedule {
   Buffers buffers;
   std::vector<Step> steps;  // the constant ones first
+  std::vector<Pipeline> pipelines;
 };
 
-// Runs the passes after decompose. The buffers name values of `problem` as this leaves it.
-Schedule make_schedule(Problem& problem);
+// Runs the passes after decompose. The buffers name values of `problem` as this leaves it. `cache_bytes` is how
+// much may wait in cache between two steps.
+Schedule make_schedule(Problem& problem, int64_t cache_bytes);
 
 }  // namespace weft

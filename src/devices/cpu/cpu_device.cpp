@@ -2,11 +2,10 @@
 #include <map>
 
 #include "core/error.h"
-#include "devices/cpu/epilogue.h"
+#include "devices/cpu/bound_steps.h"
+#include "devices/cpu/machine.h"
 #include "devices/cpu/targets.h"
 #include "devices/devices.h"
-#include "devices/reference/operand_tensor.h"
-#include "ops/reference.h"
 #include "passes/schedule.h"
 
 namespace weft::cpu {
@@ -14,14 +13,6 @@ namespace {
 
 constexpr int64_t kBytesPerKernel = 2048;
 constexpr int64_t kBytesPerInstruction = 448;
-
-std::vector<void*> addresses_of(const std::vector<Operand>& operands, const Frame& frame) {
-  std::vector<void*> addresses;
-  addresses.reserve(operands.size());
-  for (const Operand& operand : operands)
-    addresses.push_back(frame.address(operand.buffer, operand.access.offset, operand.dtype));
-  return addresses;
-}
 
 std::vector<OperandSpec> specs_of(const std::vector<Operand>& operands) {
   std::vector<OperandSpec> specs;
@@ -46,25 +37,21 @@ class Lowerer {
         threads_(threads),
         lowering_{std::move(buffers)} {}
 
-  Lowering run(std::vector<Step>& steps) {
-    for (Step& step : steps) {
-      Task task{.handover = step.handover,
-                .constant = step.constant,
-                .origin = step.origin,
-                .description = step.summary(),
-                .flops = step.flops(),
-                .bytes_moved = step.bytes_moved()};
-      if (step.loop) task.bytes_held = kBytesPerInstruction * std::ssize(step.loop->body);
-      lowering_.layout_copies += step.is_layout_copy() ? 1 : 0;
-      if (step.call) {
-        lower_kernel(step, *step.call, task);
-      } else if (step.loop) {
-        lower_loop(*step.loop, task);
+  Lowering run(std::span<Step> steps, const std::vector<Pipeline>& pipelines) {
+    auto pipeline = pipelines.begin();
+    for (size_t i = 0; i < steps.size();) {
+      const bool starts_pipeline = pipeline != pipelines.end() && pipeline->first_step == i;
+      const std::span<Step> group = steps.subspan(i, starts_pipeline ? pipeline->steps : 1);
+      Task task{.handover = steps[i].handover, .constant = steps[i].constant, .origin = group.back().origin};
+      if (starts_pipeline) {
+        lower_pipeline(*pipeline++, group, task);
+      } else if (steps[i].call) {
+        task.run = [kernel = bind_kernel(steps[i], 1, task)](const Frame& frame) { kernel.run(frame); };
+      } else {
+        task.run = [program = bind_loop(steps[i], task)](const Frame& frame) { run_loop(*program, frame); };
       }
-      const BufferUse use = step.use();
-      for (const BufferId buffer : use.reads) task.use.read(buffer);
-      task.use.writes = use.writes;
       lowering_.tasks.push_back(std::move(task));
+      i += group.size();
     }
     return std::move(lowering_);
   }
@@ -74,48 +61,78 @@ class Lowerer {
     return operand.buffer != kNoBuffer && lowering_.buffers[operand.buffer].constant;
   }
 
-  void lower_loop(const Loop& loop, Task& task) const {
-    const auto program = std::make_shared<const TileProgram>(
-        TileSpace::for_loop(loop), task.handover ? task.handover->to : kNoBuffer, target_.tile_functions());
-    task.description += text(" | ", program->description);
-    task.run = [program](const Frame& frame) { run_loop(*program, frame); };
+  void describe(const Step& step, Task& task) {
+    task.description += step.summary();
+    task.flops += step.flops();
+    task.bytes_moved += step.bytes_moved();
+    if (step.loop) task.bytes_held += kBytesPerInstruction * std::ssize(step.loop->body);
+    lowering_.layout_copies += step.is_layout_copy() ? 1 : 0;
   }
 
-  void lower_kernel(const Step& step, KernelCall& call, Task& task) {
-    std::shared_ptr<const Epilogue> epilogue;
+  static void add_use(const Step& step, Task& task) {
+    const BufferUse use = step.use();
+    for (const BufferId buffer : use.reads) task.use.read(buffer);
+    for (const BufferId buffer : use.writes) task.use.write(buffer);
+  }
+
+  void lower_pipeline(const Pipeline& pipeline, std::span<Step> steps, Task& task) {
+    BoundPipeline bound{pipeline.turns};
+    for (const BufferId buffer : pipeline.buffers) bound.buffers.push_back({buffer, lowering_.buffers[buffer].bytes});
+    task.description = text("pipeline (", pipeline.turns, " turns): ");
+    for (Step& step : steps) {
+      if (&step != steps.data()) task.description += "; ";
+      if (step.call) {
+        bound.kernels.push_back(bind_kernel(step, pipeline.turns, task));
+      } else {
+        bound.loops.push_back(bind_loop(step, task));
+      }
+    }
+    task.run = [bound](const Frame& frame) { bound.run(frame); };
+  }
+
+  std::shared_ptr<const TileProgram> bind_loop(const Step& step, Task& task) {
+    describe(step, task);
+    add_use(step, task);
+    auto program =
+        std::make_shared<const TileProgram>(TileSpace::for_loop(step.loop.value()),
+                                            task.handover ? task.handover->to : kNoBuffer, target_.tile_functions());
+    task.description += text(" | ", program->description);
+    return program;
+  }
+
+  BoundKernel bind_kernel(Step& step, int64_t turns, Task& task) {
+    describe(step, task);
+    BoundKernel bound{step.call.value()};
+    KernelCall& call = bound.call;
     if (step.loop) {
       const ResultShape shape = result_shape(call);
       const bool transposed = std::holds_alternative<prim::MatMul>(call.primitive) && !is_constant(call.inputs[1]) &&
                               stores_transpose(*step.loop, shape);
       if (transposed) transpose_product(call);
-      epilogue = std::make_shared<const Epilogue>(TileSpace::for_epilogue(*step.loop, shape, transposed),
-                                                  call.outputs[0].dtype, target_.tile_functions());
+      bound.epilogue = std::make_shared<const Epilogue>(TileSpace::for_epilogue(*step.loop, shape, transposed),
+                                                        call.outputs[0].dtype, target_.tile_functions());
     }
-    const bool constant_weight = call.inputs.size() > 1 && is_constant(call.inputs[1]) && !step.constant;
-    const std::shared_ptr<const Kernel> kernel =
-        target_.make_kernel({call.primitive, specs_of(call.inputs), specs_of(call.outputs), constant_weight, threads_});
+    if (turns > 1) bound.keep_first_turn(turns);
+    // Over several turns, packing a weight ahead pays as it does for a constant.
+    const bool reuses_weight = call.inputs.size() > 1 && !has_batch_axis(call.primitive, 1) && !step.constant &&
+                               (turns > 1 || is_constant(call.inputs[1]));
+    bound.kernel =
+        target_.make_kernel({call.primitive, specs_of(call.inputs), specs_of(call.outputs), reuses_weight, threads_});
     task.bytes_held += kBytesPerKernel;
-    if (!kernel) {
-      if (epilogue) fail(ErrorKind::Unsupported, step.origin, ": no kernel takes ", task.description);
-      task.run = [call](const Frame& frame) {
-        run_reference(call.primitive, tensors_of(call.inputs, frame), tensors_of(call.outputs, frame), frame.seed);
-      };
-      return;
+    if (bound.kernel) {
+      task.description += text(" (", bound.kernel->name(), ")");
+      if (bound.epilogue) task.description += " | " + bound.epilogue->program().description;
+    } else if (bound.epilogue) {
+      fail(ErrorKind::Unsupported, step.origin, ": no kernel takes ", task.description);
     }
-
-    task.description += text(" (", kernel->name(), ")", epilogue ? " | " + epilogue->program().description : "");
-    BufferId packed = kNoBuffer;
-    if (kernel->packed_bytes() > 0) {
-      packed = add_packing(kernel, call.inputs[1], step.origin);
-      task.use.read(packed);
+    if (bound.kernel && bound.kernel->packed_bytes() > 0) {
+      bound.packed = add_packing(bound.kernel, call.inputs[1], step.origin);
+      task.use.read(bound.packed);
       call.inputs[1].buffer = kNoBuffer;
     }
-    task.run = [kernel, epilogue, packed, inputs = call.inputs, outputs = call.outputs](const Frame& frame) {
-      const std::vector<void*> in = addresses_of(inputs, frame);
-      const std::vector<void*> out = addresses_of(outputs, frame);
-      const Launch launch{in, out, frame.address(packed, 0, DType::U8), nullptr, frame.threads};
-      epilogue ? epilogue->run(*kernel, launch, frame) : kernel->run(launch);
-    };
+    step.call = call;
+    add_use(step, task);
+    return bound;
   }
 
   BufferId add_packing(const std::shared_ptr<const Kernel>& kernel, const Operand& weight, const std::string& origin) {
@@ -153,8 +170,8 @@ class CpuDevice final : public Device {
   explicit CpuDevice(std::string target) : target_(std::move(target)) {}
 
   Lowering lower(Problem& problem, int threads) const override {
-    Schedule schedule = make_schedule(problem);
-    return Lowerer(target_, std::move(schedule.buffers), threads).run(schedule.steps);
+    Schedule schedule = make_schedule(problem, threads * cache_sizes().l2);
+    return Lowerer(target_, std::move(schedule.buffers), threads).run(schedule.steps, schedule.pipelines);
   }
 
  private:

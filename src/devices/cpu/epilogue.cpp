@@ -2,38 +2,6 @@
 
 namespace weft::cpu {
 
-class Epilogue::LoopSink final : public Sink {
- public:
-  LoopSink(const Epilogue& epilogue, const Frame& frame)
-      : epilogue_(epilogue), run_(epilogue.program_, frame, frame.threads.count(), false) {
-    home = frame.address(epilogue.home_.buffer, epilogue.home_.offset, epilogue.lane_);
-    home_stride = epilogue.home_.stride;
-  }
-
-  void accept(int part, void* block, int64_t row_stride, Range rows, Range columns) override {
-    const TileProgram& program = epilogue_.program_;
-    if (epilogue_.home_.holds_result) {
-      void* const place =
-          static_cast<char*>(home) + (rows.begin * home_stride + columns.begin) * size_of(epilogue_.lane_);
-      if (block != place) {
-        program.functions->write(block, row_stride, place, epilogue_.lane_, home_stride, 1,
-                                 {rows.size(), columns.size()});
-      }
-    }
-    if (!program.ops.empty()) run_.run_block(part, rows, columns, block, row_stride);
-  }
-
-  Stretches foresee(Range rows, Range columns) const override {
-    return run_.foresee(rows, columns, epilogue_.home_.buffer);
-  }
-
-  void finish() { run_.finish(); }
-
- private:
-  const Epilogue& epilogue_;
-  TileRun run_;
-};
-
 Epilogue::Epilogue(TileSpace space, DType lane, const TileFunctions& functions)
     : lane_(lane), home_(take_home(space, lane)), program_(std::move(space), home_.buffer, functions) {}
 
@@ -60,11 +28,32 @@ Epilogue::Home Epilogue::take_home(TileSpace& space, DType lane) {
   return home;
 }
 
-void Epilogue::run(const Kernel& kernel, Launch launch, const Frame& frame) const {
-  LoopSink sink(*this, frame);
-  launch.sink = &sink;
-  kernel.run(launch);
-  sink.finish();
+EpilogueRun::EpilogueRun(const Epilogue& epilogue, const Frame& frame)
+    : epilogue_(epilogue), frame_(frame), run_(epilogue.program_, frame, frame.threads.count(), false) {
+  home_stride = epilogue.home_.stride;
+  start_turn(0, 1);
+}
+
+void EpilogueRun::start_turn(int64_t turn, int64_t turns) {
+  first_row_ = epilogue_.program_.space.rows / turns * turn;
+  home = frame_.address(epilogue_.home_.buffer, epilogue_.home_.offset + first_row_ * home_stride, epilogue_.lane_);
+}
+
+void EpilogueRun::accept(int part, void* block, int64_t row_stride, Range rows, Range columns) {
+  const TileProgram& program = epilogue_.program_;
+  if (epilogue_.home_.holds_result) {
+    void* const place =
+        static_cast<char*>(home) + (rows.begin * home_stride + columns.begin) * size_of(epilogue_.lane_);
+    if (block != place) {
+      program.functions->write(block, row_stride, place, epilogue_.lane_, home_stride, 1,
+                               {rows.size(), columns.size()});
+    }
+  }
+  if (!program.ops.empty()) run_.run_block(part, in_whole(rows), columns, block, row_stride);
+}
+
+Stretches EpilogueRun::foresee(Range rows, Range columns) const {
+  return run_.foresee(in_whole(rows), columns, epilogue_.home_.buffer);
 }
 
 }  // namespace weft::cpu

@@ -12,6 +12,13 @@ using Kind = TileOp::Kind;
 
 // Below this many element operations a part is not worth a thread.
 constexpr int64_t kLeastWork = 48 << 10;
+// Threads cut a row at its multiples.
+constexpr int64_t kColumnQuantum = 32;
+
+int parts_for(const TileProgram& program, int64_t elements, const Threads& threads) {
+  const int64_t passes = std::ssize(program.ops) + std::ssize(program.stores) + 2 * std::ssize(program.reductions);
+  return static_cast<int>(std::clamp<int64_t>(elements / ceil_div(kLeastWork, passes), 1, threads.count()));
+}
 
 // What a thread knows about an op's value.
 struct ValueState {
@@ -308,11 +315,8 @@ void TileRun::finish() {
 }
 
 void run_loop(const TileProgram& program, const Frame& frame) {
-  constexpr int64_t kColumnQuantum = 32;
   const TileSpace& space = program.space;
-  const int64_t passes = std::ssize(program.ops) + std::ssize(program.stores) + 2 * std::ssize(program.reductions);
-  const int64_t worth = space.rows * space.columns / ceil_div(kLeastWork, passes);
-  const auto parts = static_cast<int>(std::clamp<int64_t>(worth, 1, frame.threads.count()));
+  const int parts = parts_for(program, space.rows * space.columns, frame.threads);
   const auto splits_evenly = [&](int64_t count) { return count % parts == 0 || count >= int64_t{8} * parts; };
 
   bool by_rows = splits_evenly(space.rows) || space.columns < 4 * kColumnQuantum * parts;
@@ -334,6 +338,22 @@ void run_loop(const TileProgram& program, const Frame& frame) {
                   by_rows ? Range{0, space.columns} : share(space.columns, parts, part, kColumnQuantum));
   });
   run.finish();
+}
+
+void run_loop_turn(const TileProgram& program, const Frame& frame, int64_t turn, int64_t turns) {
+  const int64_t width = program.space.columns;
+  const int64_t count = program.space.rows * width / turns;
+  const int parts = parts_for(program, count, frame.threads);
+  TileRun run(program, frame, parts, false);
+  frame.threads.run(parts, [&](int part) {
+    const Range mine = share(count, parts, part, count / width >= parts ? width : kColumnQuantum);
+    for (int64_t at = turn * count + mine.begin, end = turn * count + mine.end; at < end;) {
+      const int64_t rows = at % width == 0 ? std::max<int64_t>((end - at) / width, 1) : 1;
+      const Range columns{at % width, std::min(width, at % width + end - at)};
+      run.run_block(part, {at / width, at / width + rows}, columns);
+      at += rows * columns.size();
+    }
+  });
 }
 
 }  // namespace weft::cpu

@@ -37,5 +37,7 @@ class TileRun {
 
 // Runs a whole loop that is no epilogue.
 void run_loop(const TileProgram& program, const Frame& frame);
+// Runs one of `turns` equal shares of a loop without reductions.
+void run_loop_turn(const TileProgram& program, const Frame& frame, int64_t turn, int64_t turns);
 
 }  // namespace weft::cpu

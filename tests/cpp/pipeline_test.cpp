@@ -1,0 +1,95 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "devices/cpu/machine.h"
+#include "graph_case.h"
+
+namespace weft::test::pipeline_test {
+namespace {
+
+struct Shape {
+  int64_t batch;
+  int64_t channels;
+  int64_t kernel;
+  int64_t stride;
+  int64_t groups;
+};
+
+// Images large enough that a batch of them outgrows the cache several times over.
+Dims image_sizes(const Shape& shape, int threads) {
+  constexpr int64_t kWidth = 37;
+  const int64_t floats = 5 * threads * cpu::cache_sizes().l2 / int64_t{sizeof(float)};
+  return {shape.batch, shape.channels, ceil_div(floats, shape.batch * shape.channels * kWidth), kWidth};
+}
+
+NodeRef image(GraphCase& g, Rng& rng, const Dims& sizes) {
+  return g.input(random_tensor(rng, DType::F32, sizes, LayoutKind::ChannelsLast));
+}
+
+NodeRef activated(GraphCase& g, Rng& rng, const Dims& sizes) {
+  const NodeRef scale = g.input(random_tensor(rng, DType::F32, {sizes[1], 1, 1}));
+  return g.op("relu", {g.op("mul.Tensor", {image(g, rng, sizes), scale})});
+}
+
+void expect_pipeline(const GraphCase& g, const Threads& threads) {
+  const std::vector<std::string> steps = g.steps(cpu_device(), {.threads = &threads});
+  EXPECT_EQ(std::ranges::count_if(steps, [](const std::string& step) { return step.starts_with("pipeline"); }), 1);
+  expect_close(g.run(cpu_device(), {.threads = &threads}), g.run(reference_device()), 1e-4);
+}
+
+TEST(Pipeline, ConvolutionAndItsStatisticsMatchTheReference) {
+  Rng rng(1);
+  const std::unique_ptr<Threads> threads = make_thread_pool(1);
+  for (const Shape& shape : {Shape{4, 3, 1, 1, 1}, Shape{10, 18, 3, 2, 18}}) {
+    GraphCase g;
+    const NodeRef weight = g.input(
+        random_tensor(rng, DType::F32, {shape.channels, shape.channels / shape.groups, shape.kernel, shape.kernel}));
+    const NodeRef y = g.op("convolution", {activated(g, rng, image_sizes(shape, 1)),
+                                           weight,
+                                           {},
+                                           Dims(2, shape.stride),
+                                           Dims(2, shape.kernel / 2),
+                                           Dims{1, 1},
+                                           false,
+                                           Dims{0, 0},
+                                           shape.groups});
+    g.graph->add_output({y});
+    g.graph->add_output({g.op("var.correction", {y, Dims{0, 2, 3}, 1, false})});
+    expect_pipeline(g, *threads);
+  }
+}
+
+TEST(Pipeline, BothGradientsShareOneTangent) {
+  Rng rng(2);
+  const std::unique_ptr<Threads> threads = make_thread_pool(2);
+  const Dims sizes = image_sizes({12, 2, 1, 1, 1}, 2);
+  GraphCase g;
+  const NodeRef weight = g.input(random_tensor(rng, DType::F32, {2, 2, 1, 1}));
+  const NodeRef gradients = g.op("convolution_backward", {activated(g, rng, sizes),
+                                                          activated(g, rng, sizes),
+                                                          weight,
+                                                          {},
+                                                          Dims{1, 1},
+                                                          Dims{0, 0},
+                                                          Dims{1, 1},
+                                                          false,
+                                                          Dims{0, 0},
+                                                          1,
+                                                          std::vector{true, true, false}});
+  for (const int index : {0, 1}) g.graph->add_output({g.op("getitem", {gradients, index})});
+  expect_pipeline(g, *threads);
+}
+
+TEST(Pipeline, PoolWritesEachTurnToItsPlace) {
+  Rng rng(3);
+  const std::unique_ptr<Threads> threads = make_thread_pool(1);
+  GraphCase g;
+  const NodeRef x = g.op("abs", {image(g, rng, image_sizes({8, 5, 1, 1, 1}, 1))});
+  const NodeRef pooled = g.op("max_pool2d_with_indices", {x, Dims{2, 2}, Dims{2, 2}, Dims{0, 0}, Dims{1, 1}, false});
+  for (const int index : {0, 1}) g.graph->add_output({g.op("getitem", {pooled, index})});
+  expect_pipeline(g, *threads);
+}
+
+}  // namespace
+}  // namespace weft::test::pipeline_test
