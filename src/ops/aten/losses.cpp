@@ -63,7 +63,7 @@ Val binary_cross_entropy(const Call& c, Val p, Val target) {
 }
 
 Val binary_cross_entropy_backward(const Call& c, Val g, Val p, Val target) {
-  constexpr double kLowestVariance = 1e-12;
+  constexpr double kLowestVariance = 1e-12F;  // a float in PyTorch, whatever the dtype
   return chained(c, 4, g, weighted(c, 3, (p - target) / maximum((1 - p) * p, kLowestVariance)));
 }
 
