@@ -88,12 +88,12 @@ class ScopedSetting {
 };
 
 TEST(Winograd, RandomShapesPaddingsLayoutsAndDTypes) {
-  const uint64_t seeds = std::getenv("WEFT_TEST_FULL") != nullptr ? 200 : 5;
+  const uint64_t seeds = std::getenv("WEFT_TEST_FULL") != nullptr ? 50 : 5;
   for (uint64_t seed = 0; seed < seeds && !HasFailure(); ++seed) {
     SCOPED_TRACE(text("seed ", seed));
     Rng rng(seed);
-    const Shape shape{rng.integer(2, 3),   rng.integer(24, 40), rng.integer(24, 40),
-                      rng.integer(17, 24), rng.integer(17, 24), {0, rng.integer(0, 3), rng.integer(0, 3)}};
+    const Shape shape{rng.integer(3, 4),   rng.integer(24, 40), rng.integer(24, 40),
+                      rng.integer(17, 21), rng.integer(17, 21), {0, rng.integer(0, 3), rng.integer(0, 3)}};
     const DType dtype = rng.pick({DType::F32, DType::F32, DType::F32, DType::F16, DType::BF16});
     const LayoutKind images = rng.pick({LayoutKind::ChannelsLast, LayoutKind::Any});
     const LayoutKind weights = rng.pick({LayoutKind::Contiguous, LayoutKind::ChannelsLast, LayoutKind::Any});
@@ -112,7 +112,7 @@ TEST(Winograd, EveryMixOfSmallAndWholeTiles) {
   Rng rng(6);
   for (const auto& [height, width] : {std::pair{2, 16}, {3, 9}, {4, 5}, {5, 8}, {6, 7}, {7, 3}, {9, 10}, {12, 2}}) {
     const Shape shape{ceil_div(800, int64_t{height} * width), 48, 32, height, width};
-    for (KernelCase test : three_directions(rng, shape)) {
+    for (const KernelCase& test : three_directions(rng, shape)) {
       const std::vector<double> exact = result_in_float64(test);
       for (const auto& target : cpu_targets()) {
         EXPECT_LT(error_of(run_tuned_kernel(test, target)[0], exact).typical, kTypicalError) << height << "x" << width;

@@ -57,6 +57,11 @@ int64_t even_size(int64_t total, int64_t most, int64_t quantum) {
   return round_up(ceil_div(total, ceil_div(total, std::max(most, quantum))), quantum);
 }
 
+// Constant weights are packed once for all threads. Of others, each thread holds its own columns.
+int64_t whole_bytes(const Problem& problem, int column_parts) {
+  return problem.channels * problem.columns * kPointBytes / (problem.weight_is_constant ? 1 : column_parts);
+}
+
 // Null where the weights cannot be held that way, or would take too much memory.
 std::optional<Blocking> blocking_for(const Problem& problem, int tile_parts, int column_parts, Weights weights) {
   const CacheSizes& caches = cache_sizes();
@@ -66,8 +71,7 @@ std::optional<Blocking> blocking_for(const Problem& problem, int tile_parts, int
     return Blocking{tile_parts, column_parts, kFewTiles, kFewTilesSlice, weights};
   }
   const int64_t filters = problem.channels * problem.columns;
-  const int64_t filters_held = problem.weight_is_constant ? filters : filters / column_parts;
-  if (weights == Weights::Whole && filters_held * kPointBytes > 4 * caches.l2) return std::nullopt;
+  if (weights == Weights::Whole && whole_bytes(problem, column_parts) > 4 * caches.l2) return std::nullopt;
   if (problem.is_weight_gradient && (tile_parts - 1) * filters * kTaps * kFloatBytes > caches.l3 / 2)
     return std::nullopt;
 
@@ -91,7 +95,8 @@ std::optional<Blocking> blocking_for(const Problem& problem, int tile_parts, int
 double filter_cost(const Problem& problem, const Blocking& blocking, double blocks) {
   const bool is_whole = blocking.weights == Weights::Whole;
   const double transforms = is_whole ? 1 : blocks;
-  const double holding = is_whole ? kPoints * (blocks + (problem.weight_is_constant ? 0 : kSpillCost)) : 0;
+  const bool spills = is_whole && whole_bytes(problem, blocking.column_parts) > cache_sizes().l2;
+  const double holding = spills ? kPoints * (blocks + (problem.weight_is_constant ? 0 : kSpillCost)) : 0;
   if (problem.is_weight_gradient) {
     const double partials = transforms - (blocking.tile_parts > 1 ? 0 : 1);
     return holding + transforms * kFilterCost + partials * kPartialCost + kMoveCost;
