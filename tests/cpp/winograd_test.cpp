@@ -12,6 +12,8 @@
 namespace weft::test::winograd_test {
 namespace {
 
+// The largest error is two to four times that of a plain sum.
+constexpr double kErrorGrowth = 4;
 // Bounds on RoundingError for inputs that are uniform in [-1, 1].
 constexpr double kTypicalError = 1.5e-6;
 constexpr double kLargestError = 2e-5;
@@ -40,9 +42,9 @@ std::array<KernelCase, 3> three_directions(Rng& rng, const Shape& shape, DType d
   const Tensor weight = random_tensor(rng, dtype, shape.weight(), weights);
   const auto blank = [&](const Dims& sizes) { return blank_tensor(rng, lane_type(dtype), sizes, weights); };
   const prim::ConvGeometry geometry = shape.geometry();
-  return {KernelCase{prim::Conv{geometry}, {x, weight}, {blank(shape.y())}, "winograd"},
-          KernelCase{prim::ConvInputGrad{geometry}, {dy, weight}, {blank(shape.x())}, "winograd"},
-          KernelCase{prim::ConvWeightGrad{geometry}, {x, dy}, {blank(shape.weight())}, "winograd"}};
+  return {KernelCase{prim::Conv{geometry}, {x, weight}, {blank(shape.y())}, "winograd", kErrorGrowth},
+          KernelCase{prim::ConvInputGrad{geometry}, {dy, weight}, {blank(shape.x())}, "winograd", kErrorGrowth},
+          KernelCase{prim::ConvWeightGrad{geometry}, {x, dy}, {blank(shape.weight())}, "winograd", kErrorGrowth}};
 }
 
 std::string chosen_kernel(const KernelCase& test, std::string_view target) {
