@@ -3,7 +3,7 @@
 #include "op_sample.h"
 #include "ops/builder/views.h"
 
-namespace weft::test {
+namespace weft::test::op_layer_signatures {
 namespace {
 
 using ops::joined;
@@ -174,7 +174,7 @@ Arguments embedding(Sample& s) {
 
 }  // namespace
 
-std::vector<Signature> layer_signatures() {
+std::vector<Signature> all() {
   return {
       {"dot vdot mv mm bmm addmv addmm baddbmm addbmm addr", product},
       {"_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward", attention},
@@ -191,4 +191,4 @@ std::vector<Signature> layer_signatures() {
   };
 }
 
-}  // namespace weft::test
+}  // namespace weft::test::op_layer_signatures

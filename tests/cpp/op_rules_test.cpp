@@ -6,7 +6,7 @@
 #include "core/error.h"
 #include "graph_case.h"
 
-namespace weft::test {
+namespace weft::test::op_rules_test {
 namespace {
 
 using enum DType;
@@ -162,6 +162,8 @@ TEST_F(OpRules, IndicesOutOfRangeAreErrors) {
   expect_error(kIndex, "embedding", {t({5, 2}), vector(I64, 5)}, {"index 5", "size 5"});
   expect_error(kIndex, "index_select", {t({5, 2}), 0, vector(I64, -1)}, {"index -1", "size 5"});
   expect_error(kIndex, "index.Tensor", {t({5, 2}), Arguments{vector(I64, -6)}}, {"index -6", "size 5"});
+  expect_error(kIndex, "nll_loss_backward", {t({}), t({3, 5}), vector(I64, 7), {}, 1, -100, t({})},
+               {"index 7", "size 5"});
   expect_error(kIndex, "scatter_add", {t({4}), 0, vector(I64, 9), vector(F32)}, {"index 9", "size 4"});
 }
 
@@ -186,4 +188,4 @@ TEST_F(OpRules, ValidCallsThatWeftLacksAreUnsupported) {
 }
 
 }  // namespace
-}  // namespace weft::test
+}  // namespace weft::test::op_rules_test

@@ -58,10 +58,15 @@ struct Signature {
   std::function<Arguments(Sample&)> draw;
 };
 
-std::vector<Signature> plain_signatures();
-std::vector<Signature> layer_signatures();
+namespace op_signatures {
+std::vector<Signature> all();
 // For an op that is given by a formula and whose other arguments are numbers.
 Arguments formula_arguments(Sample& sample, int operands);
+}  // namespace op_signatures
+
+namespace op_layer_signatures {
+std::vector<Signature> all();
+}  // namespace op_layer_signatures
 
 Arguments operator+(Arguments first, const Arguments& second);
 

@@ -5,7 +5,7 @@
 #include "op_sample.h"
 #include "ops/builder/views.h"
 
-namespace weft::test {
+namespace weft::test::op_signatures {
 namespace {
 
 using ops::with_size;
@@ -154,7 +154,7 @@ Arguments formula_arguments(Sample& s, int operands) {
   return args + Arguments{number(s), number(s), number(s)};
 }
 
-std::vector<Signature> plain_signatures() {
+std::vector<Signature> all() {
   const Draw approximation = one_of({"none", "tanh"});
   const Draw reduction = between(0, 2);
   const Draw combination = one_of({"sum", "mean", "prod", "amax", "amin"});
@@ -206,8 +206,9 @@ std::vector<Signature> plain_signatures() {
       {"max.dim min.dim any.dim all.dim sort", listed({x, axis, flag})},
       {"sort.stable", listed({x, flag, axis, flag})},
       {"topk kthvalue", listed({x, between(0, 4), axis, flag, flag})},
-      {"var.correction std.correction var_mean.correction std_mean.correction",
-       listed({x, maybe(axes), maybe(between(0, 2)), flag})},
+      {"var.correction std.correction", listed({x, maybe(axes), maybe(between(0, 2)), flag})},
+      // With an infinity among the values, their order decides whether this mean is infinite or NaN, as in PyTorch.
+      {"var_mean.correction std_mean.correction", listed({same, maybe(axes), maybe(between(0, 2)), flag})},
       {"norm.Scalar", listed({x, maybe(between(0, 3))})},
       {"linalg_vector_norm norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype",
        listed({x, one_of({0, 1, 2, 2, 3.5, -1, ops::kInfinity, -ops::kInfinity}), axes, flag, dtype})},
@@ -296,4 +297,4 @@ std::vector<Signature> plain_signatures() {
   return table;
 }
 
-}  // namespace weft::test
+}  // namespace weft::test::op_signatures

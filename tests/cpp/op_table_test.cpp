@@ -7,13 +7,14 @@
 #include <cmath>
 #include <cstdlib>
 #include <cstring>
+#include <iterator>
 #include <sstream>
 
 #include "op_sample.h"
 #include "ops/registry.h"
 #include "ops/table.h"
 
-namespace weft::test {
+namespace weft::test::op_table_test {
 namespace {
 
 // How often a call that the op refuses, or whose results are empty, is drawn again.
@@ -23,8 +24,8 @@ constexpr int kFewestCalls = 3;
 
 const std::vector<Signature>& signatures() {
   static const std::vector<Signature> all = [] {
-    std::vector<Signature> table = plain_signatures();
-    for (Signature& signature : layer_signatures()) table.push_back(std::move(signature));
+    std::vector<Signature> table = op_signatures::all();
+    for (Signature& signature : op_layer_signatures::all()) table.push_back(std::move(signature));
     return table;
   }();
   return all;
@@ -46,7 +47,7 @@ std::function<Arguments(Sample&)> draw_for(const std::string& op) {
   }
   const int operands = ops::find_op(op)->formula_operands;
   if (operands == 0) return {};
-  return [operands](Sample& sample) { return formula_arguments(sample, operands); };
+  return [operands](Sample& sample) { return op_signatures::formula_arguments(sample, operands); };
 }
 
 template <class Work>
@@ -139,11 +140,11 @@ void expect_same(const RunValue& got, const RunValue& want, const GraphOutput& o
   EXPECT_TRUE(is_float(theirs.dtype) ? are_close(mine, theirs) : are_identical(mine, theirs)) << describe(mine);
 }
 
-std::string describe(const Sample& sample) {
+std::string listing(const Sample& sample) {
   std::string lines = to_text(*sample.graph.graph);
   for (const RunValue& input : sample.graph.inputs) {
     const auto* tensor = std::get_if<Tensor>(&input);
-    lines += text(tensor != nullptr ? test::describe(*tensor) : to_text(std::get<Scalar>(input)), "\n");
+    lines += text(tensor != nullptr ? describe(*tensor) : to_text(std::get<Scalar>(input)), "\n");
   }
   return lines;
 }
@@ -154,7 +155,7 @@ bool compare_devices(const Sample& sample, const RunOptions& options) {
   std::vector<RunValue> want;
   const auto refusal = error_of([&] { want = run(reference_device(), call.graph, call.inputs, options); });
   for (const std::string& target : cpu_targets()) {
-    SCOPED_TRACE(text(target, ", seed ", options.seed, "\n", describe(sample)));
+    SCOPED_TRACE(text(target, ", seed ", options.seed, "\n", listing(sample)));
     std::vector<RunValue> got;
     const auto error = error_of([&] { got = run(cpu_device(target), call.graph, call.inputs, options); });
     EXPECT_EQ(error.has_value(), refusal.has_value()) << (error ? error : refusal)->what();
@@ -226,4 +227,4 @@ TEST(OpSignatures, NameOnlyOpsOfTheTable) {
 }
 
 }  // namespace
-}  // namespace weft::test
+}  // namespace weft::test::op_table_test
