@@ -13,7 +13,7 @@ using Kind = TileOp::Kind;
 // Below this many element operations a part is not worth a thread.
 constexpr int64_t kLeastWork = 48 << 10;
 // Threads cut a row at its multiples.
-constexpr int64_t kColumnQuantum = 32;
+constexpr int64_t kShareQuantum = 32;
 
 int parts_for(const TileProgram& program, int64_t elements, const Threads& threads) {
   const int64_t passes = std::ssize(program.ops) + std::ssize(program.stores) + 2 * std::ssize(program.reductions);
@@ -319,14 +319,14 @@ void run_loop(const TileProgram& program, const Frame& frame) {
   const int parts = parts_for(program, space.rows * space.columns, frame.threads);
   const auto splits_evenly = [&](int64_t count) { return count % parts == 0 || count >= int64_t{8} * parts; };
 
-  bool by_rows = splits_evenly(space.rows) || space.columns < 4 * kColumnQuantum * parts;
+  bool by_rows = splits_evenly(space.rows) || space.columns < 4 * kShareQuantum * parts;
   bool shared_totals = false;
   int64_t row_quantum = 1;
   if (program.totals_stream >= 0) {
     const Stream& totals = program.streams[program.totals_stream];
     const int64_t kept_rows = totals.column == 0 ? program.total_count : program.total_count / space.columns;
     const bool many_kept_columns =
-        totals.column != 0 && space.columns >= std::max(space.rows, 4 * kColumnQuantum * parts);
+        totals.column != 0 && space.columns >= std::max(space.rows, 4 * kShareQuantum * parts);
     shared_totals = splits_evenly(kept_rows) || many_kept_columns;
     if (shared_totals) by_rows = splits_evenly(kept_rows);
     if (shared_totals) row_quantum = space.rows / kept_rows;
@@ -335,7 +335,7 @@ void run_loop(const TileProgram& program, const Frame& frame) {
   TileRun run(program, frame, parts, shared_totals);
   frame.threads.run(parts, [&](int part) {
     run.run_block(part, by_rows ? share(space.rows, parts, part, row_quantum) : Range{0, space.rows},
-                  by_rows ? Range{0, space.columns} : share(space.columns, parts, part, kColumnQuantum));
+                  by_rows ? Range{0, space.columns} : share(space.columns, parts, part, kShareQuantum));
   });
   run.finish();
 }
@@ -346,7 +346,7 @@ void run_loop_turn(const TileProgram& program, const Frame& frame, int64_t turn,
   const int parts = parts_for(program, count, frame.threads);
   TileRun run(program, frame, parts, false);
   frame.threads.run(parts, [&](int part) {
-    const Range mine = share(count, parts, part, count / width >= parts ? width : kColumnQuantum);
+    const Range mine = share(count, parts, part, count / width >= parts ? width : kShareQuantum);
     for (int64_t at = turn * count + mine.begin, end = turn * count + mine.end; at < end;) {
       const int64_t rows = at % width == 0 ? std::max<int64_t>((end - at) / width, 1) : 1;
       const Range columns{at % width, std::min(width, at % width + end - at)};

@@ -74,7 +74,7 @@ Mover copier(DType dtype) {
 
 // Integers wrap, and NaN wins a maximum or minimum.
 template <prim::Combine kCombine, class Entry, class Update>
-HWY_INLINE Entry combined(Entry entry, Update update) {
+HWY_INLINE Entry updated(Entry entry, Update update) {
   using Number = std::conditional_t<std::is_floating_point_v<Entry>, Entry, int64_t>;
   using Wrapping = std::conditional_t<std::is_floating_point_v<Entry>, Entry, uint64_t>;
   const auto a = convert<Number>(entry);
@@ -103,7 +103,7 @@ void combine_rows(void* table, void* values, const Batch& batch, const PositionA
       }
     }
     for (; j < length; ++j)
-      entries[j * table_step] = combined<kCombine>(entries[j * table_step], updates[j * value_step]);
+      entries[j * table_step] = updated<kCombine>(entries[j * table_step], updates[j * value_step]);
   }
 }
 

@@ -7,7 +7,7 @@ namespace weft::cpu::HWY_NAMESPACE {
 namespace {
 
 using V = Vec<float>;
-constexpr int64_t kStep = kLanes<float>;
+constexpr int64_t kWidth = kLanes<float>;
 
 // kVectors neighbouring vectors of columns. A partial one reads on into the next row, but never past the tile.
 template <int kVectors, bool kPartial>
@@ -18,8 +18,8 @@ struct Columns {
   int64_t first;
 
   HWY_INLINE V at(int64_t row, int vector) const {
-    const int64_t index = row * shape.columns + first + vector * kStep;
-    if (kPartial && index + kStep > shape.count()) return load_first(tile + index, shape.count() - index);
+    const int64_t index = row * shape.columns + first + vector * kWidth;
+    if (kPartial && index + kWidth > shape.count()) return load_first(tile + index, shape.count() - index);
     return load(tile + index);
   }
 };
@@ -29,9 +29,9 @@ void add_tile(const float* tile, TileShape shape, const RunningColumns& shared) 
   const RunningColumns running = shared;  // vector stores may alias anything but a local
   const Reducer reducer(shape.rows, running.rows);
   int64_t c = 0;
-  for (; c + 4 * kStep <= shape.columns; c += 4 * kStep) reducer.add(Columns<4, false>{tile, shape, c}, running);
-  for (; c + 2 * kStep <= shape.columns; c += 2 * kStep) reducer.add(Columns<2, false>{tile, shape, c}, running);
-  for (; c + kStep <= shape.columns; c += kStep) reducer.add(Columns<1, false>{tile, shape, c}, running);
+  for (; c + 4 * kWidth <= shape.columns; c += 4 * kWidth) reducer.add(Columns<4, false>{tile, shape, c}, running);
+  for (; c + 2 * kWidth <= shape.columns; c += 2 * kWidth) reducer.add(Columns<2, false>{tile, shape, c}, running);
+  for (; c + kWidth <= shape.columns; c += kWidth) reducer.add(Columns<1, false>{tile, shape, c}, running);
   if (c < shape.columns) reducer.add(Columns<1, true>{tile, shape, c}, running);
 }
 
@@ -45,15 +45,15 @@ HWY_INLINE void sum_rows(const In& in, V (&sums)[In::kCount]) {
   }
 }
 
-struct Sums {
-  Sums(int64_t /*rows*/, int64_t /*earlier_rows*/) {}
+struct ColumnSums {
+  ColumnSums(int64_t /*rows*/, int64_t /*earlier_rows*/) {}
 
   template <class In>
   HWY_INLINE void add(const In& in, const RunningColumns& running) const {
     V sums[In::kCount];
     sum_rows(in, sums);
     WEFT_EACH_VECTOR {
-      float* const to = running.first + in.first + v * kStep;
+      float* const to = running.first + in.first + v * kWidth;
       store(running.rows == 0 ? sums[v] : hn::Add(sums[v], load(to)), to);
     }
   }
@@ -79,14 +79,14 @@ class Spreads {
     if (running.rows == 0) {
       sum_rows(in, sum);
       WEFT_EACH_VECTOR {
-        store(hn::Mul(sum[v], splat(share_)), shifts + v * kStep);
-        store(splat(0.0F), means + v * kStep);
-        store(splat(0.0F), spreads + v * kStep);
+        store(hn::Mul(sum[v], splat(share_)), shifts + v * kWidth);
+        store(splat(0.0F), means + v * kWidth);
+        store(splat(0.0F), spreads + v * kWidth);
       }
     }
     WEFT_EACH_VECTOR {
-      shift[v] = load(shifts + v * kStep);
-      mean[v] = load(means + v * kStep);
+      shift[v] = load(shifts + v * kWidth);
+      mean[v] = load(means + v * kWidth);
       sum[v] = squares[v] = splat(0.0F);
     }
     for (int64_t r = 0; r < in.shape.rows; ++r) {
@@ -98,8 +98,8 @@ class Spreads {
     }
     WEFT_EACH_VECTOR {
       const V step = hn::Mul(sum[v], splat(share_));
-      store(hn::Add(mean[v], step), means + v * kStep);
-      store(hn::Add(load(spreads + v * kStep), hn::NegMulAdd(sum[v], step, squares[v])), spreads + v * kStep);
+      store(hn::Add(mean[v], step), means + v * kWidth);
+      store(hn::Add(load(spreads + v * kWidth), hn::NegMulAdd(sum[v], step, squares[v])), spreads + v * kWidth);
     }
   }
 
@@ -126,7 +126,7 @@ class Spreads {
 }  // namespace
 
 ColumnReducer find_column_reducer(prim::Reduction kind) {
-  if (kind == prim::Reduction::Sum) return {add_tile<Sums>, Sums::flush};
+  if (kind == prim::Reduction::Sum) return {add_tile<ColumnSums>, ColumnSums::flush};
   if (kind == prim::Reduction::Moments) return {add_tile<Spreads>, Spreads::flush};
   return {};
 }
