@@ -1,0 +1,6 @@
+find_package(Threads REQUIRED)
+
+# peak.py builds this when it needs it.
+add_executable(weft_peak EXCLUDE_FROM_ALL peak.cpp)
+target_compile_options(weft_peak PRIVATE -O2 -march=native -ffp-contract=fast)
+target_link_libraries(weft_peak PRIVATE Threads::Threads)
