@@ -3,6 +3,8 @@ project(weft VERSION 0.1.0 LANGUAGES CXX)
 
 option(WEFT_TESTS "Build the C++ tests" OFF)
 option(WEFT_PYTHON "Build the Python extension" OFF)
+# For this, and for scripts/tidy.py, file-local names must differ between the files of a folder.
+option(WEFT_UNITY "Compile several files of a folder as one: quicker from cold, slower after an edit" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -20,7 +22,8 @@ if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
 endif()
 
 # Only an explicit multiply-add is fused, so that a result does not depend on what the compiler inlined.
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-psabi $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-psabi
+                    $<IF:$<CXX_COMPILER_ID:GNU>,-Wno-maybe-uninitialized,-Wno-unknown-pragmas>
                     -ffp-contract=off -fno-math-errno
                     -fno-semantic-interposition)
 
@@ -31,4 +34,8 @@ endif()
 if(WEFT_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  add_subdirectory(bench)
+  set(WEFT_HOT_SOURCES "" CACHE STRING "Sources to compile with -O1 in a build that is otherwise not optimised")
+  list(TRANSFORM WEFT_HOT_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/ OUTPUT_VARIABLE hot_sources)
+  set_property(SOURCE ${hot_sources} DIRECTORY src tests/cpp APPEND PROPERTY COMPILE_OPTIONS -O1)
 endif()

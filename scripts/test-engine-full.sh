@@ -1,0 +1,64 @@
+#!/bin/bash
+# Runs the engine's tests in the builds that `make test` leaves out.
+# usage: test-engine-full.sh [sanitized|emulated] [GTEST_OPTION...]    By default both.
+#   sanitized  under AddressSanitizer and UBSan, on every vector target that this machine has
+#   emulated   cross-built for the other of x86-64 and aarch64, under qemu-user
+set -euo pipefail
+cd "$(dirname "$0")/.."
+jobs=${JOBS:-$(nproc)}
+modes=(sanitized emulated)
+if [[ ${1:-} = sanitized || ${1:-} = emulated ]]; then
+  modes=("$1")
+  shift
+fi
+test_options=("$@")
+# Otherwise debug information ties each cached object to this checkout's path.
+export CCACHE_NOHASHDIR=1
+
+# usage: build FOLDER CMAKE_OPTION...
+build() {
+  cmake -S . -B "$1" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None -DWEFT_TESTS=ON -DWEFT_UNITY=ON "${@:2}"
+  cmake --build "$1" -j "$jobs" --target weft_tests -- -k 0
+}
+
+# usage: run_shards FOLDER [EMULATOR...]
+run_shards() {
+  local shard shards=() status=0
+  for ((shard = 0; shard < jobs; ++shard)); do
+    GTEST_TOTAL_SHARDS=$jobs GTEST_SHARD_INDEX=$shard "${@:2}" "$1/tests/cpp/weft_tests" "${test_options[@]}" \
+      >"$1/shard-$shard.log" 2>&1 &
+    shards+=($!)
+  done
+  for shard in "${!shards[@]}"; do
+    wait "${shards[shard]}" || status=1
+    grep -Ev '^(\[ RUN|\[ +OK|\[-|Running main|$)' "$1/shard-$shard.log" || true
+  done
+  [ $status = 0 ] || echo "The tests in $1 failed; the whole output is in $1/shard-*.log" >&2
+  return $status
+}
+
+# Optimising instrumented code takes four times as long as compiling it, so only the files where the tests spend their
+# time are optimised. Clang needs about half of GCC's time.
+sanitized() {
+  scripts/apt-install.sh clang libclang-rt-dev libgtest-dev
+  local hot=(src/devices/cpu/kernels/{gemm,winograd_product}.cpp src/ops/reference/{dense,products,windows}.cpp
+    tests/cpp/{kernel_harness,random_tensor}.cpp)
+  build build/sanitized -DCMAKE_CXX_COMPILER=clang++ -DWEFT_HOT_SOURCES="$(IFS=';' && echo "${hot[*]}")" \
+    -DCMAKE_CXX_FLAGS="-g1 -D_GLIBCXX_ASSERTIONS -fsanitize=address,undefined -fno-sanitize-recover=all"
+  ASAN_OPTIONS=allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 run_shards build/sanitized
+}
+
+emulated() {
+  local other=aarch64 targets=NEON
+  [ "$(uname -m)" != aarch64 ] || other=x86_64 targets="AVX2;SSSE3" # qemu has no AVX-512
+  scripts/apt-install.sh "g++-${other/_/-}-linux-gnu" googletest qemu-user
+  build build/emulated -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=$other -DWEFT_TARGETS="$targets" \
+    -DCMAKE_CXX_COMPILER=$other-linux-gnu-g++ -DCMAKE_CXX_FLAGS=-O1 -DWEFT_GTEST_SOURCE=/usr/src/googletest/googletest
+  run_shards build/emulated qemu-$other -L /usr/$other-linux-gnu
+}
+
+scripts/apt-install.sh ccache cmake libhwy-dev ninja-build
+for mode in "${modes[@]}"; do
+  echo "The engine's tests, $mode"
+  $mode
+done
