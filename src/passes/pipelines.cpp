@@ -86,7 +86,7 @@ class Former {
       pipelines.push_back(
           {ordered.size(), group.steps.size(), group.turns, {group.buffers.begin(), group.buffers.end()}});
       std::vector<size_t> members(group.steps.begin(), group.steps.end());
-      std::ranges::stable_partition(members, [&](size_t member) { return !steps_[member].call; });
+      std::stable_partition(members.begin(), members.end(), [&](size_t member) { return !steps_[member].call; });
       for (const size_t member : members) ordered.push_back(std::move(steps_[member]));
       for (const BufferId buffer : group.buffers) buffers_.resize(buffer, buffers_[buffer].bytes / group.turns);
     }
