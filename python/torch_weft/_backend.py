@@ -67,7 +67,9 @@ class _Compiler:
     def __init__(self, module: GraphModule, example_inputs: Sequence[Any], freeze: bool) -> None:
         self._freeze = freeze
         self._parameters = {index for index, item in enumerate(example_inputs) if isinstance(item, torch.nn.Parameter)}
-        self._buffers = {index for index, node in enumerate(placeholders(module.graph)) if _is_buffer(node)}
+        # A graph that took lists, as compiled autograd's do, comes in a wrapper that has other inputs.
+        inputs = placeholders(module.graph) if isinstance(module, GraphModule) else []
+        self._buffers = {index for index, node in enumerate(inputs) if _is_buffer(node)}
         # Compiled autograd traces the backward graph again, with PyTorch's ops and the guessed strides.
         self._is_retraced = bool(torch._dynamo.config.compiled_autograd)
         self._visible_outputs = 0

@@ -37,28 +37,12 @@ if TYPE_CHECKING:
 DTYPES: dict[torch.dtype, _native.DType] = {getattr(torch, dtype.name): dtype for dtype in _native.DType}
 
 _CONVERT = torch.ops.prims.convert_element_type.default
+# What Dynamo makes of addcmul_ and its kin. The op exists only once Dynamo has needed it, so it is known by name.
+_FMA = "prims.fma.default"
 _STRIDED = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
-_OPERATORS = [
-    "add",
-    "sub",
-    "mul",
-    "floordiv",
-    "mod",
-    "truediv",
-    "pow",
-    "neg",
-    "not_",
-    "and_",
-    "or_",
-    "eq",
-    "ne",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-]
+_OPERATORS = "add sub mul floordiv mod truediv pow neg not_ and_ or_ eq ne lt le gt ge"
 _RENAMED: dict[Any, str] = {
-    **{getattr(operator, name): f"sym.{name.rstrip('_')}" for name in _OPERATORS},
+    **{getattr(operator, name): f"sym.{name.rstrip('_')}" for name in _OPERATORS.split()},
     **{getattr(torch, f"sym_{name}"): f"sym.{name}" for name in ("max", "min", "float", "int", "not")},
     math.floor: "sym.floor",
     math.ceil: "sym.ceil",
@@ -81,7 +65,7 @@ _PLACEMENT = ("device", "layout", "memory_format")
 
 @functools.cache
 def _engine_name(target: Any) -> str | None:
-    name = _RENAMED.get(target)
+    name = "addcmul" if str(target) == _FMA else _RENAMED.get(target)
     if name is None and isinstance(target, OpOverload) and target.namespace in ("aten", "prims"):
         name = str(target).removeprefix("aten.").removesuffix(".default")
     return name if name == "getitem" or (name is not None and _native.has_op(name)) else None
@@ -245,6 +229,9 @@ class Importer:
             return total
         if node.target is _CONVERT:
             return self._emit(node, op, [*map(self._convert, node.args), None, None, None, False, None])
+        if op == "addcmul" and str(node.target) == _FMA:
+            first, second, addend = map(self._convert, node.args)
+            return self._emit(node, op, [addend, first, second, 1])
         if node.target is aten.lift_fresh_copy.default:
             return self._emit(node, op, [self.ref(source(node)), None])
         if node.target in _STRIDED:

@@ -56,6 +56,19 @@ def _allocate(
     return torch.empty_strided(sizes, traced_strides.get(output, strides), dtype=_TORCH_DTYPES[dtype], device="cpu")
 
 
+def _readable(tangent: torch.Tensor) -> torch.Tensor:
+    """The same values, in memory that strides alone describe."""
+    if tangent.layout != torch.strided:
+        _native.count_layout_copies(1)
+        return tangent.to_dense()
+    if not torch._C._has_storage(tangent):
+        raise NotImplementedError(
+            "Weft's backward pass got a tangent that has no memory of its own, expected a plain tensor; "
+            "it cannot run under vmap, is_grads_batched=True or vectorize=True"
+        )
+    return tangent.resolve_neg().resolve_conj() if tangent.is_neg() or tangent.is_conj() else tangent
+
+
 @dataclasses.dataclass
 class EngineStep:
     """Runs one graph in the engine."""
@@ -64,7 +77,7 @@ class EngineStep:
     reads: list[int]
     writes: list[int]
     frozen: list[int]
-    # Inputs that no guard has checked for a pending conjugation or negation, which the engine cannot see.
+    # Tangents, which no guard has checked.
     unguarded: list[int]
     traced_strides: dict[int, tuple[int, ...]]
     is_random: bool
@@ -80,8 +93,7 @@ class EngineStep:
 
     def __call__(self, slots: list[Any]) -> None:
         for slot in self.unguarded:
-            if slots[slot].is_neg() or slots[slot].is_conj():
-                slots[slot] = slots[slot].resolve_neg().resolve_conj()
+            slots[slot] = _readable(slots[slot])
         seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_()) if self.is_random else 0
         self._segment.run(slots, self._spent, seed, self._weights.constants(slots) if self._weights else None)
 
