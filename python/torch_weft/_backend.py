@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import torch._functorch.config
-from torch._dynamo.utils import flatten_graph_inputs
+from torch._dynamo.utils import counters, flatten_graph_inputs
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import default_partition
 from torch.fx import GraphModule, Node
@@ -34,6 +34,8 @@ def compile_graph(
         return flatten_graph_inputs(module, example_inputs, lambda *flat: compile_graph(*flat, options=options))
 
     compiler = _Compiler(module, example_inputs, freeze)
+    # By this DistributedDataParallel's graph splitter tells that a back end goes through AOTAutograd.
+    counters["aot_autograd"]["total"] += 1
     # That cache's key knows nothing of Weft, its version or its options.
     with torch._functorch.config.patch(force_autograd_cache=False):
         return aot_module_simplified(

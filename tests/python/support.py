@@ -29,6 +29,14 @@ def sliced(tensor):
     return padded[(slice(1, None, 2),) * tensor.dim()].copy_(tensor)
 
 
+TANGENTS = {
+    "contiguous": lambda shape: torch.randn(shape),
+    "channels_last": lambda shape: channels_last(torch.randn(shape)),
+    "sliced": lambda shape: sliced(torch.randn(shape)),
+    "expanded": lambda shape: torch.tensor(0.5).expand(shape),
+}
+
+
 def twin(value):
     """A copy with the same strides and offset."""
     if not isinstance(value, torch.Tensor):

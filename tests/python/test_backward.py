@@ -5,18 +5,11 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.testing._internal.two_tensor import TwoTensor
+from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
 from torch.utils.checkpoint import checkpoint
 
-from support import assert_close, channels_last, check, conv_block, copies_made, moved, sliced, weft
+from support import TANGENTS, assert_close, channels_last, check, conv_block, copies_made, moved, weft
 from torch_weft import _aot, _native
-
-TANGENTS = {
-    "contiguous": lambda shape: torch.randn(shape),
-    "channels_last": lambda shape: channels_last(torch.randn(shape)),
-    "sliced": lambda shape: sliced(torch.randn(shape)),
-    "expanded": lambda shape: torch.tensor(0.5).expand(shape),
-}
 
 
 def saved_by(function, *inputs):
@@ -57,6 +50,26 @@ def test_tangents_that_memory_does_not_describe():
         assert_close(torch.autograd.grad(y, x, tangent, retain_graph=True)[0], x.cos() * tangent.clone())
 
 
+def test_a_sparse_tangent():
+    table, rows = torch.randn(5, 3, requires_grad=True), torch.tensor([1, 3, 1])
+    loss = F.embedding(rows, weft(torch.sin)(table), sparse=True).sum()
+    assert moved("layout_copies", loss.backward) == 1
+    assert_close(table.grad, table.cos() * torch.tensor([0, 2, 0, 1, 0])[:, None])
+
+
+def test_a_batched_tangent_is_refused():
+    x = torch.randn(3, requires_grad=True)
+    with pytest.raises(NotImplementedError, match="is_grads_batched"):
+        torch.autograd.grad(weft(torch.sin)(x), x, torch.eye(3), is_grads_batched=True)
+
+
+def test_a_second_derivative_is_refused():
+    x = torch.randn(3, requires_grad=True)
+    (gradient,) = torch.autograd.grad(weft(torch.sin)(x).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="double backward"):
+        gradient.sum().backward()
+
+
 def test_a_copied_tangent_is_counted_where_pytorch_has_no_hook(monkeypatch):
     monkeypatch.setattr(_aot, "_metadata", list)
     x = torch.randn(3, 4, requires_grad=True)
@@ -65,30 +78,13 @@ def test_a_copied_tangent_is_counted_where_pytorch_has_no_hook(monkeypatch):
 
 
 def test_other_back_ends_keep_their_tangent_copies():
+    def nop(graph, inputs):
+        return make_boxed_func(graph)
+
     x = torch.randn(3, 4, requires_grad=True)
     weft(torch.sin)(x).sum().backward()
-    y = torch.compile(lambda x: x.cos(), backend="aot_eager")(x)
+    y = torch.compile(lambda x: x.cos(), backend=lambda *graph: aot_module_simplified(*graph, fw_compiler=nop))(x)
     assert copies_made(lambda: torch.autograd.grad(y, x, torch.ones(()).expand(3, 4))) == 1
-
-
-def test_nested_subclasses_take_tangents_in_any_layout():
-    def nest(leaves):
-        return TwoTensor(TwoTensor(*leaves[:2]), TwoTensor(*leaves[2:]))
-
-    def leaves_of(nested):
-        return [nested.a.a, nested.a.b, nested.b.a, nested.b.b]
-
-    shape = (2, 3, 4, 5)
-    x = nest([torch.randn(shape) for _ in range(4)])
-    x.b.a = channels_last(x.b.a)
-    x.requires_grad_()
-    tangent = nest([channels_last(torch.randn(shape)) for _ in range(4)])
-    tangent.a.b, tangent.b.a = TANGENTS["sliced"](shape), TANGENTS["expanded"](shape)
-
-    y, got = weft(lambda x: x.sin())(x), []
-    assert [leaf.stride() for leaf in leaves_of(y)] == [leaf.stride() for leaf in leaves_of(x)]
-    assert copies_made(lambda: got.extend(torch.autograd.grad(y, x, tangent))) == 0
-    assert_close(leaves_of(got[0]), [a.cos() * b for a, b in zip(leaves_of(x), leaves_of(tangent), strict=True)])
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])

@@ -147,6 +147,10 @@ def test_dtypes_and_lazy_bits_that_weft_lacks():
     assert_close(weft(function)(z, z.conj(), x), function(z, z.conj(), x))
 
 
+def test_as_strided_sees_between_an_inputs_elements():
+    check(lambda x: x.as_strided((12,), (1,)) + 1, torch.arange(24.0)[2:10:2])
+
+
 def test_another_device():
     y = weft(lambda x: x.sin().t() + torch.ones(3, device="meta"))(torch.empty(3, 4, device="meta"))
     assert (y.device.type, y.shape) == ("meta", (4, 3))

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_weft
-from support import assert_close, conv_block, weft
+from support import assert_close, check, conv_block, weft
 from torch_weft import _native
 
 
@@ -80,6 +80,41 @@ def test_a_bad_index_raises_and_the_next_call_works(index):
     with pytest.raises(IndexError, match=f"embedding.*{index}"):
         run(torch.tensor([0, index]), table)
     assert_close(run(torch.tensor([0, 3]), table), table[[0, 3]])
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x, i: x.index_put_((i,), x[:2] * 2), "index_put: index 9 is out of range"),
+        (lambda x, i: F.cross_entropy(x[:2], i), "nll_loss_forward: index 9 is out of range"),
+        (lambda x, i: x.add_((i // (i - 9)).sum()), "got an integer divisor of 0"),
+    ],
+)
+def test_bad_data_raises_and_leaves_the_inputs_alone(function, message):
+    run, x = weft(function), torch.randn(4, 3)
+    before = x.clone()
+    with pytest.raises((IndexError, RuntimeError), match=message):
+        run(x, torch.tensor([1, 9]))
+    assert torch.equal(x, before)
+    check(function, x, torch.tensor([1, 2]), compiled=run)
+
+
+@pytest.mark.parametrize(
+    ("op", "bad", "good", "message"),
+    [
+        (lambda x, rows: x @ x[:rows], 3, 4, "(?i)reduction dim|cannot be multiplied|size"),
+        (lambda x, dtype: x.to(dtype).softmax(0), torch.int64, torch.float64, "softmax: got input int64.*floating"),
+        (lambda x, step: F.conv1d(x, x[None], dilation=step), 0, 1, "(?i)dilation"),
+        (lambda x, n: x[:1, :1].repeat(n, n), 2**40, 2, "(?i)overflow"),
+    ],
+    ids=["shape", "dtype", "attribute", "overflow"],
+)
+def test_a_bad_argument_raises_and_the_next_call_works(op, bad, good, message):
+    """Tracing finds some of these, and the engine the others."""
+    run, x = weft(op, dynamic=False), torch.randn(4, 4)
+    with pytest.raises(RuntimeError, match=message):
+        run(x, bad)
+    assert_close(run(x, good), op(x, good))
 
 
 @pytest.mark.parametrize("size", [2**22, 2**40])
