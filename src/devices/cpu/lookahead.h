@@ -18,7 +18,12 @@ struct Stretch {
   int64_t rows = 0;
   int64_t bytes = 0;
   int64_t stride = 0;
+  bool is_written = false;
 };
+
+// Set in the address of a line that will be written. Fetched only to read, it would have to be claimed from the other
+// cores' caches in a second trip.
+inline constexpr uintptr_t kToWrite = 1;
 
 // What a sink will touch for one block. Unused entries have no rows.
 using Stretches = std::array<Stretch, 4>;
@@ -35,6 +40,7 @@ class Lookahead {
     if (rows_ == 0) return;
     bytes_ = stretch.bytes;
     stride_ = stretch.stride;
+    mark_ = stretch.is_written ? kToWrite : 0;
     start_row(reinterpret_cast<uintptr_t>(stretch.first));
     rate_ = ceil_div(rows_ * lines_ << kFractionBits, std::max<int64_t>(work, 1));
     credit_ = 0;
@@ -65,12 +71,13 @@ class Lookahead {
 
   void start_row(uintptr_t row) {
     row_ = row;
-    line_ = row / kCacheLine * kCacheLine;
-    lines_ = ceil_div(static_cast<int64_t>(row - line_) + bytes_, kCacheLine);
+    line_ = row / kCacheLine * kCacheLine + mark_;
+    lines_ = ceil_div(static_cast<int64_t>(row % kCacheLine) + bytes_, kCacheLine);
   }
 
   uintptr_t row_ = 0;
   uintptr_t line_ = 0;
+  uintptr_t mark_ = 0;
   int64_t lines_ = 0;  // left in this row
   int64_t rows_ = 0;
   int64_t bytes_ = 0;
@@ -80,7 +87,13 @@ class Lookahead {
 };
 
 [[gnu::always_inline]] inline void fetch_line(uintptr_t line) {
-  __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+  const auto* const address = reinterpret_cast<const void*>(line);  // NOLINT(performance-no-int-to-ptr)
+  if ((line & kToWrite) == 0) return __builtin_prefetch(address, 0, 2);
+#ifdef __x86_64__
+  asm volatile("prefetchw (%0)" : : "r"(address));  // the builtin gives this only under a target flag of its own
+#else
+  __builtin_prefetch(address, 1, 2);
+#endif
 }
 
 }  // namespace weft::cpu

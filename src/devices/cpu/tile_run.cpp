@@ -293,7 +293,11 @@ Stretches TileRun::foresee(Range rows, Range columns, BufferId known) const {
     const void* const first = frame_.address(place.buffer, offset, dtype);
     // An output may be written over an input.
     if (std::ranges::count(stretches, first, &Stretch::first) > 0) continue;
-    *next = {first, rows.size(), std::min(columns.size(), sizes.back()) * size_of(dtype), row_stride * size_of(dtype)};
+    const bool is_written = std::ranges::any_of(program_.stores, [&, buffer = place.buffer](const TileStore& store) {
+      return program_.streams[store.stream].place.buffer == buffer;
+    });
+    *next = {first, rows.size(), std::min(columns.size(), sizes.back()) * size_of(dtype), row_stride * size_of(dtype),
+             is_written};
     if (++next == stretches.end()) break;
   }
   return stretches;

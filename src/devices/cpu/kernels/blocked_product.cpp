@@ -137,8 +137,8 @@ class BlockedProduct<T>::Part {
     product_.foresee_left(launch_.inputs[0], rows, block_of(pass), work, scratch_.ahead.left);
     if (home_ == nullptr && slices_.size() == 1) return;  // the same few rows serve every block
     constexpr int64_t kSize = sizeof(T);
-    scratch_.ahead.sums.aim({sums_of(pass, rows), rows.size(), result_columns(pass).size() * kSize, stride_ * kSize},
-                            work);
+    scratch_.ahead.sums.aim(
+        {sums_of(pass, rows), rows.size(), result_columns(pass).size() * kSize, stride_ * kSize, true}, work);
   }
 
   void run_pass(const Pass& pass, const std::optional<Pass>& next) {
