@@ -1,25 +1,43 @@
 #!/bin/bash
-# Builds the package as `pip install .` does, with no PyTorch in the build, and trains a step on the installed copy.
+# Builds the wheel as `pip install .` does, with no PyTorch in the build, and trains a step on the installed copy.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=$PWD/.venv/bin/python
-installed=$(mktemp -d)
-trap 'rm -rf "$installed"' EXIT
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
 
-build/tools/bin/pip --python "$python" install --quiet --no-deps --target "$installed" . \
-  --config-settings build-dir=build/wheel
-cd "$installed"
-PYTHONPATH=$installed WEFT_FALLBACK=error "$python" - <<'END'
-import os
+[ -x build/tools/bin/pip ] || python3 -m venv build/tools
+pip=(build/tools/bin/pip --python "$python")
+# At build/dev's depth, with its compiler and its vector targets, so that ccache already has the engine's objects.
+settings=(--config-settings build-dir=build/wheel)
+for name in CMAKE_CXX_COMPILER WEFT_TARGETS; do
+  if value=$(grep -soP "^$name:\w+=\K.+" build/dev/CMakeCache.txt); then
+    settings+=(--config-settings "cmake.define.$name=$value")
+  fi
+done
+rm -rf build/wheel
+echo "Building the wheel"
+env -u PYTHONPATH "${pip[@]}" wheel --quiet --no-deps --wheel-dir "$scratch" "${settings[@]}" .
+"${pip[@]}" install --quiet --no-deps --root-user-action ignore --target "$scratch/site" "$scratch"/*.whl
+
+cd "$scratch/site"
+PYTHONPATH=$PWD WEFT_FALLBACK=error "$python" - <<'END'
+import sys
+from importlib import metadata
+from pathlib import Path
+
 import torch
+
+site = Path.cwd()
+(entry_point,) = metadata.entry_points(group="torch_dynamo_backends", name="weft")
+assert Path(entry_point.dist.locate_file("")).samefile(site), entry_point.dist.locate_file("")
 
 layer = torch.nn.Linear(4, 3)
 torch.compile(layer, backend="weft")(torch.ones(2, 4)).sum().backward()
 assert torch.equal(layer.weight.grad, torch.full((3, 4), 2.0))
+assert sys.modules["torch_weft"].stats()["plans_built"] == 2
 
-import torch_weft
-
-assert os.path.samefile(os.path.dirname(torch_weft.__file__), "torch_weft"), torch_weft.__file__
-assert torch_weft.stats()["plans_built"] == 2
+engines = {line.split(maxsplit=5)[5] for line in Path("/proc/self/maps").read_text().splitlines() if "libweft" in line}
+assert engines == {str(site / "torch_weft" / "libweft.so")}, engines
 print("The installed package works.")
 END
