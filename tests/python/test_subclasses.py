@@ -17,15 +17,15 @@ class Bundle(torch.Tensor):
     def __new__(cls, *parts):
         first = parts[0]
         bundle = cls._make_wrapper_subclass(cls, first.shape, first.stride(), first.storage_offset(), dtype=first.dtype)
-        bundle.names = [f"part{index}" for index in range(len(parts))]
-        vars(bundle).update(zip(bundle.names, parts, strict=True))
+        bundle.part_names = [f"part{index}" for index in range(len(parts))]
+        vars(bundle).update(zip(bundle.part_names, parts, strict=True))
         return bundle
 
     def __repr__(self):
         return f"Bundle({leaves(self)})"
 
     def __tensor_flatten__(self):
-        return self.names, None
+        return self.part_names, None
 
     @staticmethod
     def __tensor_unflatten__(parts, context, sizes, strides):
@@ -37,14 +37,14 @@ class Bundle(torch.Tensor):
             plain_args, plain_kwargs = tree_map_only(Bundle, lambda bundle: getattr(bundle, name), (args, kwargs or {}))
             return op(*plain_args, **plain_kwargs)
 
-        names = next(argument.names for argument in args if isinstance(argument, Bundle))
+        names = next(argument.part_names for argument in args if isinstance(argument, Bundle))
         return return_and_correct_aliasing(op, args, kwargs or {}, Bundle(*map(apply, names)))
 
 
 def leaves(tensor):
     if not isinstance(tensor, Bundle):
         return [tensor]
-    return [leaf for name in tensor.names for leaf in leaves(getattr(tensor, name))]
+    return [leaf for name in tensor.part_names for leaf in leaves(getattr(tensor, name))]
 
 
 def nest(a, b, c, d):
