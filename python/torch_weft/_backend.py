@@ -11,6 +11,7 @@ from torch._functorch.partitioners import default_partition
 from torch.fx import GraphModule, Node
 
 from . import _aot, _fallback, _native
+from ._guards import guard_storage_offsets
 from ._lowering import AS_EAGER, Want, lower
 from ._nodes import hints, is_tangent, is_tensor, placeholders, results, value_of
 from ._partition import partition
@@ -33,6 +34,7 @@ def compile_graph(
     if any(isinstance(example, (list, tuple, dict)) for example in example_inputs):
         return flatten_graph_inputs(module, example_inputs, lambda *flat: compile_graph(*flat, options=options))
 
+    guard_storage_offsets(module)
     compiler = _Compiler(module, example_inputs, freeze)
     # By this DistributedDataParallel's graph splitter tells that a back end goes through AOTAutograd.
     counters["aot_autograd"]["total"] += 1

@@ -62,7 +62,7 @@ constexpr ElementEntry rounding(std::string_view name, F) {
 template <class T>
 T truncated_quotient(T a, T b) {
   if constexpr (std::is_integral_v<T>) {
-    check(b != 0, "ZeroDivisionError: got an integer divisor of 0, expected any other");
+    check(b != 0, "ZeroDivisionError: an integer division or remainder got a divisor of 0, expected any other");
     return b == -1 ? static_cast<T>(0 - wrapping(a)) : a / b;
   } else {
     return std::trunc(a / b);

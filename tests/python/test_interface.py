@@ -87,7 +87,7 @@ def test_a_bad_index_raises_and_the_next_call_works(index):
     [
         (lambda x, i: x.index_put_((i,), x[:2] * 2), "index_put: index 9 is out of range"),
         (lambda x, i: F.cross_entropy(x[:2], i), "nll_loss_forward: index 9 is out of range"),
-        (lambda x, i: x.add_((i // (i - 9)).sum()), "got an integer divisor of 0"),
+        (lambda x, i: x.add_((i // (i - 9)).sum()), "integer division or remainder got a divisor of 0"),
     ],
 )
 def test_bad_data_raises_and_leaves_the_inputs_alone(function, message):

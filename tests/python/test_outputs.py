@@ -192,3 +192,14 @@ def test_autocast():
         got, want = weft(layer)(x), layer(x)
     torch.testing.assert_close(got, want)
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), layer.weight) for y in (got, want)))
+
+
+def test_an_explicit_storage_offset_holds_when_the_input_moves():
+    def function(x):
+        return x.as_strided((3,), (2,), 5) + 1
+
+    compiled = torch.compile(function, backend="weft")
+    storage = torch.arange(40.0)
+    for start in (0, 4, 2):
+        x = storage[start : start + 20]
+        assert torch.equal(compiled(x), function(x))
