@@ -157,7 +157,7 @@ constexpr ElementEntry kEntries[] = {
     entry<kAll>("add", 1, "", Common, [](auto a, auto b) { return wrapping(a) + wrapping(b); }),
     entry<kAll>("sub", 1, "", NotBool, [](auto a, auto b) { return wrapping(a) - wrapping(b); }),
     entry<kAll>("mul", 1, "mul.Tensor mul.Scalar", Common, [](auto a, auto b) { return wrapping(a) * wrapping(b); }),
-    entry<kFloats>("div", 4, "div.Tensor div.Scalar", ToFloat, [](auto a, auto b) { return a / b; }),
+    entry<kFloats>("div", 4, "div.Tensor div.Scalar true_divide.Tensor", ToFloat, [](auto a, auto b) { return a / b; }),
     entry<kAll>("fma", 1, "prims.fma", Common, [](auto a, auto b, auto c) { return multiply_add(a, b, c); }),
     entry<kAll>("neg", 1, "neg", NotBool, [](auto a) { return -wrapping(a); }),
     entry<kAll>("abs", 1, "abs", NotBool, [](auto a) { return magnitude(a); }),

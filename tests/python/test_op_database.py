@@ -126,11 +126,12 @@ class FreeValueWatch(TorchDispatchMode):
 def test_compiled_sample_agrees_with_pytorch(op):
     def run(backend):
         torch._dynamo.reset()
-        function = torch.compile(lambda *args, **kwargs: op.op(*args, **kwargs), backend=backend)
+        function = torch.compile(lambda *args, **kwargs: op.op(*args, **kwargs), backend=backend, dynamic=dynamic)
         torch.testing.assert_close(
             results_and_gradients(function, args, kwargs), want, rtol=1e-4, atol=1e-4, equal_nan=True
         )
 
+    dynamic = random.Random(op.full_name).random() < 0.3
     samples = draw_samples(op, dtypes_of(op)[0], 1)
     if not samples:
         pytest.skip("it has no samples on the CPU")

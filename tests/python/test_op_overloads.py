@@ -37,7 +37,7 @@ def index_put_operands():
 ARGUMENTS = {
     "__lshift__.Scalar __rshift__.Scalar bitwise_left_shift.Tensor_Scalar bitwise_right_shift.Tensor_Scalar "
     "bitwise_and.Scalar bitwise_or.Scalar bitwise_xor.Scalar": lambda: (integers(), 3),
-    "__lshift__.Tensor __rshift__.Tensor": lambda: (integers(), integers()),
+    "__lshift__.Tensor __rshift__.Tensor true_divide.Tensor": lambda: (integers(), integers()),
     "bitwise_and.Scalar_Tensor bitwise_or.Scalar_Tensor bitwise_xor.Scalar_Tensor": lambda: (6, integers()),
     "clamp_max copysign.Scalar floor_divide.Scalar fmod.Scalar xlogy.Scalar_Other norm.Scalar": lambda: (floats(), 0.7),
     "remainder.Scalar_Tensor xlogy.Scalar_Self": lambda: (0.7, floats()),

@@ -189,7 +189,10 @@ Vals layer_norm_backward(const Call& c) {
   const Dims inner = axis_range(first, x.rank());
   const Dims outer = axis_range(0, first);
   const Val share = invstd / -element_count(shape);
-  const Val dx = fma(dunit, invstd, fma(unit, sum(dunit * unit, inner) * share, sum(dunit, inner) * share));
+  // In a row of one element the terms cancel, and would leave their rounding error times 1 / sqrt(eps).
+  const Val dx = element_count(shape) == 1
+                     ? dunit * unit * 0
+                     : fma(dunit, invstd, fma(unit, sum(dunit * unit, inner) * share, sum(dunit, inner) * share));
   const auto like_argument = [&](size_t i, Val gradient) {
     return cast(reshape(gradient, shape), c.tensor(c.has(i) ? i : 1).dtype());
   };
