@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
+import peak
 import torch_weft
 import workloads
 from torch_weft import _native
@@ -58,11 +59,13 @@ def kind(description: str) -> str:
     return re.split(r"\s*[\[(:]|\s+(?:b?float\d|u?int\d|bool|\d)", description)[0]
 
 
-def show(title: str, rows: list[Row], total: float, width: int) -> None:
-    print(f"\n{title}\n{'ms':>9} {'share':>6} {'count':>5} {'GFLOP/s':>8} {'GB/s':>7}")
+def show(title: str, rows: list[Row], total: float, width: int, machine: peak.Peak | None) -> None:
+    print(f"\n{title}\n{'ms':>9} {'share':>6} {'count':>5} {'GFLOP/s':>8} {'GB/s':>7}{' of peak' if machine else ''}")
     for row in rows:
         billions = max(row.seconds, 1e-9) * 1e9
         rates = f"{row.flops / billions:8.1f} {row.bytes / billions:7.1f}"
+        if machine:
+            rates += f" {machine.share(row.seconds / row.count, row.flops / row.count, row.bytes / row.count)[0]:7.0%}"
         print(f"{1e3 * row.seconds:9.3f} {row.seconds / total:6.1%} {row.count:5} {rates}  {row.name[:width]}")
 
 
@@ -74,9 +77,11 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5, help="each step's best time of this many counts")
     parser.add_argument("--top", type=int, help="only this many of the slowest steps, with equal ones summed")
     parser.add_argument("--width", type=int, default=160, help="of a step's description")
+    parser.add_argument("--peak", action="store_true", help="measure the machine's peak, and give each share of it")
     arguments = parser.parse_args()
 
     torch.set_num_threads(arguments.threads)
+    machine = peak.measure(arguments.threads) if arguments.peak else None
     step = workloads.make_step(workloads.load(arguments.model, arguments.batch), "weft")
     start = time.perf_counter()
     step()
@@ -92,10 +97,10 @@ def main() -> None:
     total = inside + between + outside
     if arguments.top is None:
         for index, graph in enumerate(graphs):
-            show(f"Graph {index}", graph, total, arguments.width)
+            show(f"Graph {index}", graph, total, arguments.width, machine)
     else:
-        show("Slowest steps", grouped(rows, str)[: arguments.top], total, arguments.width)
-    show("By kind", grouped(rows, kind), total, arguments.width)
+        show("Slowest steps", grouped(rows, str)[: arguments.top], total, arguments.width, machine)
+    show("By kind", grouped(rows, kind), total, arguments.width, machine)
     print(
         f"\n{1e3 * total:.2f} ms: {1e3 * inside:.2f} in {len(rows)} steps, {1e3 * between:.2f} between them, ", end=""
     )

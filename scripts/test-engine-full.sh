@@ -14,6 +14,8 @@ fi
 test_options=("$@")
 # Otherwise debug information ties each cached object to this checkout's path.
 export CCACHE_NOHASHDIR=1
+# The whole sweeps have run in the plain build, and would take many times as long in these.
+unset WEFT_TEST_FULL
 
 # usage: build FOLDER CMAKE_OPTION...
 build() {
