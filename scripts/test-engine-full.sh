@@ -43,8 +43,7 @@ run_shards() {
 # time are optimised. Clang needs about half of GCC's time.
 sanitized() {
   scripts/apt-install.sh clang libclang-rt-dev libgtest-dev
-  local hot=(src/devices/cpu/kernels/{gemm,winograd_product}.cpp src/ops/reference/{dense,products,windows}.cpp
-    tests/cpp/{kernel_harness,random_tensor}.cpp)
+  local hot=(src/devices/cpu/kernels/{gemm,winograd_product}.cpp src/ops/reference/{dense,products,windows}.cpp)
   build build/sanitized -DCMAKE_CXX_COMPILER=clang++ -DWEFT_HOT_SOURCES="$(IFS=';' && echo "${hot[*]}")" \
     -DCMAKE_CXX_FLAGS="-g1 -D_GLIBCXX_ASSERTIONS -fsanitize=address,undefined -fno-sanitize-recover=all"
   ASAN_OPTIONS=allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 run_shards build/sanitized

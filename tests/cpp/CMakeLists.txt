@@ -16,6 +16,9 @@ add_executable(weft_tests ${test_sources})
 set_target_properties(weft_tests PROPERTIES UNITY_BUILD ${WEFT_UNITY} UNITY_BUILD_BATCH_SIZE 10)
 target_compile_options(weft_tests PRIVATE $<$<CONFIG:Release>:-O1>)
 target_link_libraries(weft_tests PRIVATE weft GTest::gtest_main)
+# These only make and compare tensors, which would take most of the time of an unoptimised or sanitized run.
+set_property(SOURCE graph_case.cpp kernel_harness.cpp random_tensor.cpp
+             PROPERTY COMPILE_OPTIONS $<$<CONFIG:None>:-O1 -fno-sanitize=all>)
 add_test(NAME weft_tests COMMAND weft_tests)
 
 # Tests of vector code itself are built once for each target, as the kernels are.
