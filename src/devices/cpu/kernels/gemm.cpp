@@ -95,7 +95,8 @@ HWY_NOINLINE void multiply_tile(const Strip<T>& strip, const T* right, int64_t c
     fetch_line(line);
     WEFT_UNROLLED for (int i = 0; i < kStepsPerLine; ++i) take_step();
   }
-  for (const int64_t* const end = strip.steps + strip.depth; step != end;) take_step();
+  const int64_t* const end = strip.steps + strip.depth;
+  while (step != end) take_step();
 
   if (HWY_UNLIKELY(last_lanes < kLanes<T>)) {
     WEFT_UNROLLED for (int r = 0; r < kRows; ++r) {
