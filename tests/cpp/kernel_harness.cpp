@@ -204,6 +204,7 @@ void expect_matches_reference(const KernelCase& test) {
   SCOPED_TRACE(describe(test));
   const std::vector<Tensor> expected = reference_outputs(test, test.inputs);
   std::vector<double> bounds;
+  bounds.reserve(expected.size());
   for (const Tensor& output : expected) bounds.push_back(output.data ? tolerance(test, output) : 0);
 
   for (const auto& target : cpu_targets()) {

@@ -26,9 +26,9 @@ Arguments product(Sample& s) {
   const Dims depth{s.name == "addr" ? 1 : s.rng.pick<int64_t>({0, 1, 2, 5, 16, 33, 130})};
   const Dims rows = s.name_has("dot") ? Dims{} : Dims{width(s)};
   const Dims columns = s.name_has("dot") || s.name_has("mv") ? Dims{} : Dims{width(s)};
-  const Arguments factors = s.name == "addr" ? Arguments{s.tensor(rows), s.tensor(columns)}
-                                             : Arguments{s.tensor(joined(joined(batch, rows), depth)),
-                                                         s.tensor(joined(joined(batch, depth), columns))};
+  Arguments factors = s.name == "addr" ? Arguments{s.tensor(rows), s.tensor(columns)}
+                                       : Arguments{s.tensor(joined(joined(batch, rows), depth)),
+                                                   s.tensor(joined(joined(batch, depth), columns))};
   if (!s.name_has("add")) return factors;
   return Arguments{s.tensor(s.flag() ? columns : joined(rows, columns))} + factors + Arguments{s.number(), s.number()};
 }
@@ -60,7 +60,7 @@ Arguments convolution(Sample& s) {
                           transposed,
                           s.integers(rank, 0, s.flag() && transposed),
                           groups};
-  const Arguments args = operands + Arguments{s.maybe(s.tensor({groups * out}))} + options;
+  Arguments args = operands + Arguments{s.maybe(s.tensor({groups * out}))} + options;
   if (!is_backward(s)) return args;
   return Arguments{s.like(s.forward(args))} + operands + Arguments{Argument()} + options + Arguments{wanted(s)};
 }
