@@ -93,7 +93,8 @@ HWY_NOINLINE void multiply_tile(const Strip<T>& strip, const T* right, int64_t c
   };
   for (const uintptr_t line : strip.lines) {
     fetch_line(line);
-    WEFT_UNROLLED for (int i = 0; i < kStepsPerLine; ++i) take_step();
+#pragma GCC unroll 1  // unrolled, it runs out of AVX2's registers
+    for (int i = 0; i < kStepsPerLine; ++i) take_step();
   }
   const int64_t* const end = strip.steps + strip.depth;
   while (step != end) take_step();
