@@ -64,7 +64,9 @@ Shape random_shape(Rng& rng) {
   const auto groups = rng.pick<int64_t>({1, 1, 1, 2, 3});
   const auto channels = [&] { return rng.pick<int64_t>({1, 2, 3, 5, 16, 19}); };
   const int64_t inputs = channels();
-  const int64_t outputs = std::max<int64_t>(channels(), inputs == 1 ? 2 : 1);
+  int64_t outputs = channels();
+  // The depthwise kernel would take these.
+  if (outputs == inputs && (inputs == 1 || (groups > 1 && inputs % 2 == 0))) ++outputs;
   Shape shape = square(rng.integer(1, 3), groups * inputs, groups * outputs, 1, 1, 1, groups);
   const int64_t first_axis = rng.pick({0, 1, 1, 2});
   for (int64_t a = first_axis; a < 3; ++a) {

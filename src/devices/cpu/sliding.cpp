@@ -79,7 +79,7 @@ int parts_for(double operations, int threads) {
 SlidingPlan::SlidingPlan(const prim::PoolWindow& window, bool backward, const Dims& source, const Dims& target,
                          Vectors vectors, int threads)
     : images_(target[0]), channels_(target[1]), lanes_(vectors.lanes) {
-  double operations = static_cast<double>(images_ * std::max(channels_, lanes_));
+  double operations = static_cast<double>(images_ * std::max(channels_, lanes_) * vectors.group_width);
   for (size_t a = 0; a < 3; ++a) {
     axes_[a] = {source[a + 2],     target[a + 2],      window.kernel[a], window.stride[a],
                 window.padding[a], window.dilation[a], window.adaptive,  backward};
@@ -88,7 +88,6 @@ SlidingPlan::SlidingPlan(const prim::PoolWindow& window, bool backward, const Di
     operations *= static_cast<double>(std::max(reads, target[a + 2]));
   }
   parts_ = parts_for(operations, threads);
-  outgrows_cache_ = element_count(source) + element_count(target) > cache_sizes().l3 / 8 / vectors.element_bytes;
 
   const int64_t channel_vectors = std::max<int64_t>(channels_ / lanes_, 1);
   const int64_t channel_bytes = vectors.staged ? kStagedChannelBytes : kDirectChannelBytes;
@@ -116,6 +115,14 @@ ImageTile SlidingPlan::source_of(const ImageTile& tile) const {
   return {tile.image,
           tile.channels,
           {axes_[0].reach(tile.box[0]), axes_[1].reach(tile.box[1]), axes_[2].reach(tile.box[2])}};
+}
+
+ImageTile SlidingPlan::fresh_source_of(const ImageTile& tile) const {
+  ImageTile fresh = source_of(tile);
+  Range& rows = fresh.box[1];
+  const int64_t row = tile.box[1].begin;
+  if (row > 0) rows.begin = std::clamp(axes_[1].reach({row - 1, row}).end, rows.begin, rows.end);
+  return fresh;
 }
 
 int64_t SlidingPlan::lines() const {

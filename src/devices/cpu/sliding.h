@@ -59,7 +59,8 @@ class SlidingPlan {
   struct Vectors {
     int64_t lanes;
     int64_t element_bytes;
-    bool staged;  // whether some operand is copied tile by tile
+    bool staged;              // whether some operand is copied tile by tile
+    int64_t group_width = 1;  // how many source channels feed each target channel
   };
 
   SlidingPlan(const prim::PoolWindow& window, bool backward, const Dims& source, const Dims& target, Vectors vectors,
@@ -67,17 +68,20 @@ class SlidingPlan {
 
   const SlidingAxis& axis(size_t index) const { return axes_[index]; }
   int parts() const { return parts_; }
-  // Whether the operands are likely to come from main memory.
-  bool outgrows_cache() const { return outgrows_cache_; }
   ImageTile source_of(const ImageTile& tile) const;
+  // Without the rows that the row above the tile reads too.
+  ImageTile fresh_source_of(const ImageTile& tile) const;
 
-  // A tile's channels start at a multiple of the lanes, and fill at least one vector if the tensor's do.
+  // Calls visit(tile, next tile or null). A tile's channels start at a multiple of the lanes, and fill at least one
+  // vector if the tensor's do.
   template <class Visit>
   void for_each_tile(int part, const Visit& visit) const {
-    for (Range left = share(lines(), parts_, part); left.size() > 0;) {
-      const ImageTile tile = first_tile(left);
-      visit(tile);
+    Range left = share(lines(), parts_, part);
+    for (ImageTile next = first_tile(left); left.size() > 0;) {
+      const ImageTile tile = next;
       left.begin += tile.box[1].size();
+      if (left.size() > 0) next = first_tile(left);
+      visit(tile, left.size() > 0 ? &next : nullptr);
     }
   }
 
@@ -94,7 +98,6 @@ class SlidingPlan {
   int64_t column_blocks_ = 1;
   int64_t tile_rows_ = 1;
   int parts_ = 1;
-  bool outgrows_cache_;
 };
 
 }  // namespace weft::cpu

@@ -1,7 +1,9 @@
-// Convolution with one channel to a group, in all three directions, vectorised over channels.
+// Convolution whose groups have one channel, or a few that fit in a vector, in all three directions, vectorised over
+// channels.
 #include <algorithm>
 #include <vector>
 
+#include "devices/cpu/kernels/depthwise_filter.h"
 #include "devices/cpu/kernels/depthwise_line.h"
 #include "devices/cpu/kernels/factories.h"
 #include "devices/cpu/kernels/patch.h"
@@ -11,6 +13,9 @@ HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE {
 namespace {
 
+// Packing or unpacking one weight, in multiply-adds of one element.
+constexpr double kPackCost = 32;
+
 template <class T>
 struct LineLoops {
   int64_t taps;
@@ -18,64 +23,35 @@ struct LineLoops {
   void (*convolve)(const DepthwiseLine<T>&);
   void (*correlate)(const DepthwiseLine<T>&);
 
-  template <int kTaps, int kAdvance>
+  template <int kTaps, int kAdvance, bool kGrouped>
   static constexpr LineLoops of() {
-    using Loops = DepthwiseLoops<T, kTaps, kAdvance>;
+    using Loops = DepthwiseLoops<T, kTaps, kAdvance, kGrouped>;
     return {kTaps, kAdvance, Loops::convolve, Loops::correlate};
   }
 };
 
 // The widest loops that fit a filter row whose pixels are `advance` apart. Single taps fit any.
 template <class T>
-LineLoops<T> choose_loops(const Taps& taps, int64_t advance) {
+LineLoops<T> choose_loops(const Taps& taps, int64_t advance, bool grouped) {
   using L = LineLoops<T>;
+  const auto fits = [&](const L& loops) {
+    return taps.source_step == 1 && loops.advance == advance && taps.count % loops.taps == 0;
+  };
   if constexpr (std::is_same_v<T, float>) {
-    static constexpr std::array kWide{L::template of<7, 1>(), L::template of<5, 1>(), L::template of<4, 1>(),
-                                      L::template of<3, 1>(), L::template of<2, 1>(), L::template of<7, 2>(),
-                                      L::template of<5, 2>(), L::template of<3, 2>()};
-    for (const L& loops : kWide) {
-      if (taps.source_step == 1 && loops.advance == advance && taps.count % loops.taps == 0) return loops;
+    static constexpr std::array kSingle{L::template of<7, 1, false>(), L::template of<5, 1, false>(),
+                                        L::template of<4, 1, false>(), L::template of<3, 1, false>(),
+                                        L::template of<2, 1, false>(), L::template of<7, 2, false>(),
+                                        L::template of<5, 2, false>(), L::template of<3, 2, false>()};
+    static constexpr std::array kGrouped{L::template of<7, 1, true>(), L::template of<5, 1, true>(),
+                                         L::template of<3, 1, true>(), L::template of<2, 1, true>(),
+                                         L::template of<3, 2, true>()};
+    for (const L& loops : grouped ? std::span<const L>(kGrouped) : kSingle) {
+      if (fits(loops)) return loops;
     }
+    if (!grouped) return L::template of<1, 1, false>();
   }
-  return L::template of<1, 1>();
+  return L::template of<1, 1, true>();
 }
-
-// The weight, or its gradient, as [channel vector][tap][lane].
-template <class T>
-class PackedFilter {
- public:
-  explicit PackedFilter(const OperandSpec& weight) : image_(PatchImage::of(weight)) {
-    std::swap(image_.layout.sizes[0], image_.layout.sizes[1]);
-    std::swap(image_.layout.strides[0], image_.layout.strides[1]);
-  }
-
-  Spatial kernel() const { return {image_.layout.sizes[2], image_.layout.sizes[3], image_.layout.sizes[4]}; }
-  int64_t vectors() const { return ceil_div(image_.layout.sizes[1], kLanes<T>); }
-  int64_t vector_size() const { return kernel()[0] * kernel()[1] * kernel()[2] * kLanes<T>; }
-  int64_t size() const { return vectors() * vector_size(); }
-
-  void pack(const void* weight, T* packed) const {
-    std::fill_n(packed, vector_size(), T{});  // for fewer channels than lanes
-    for (int64_t v = 0; v < vectors(); ++v) read_tile(image_, weight, tile(v), packed + v * vector_size(), kLanes<T>);
-  }
-
-  // Leaves out the lanes that overlap the vector before, which another thread may be writing.
-  void unpack(int64_t vector, const T* packed, void* weight) const {
-    ImageTile part = tile(vector);
-    const int64_t overlap = vector * kLanes<T> - part.channels.begin;
-    part.channels.begin += overlap;
-    write_tile(packed + overlap, kLanes<T>, image_, weight, part);
-  }
-
- private:
-  ImageTile tile(int64_t vector) const {
-    const Dims& sizes = image_.layout.sizes;
-    const int64_t first = vector_start<T>(vector, sizes[1]);
-    return {0, {first, std::min(first + kLanes<T>, sizes[1])}, {Range{0, sizes[2]}, {0, sizes[3]}, {0, sizes[4]}}};
-  }
-
-  PatchImage image_;
-};
 
 // Breaks one thread's tiles into lines. In the gradient of a strided convolution, pixels a stride apart use the same
 // taps, so each row is that many interleaved lines, and no product with a zero is formed.
@@ -83,7 +59,10 @@ template <class T>
 class LineWalker {
  public:
   LineWalker(const SlidingPlan& plan, const PackedFilter<T>& filter)
-      : plan_(plan), filter_size_(filter.vector_size()) {}
+      : plan_(plan), turn_size_(filter.turn_size()), turns_(filter.group_width()) {}
+
+  // What is added to this is fetched during the next walk.
+  Prefetcher& ahead() { return ahead_; }
 
   // Calls run(loops, line) for each line.
   template <class Run>
@@ -94,12 +73,12 @@ class LineWalker {
     const int64_t d = tile.box[0].begin;
     const Taps depths = plan_.axis(0).taps(d);
     const Range columns = tile.box[2];
-    const std::span prefetchers(prefetchers_.data(), plan_.outgrows_cache() ? prefetchers_.size() : 0);
-    if (!prefetchers.empty()) aim_past(tile, source, target);
-    filter += tile.channels.begin / kLanes<T> * filter_size_;
+    const int64_t blocks = period * ceil_div(ceil_div(columns.size(), period), kBlockPixels);
+    ahead_.spread_over(tile.box[1].size() * blocks * ceil_div(tile.channels.size(), kLanes<T>) * turns_);
+    filter += tile.channels.begin / kLanes<T> * turns_ * turn_size_;
     for (int64_t w = columns.begin; w < std::min(columns.end, columns.begin + period); ++w) {
       const Taps taps = across.all_taps(w);
-      const LineLoops<T> loops = choose_loops<T>(taps, advance);
+      const LineLoops<T> loops = choose_loops<T>(taps, advance, turns_ > 1);
       const int64_t column_spacing = loops.taps == 1 ? advance : 1;
       row_groups_.clear();
       for (int64_t t = 0; t < taps.count; t += loops.taps) {
@@ -111,31 +90,13 @@ class LineWalker {
         list_groups(depths, plan_.axis(1).taps(h), source);
         run(loops, DepthwiseLine<T>{source.data, column_spacing * source.steps[2], target.data + target.offset(d, h, w),
                                     period * target.steps[2], ceil_div(columns.end - w, period), tile.channels.size(),
-                                    filter, taps.tap_step * kLanes<T>, filter_size_, groups_, prefetchers});
+                                    filter, taps.tap_step * kLanes<T>, turn_size_, turns_, groups_, &ahead_});
       }
     }
+    ahead_.clear();
   }
 
  private:
-  // Tiles of a dense tensor follow each other in memory, so what the next one needs lies just past this one's.
-  void aim_past(const ImageTile& tile, const Patch<T>& source, const Patch<T>& target) {
-    const auto& [depths, rows, columns] = tile.box;
-    const int64_t channels = tile.channels.size();
-    const int64_t steps = tile.pixels() * channels / (kBlockPixels * kLanes<T>);
-    const auto aim = [&](Prefetcher& prefetcher, const Patch<T>& patch, int64_t offset, int64_t pixels) {
-      if (!patch.in_place || patch.steps[2] != channels) return;
-      prefetcher.aim(reinterpret_cast<uintptr_t>(patch.data) + offset * sizeof(T), pixels * channels * sizeof(T),
-                     steps);
-    };
-    const auto in_source = [&](int64_t pixels) {
-      return pixels * plan_.axis(1).sources * plan_.axis(2).sources / (plan_.axis(1).targets * plan_.axis(2).targets);
-    };
-    const ImageTile reached = plan_.source_of(tile);
-    aim(prefetchers_[0], source, source.offset(reached.box[0].end - 1, reached.box[1].end, in_source(columns.begin)),
-        in_source(tile.pixels()));
-    aim(prefetchers_[1], target, target.offset(depths.begin, rows.end - 1, columns.end), tile.pixels());
-  }
-
   void list_groups(const Taps& depths, const Taps& rows, const Patch<T>& source) {
     groups_.clear();
     for (int64_t i = 0; i < depths.count; ++i) {
@@ -152,15 +113,18 @@ class LineWalker {
   }
 
   const SlidingPlan& plan_;
-  int64_t filter_size_;
+  int64_t turn_size_;
+  int64_t turns_;
   std::vector<TapGroup> row_groups_;
   std::vector<TapGroup> groups_;
-  std::array<Prefetcher, 2> prefetchers_;
+  Prefetcher ahead_;
 };
 
 prim::PoolWindow window_of(const prim::ConvGeometry& geometry, const Spatial& kernel) {
   return {kernel, geometry.stride, geometry.padding, geometry.dilation, false};
 }
+
+std::string name_of(int64_t group_width) { return group_width == 1 ? "depthwise" : "narrow groups"; }
 
 // Conv and ConvInputGrad.
 template <class T>
@@ -168,15 +132,17 @@ class Depthwise final : public Kernel {
  public:
   Depthwise(const KernelRequest& request, const prim::ConvGeometry& geometry, bool backward)
       : source_(PatchImage::of(request.inputs[0])),
-        filter_(request.inputs[1]),
+        filter_(request.inputs[1], backward),
         plan_(window_of(geometry, filter_.kernel()), backward, source_.layout.sizes, request.outputs[0].access.sizes(),
-              {kLanes<T>, sizeof(T), !source_.is_direct(kLanes<T>)}, request.threads) {}
+              {kLanes<T>, sizeof(T), !source_.is_direct(kLanes<T>), filter_.group_width()}, request.threads) {}
 
-  std::string name() const override { return "depthwise"; }
+  std::string name() const override { return name_of(filter_.group_width()); }
   int64_t packed_bytes() const override { return filter_.size() * int64_t{sizeof(T)}; }
-  std::string packed_format() const override { return "depthwise " + std::to_string(kLanes<T>); }
-  void pack(const void* weight, void* packed, const Threads& /*threads*/) const override {
-    filter_.pack(weight, static_cast<T*>(packed));
+  std::string packed_format() const override { return filter_.format(); }
+  void pack(const void* weight, void* packed, const Threads& threads) const override {
+    const int parts = parts_for(kPackCost * static_cast<double>(filter_.size()), threads.count());
+    threads.run(
+        parts, [&](int part) { filter_.pack(weight, share(filter_.vectors(), parts, part), static_cast<T*>(packed)); });
   }
 
   void run(const Launch& launch) const override {
@@ -191,17 +157,29 @@ class Depthwise final : public Kernel {
     TileStage<T> source(source_, launch.inputs[0]);
     GrowingBuffer<T> buffer;
     LineWalker<T> walker(plan_, filter_);
-    plan_.for_each_tile(part, [&](const ImageTile& tile) {
+    const auto rows_of = [&](const ImageTile& tile) {
       int64_t row = tile.image;
       for (size_t a = 0; a < 3; ++a) row = row * plan_.axis(a).targets + tile.box[a].begin;
+      return Range{row, row + tile.pixels()};
+    };
+    const auto home_of = [&](const ImageTile& tile) {
+      return static_cast<T*>(sink.home) + rows_of(tile).begin * sink.home_stride + tile.channels.begin;
+    };
+    constexpr int64_t kSize = sizeof(T);
+    plan_.for_each_tile(part, [&](const ImageTile& tile, const ImageTile* next) {
+      const Range rows = rows_of(tile);
+      Prefetcher& ahead = walker.ahead();
+      for (const Stretch& stretch : sink.foresee(rows, tile.channels)) ahead.add(stretch);
+      if (next != nullptr) {
+        ahead.add(source.stretch(plan_.fresh_source_of(*next)));
+        if (at_home)
+          ahead.add({home_of(*next), next->pixels(), next->channels.size() * kSize, sink.home_stride * kSize});
+      }
       const int64_t stride = at_home ? sink.home_stride : std::max(tile.channels.size(), kLanes<T>);
-      T* const block = at_home ? static_cast<T*>(sink.home) + row * stride + tile.channels.begin
-                               : buffer.reserve(tile.pixels() * stride);
-      Patch<T> target = Patch<T>::dense(block, tile, stride);
-      target.in_place = at_home;
-      walker.walk(tile, source.read(plan_.source_of(tile)), target, filter,
+      T* const block = at_home ? home_of(tile) : buffer.reserve(tile.pixels() * stride);
+      walker.walk(tile, source.read(plan_.source_of(tile)), Patch<T>::dense(block, tile, stride), filter,
                   [](const LineLoops<T>& loops, const DepthwiseLine<T>& line) { loops.convolve(line); });
-      sink.accept(part, block, stride, {row, row + tile.pixels()}, tile.channels);
+      sink.accept(part, block, stride, rows, tile.channels);
     });
   }
 
@@ -217,11 +195,12 @@ class DepthwiseWeightGrad final : public Kernel {
   DepthwiseWeightGrad(const KernelRequest& request, const prim::ConvGeometry& geometry)
       : x_(PatchImage::of(request.inputs[0])),
         dy_(PatchImage::of(request.inputs[1])),
-        filter_(request.outputs[0]),
+        filter_(request.outputs[0], false),
         plan_(window_of(geometry, filter_.kernel()), false, x_.layout.sizes, dy_.layout.sizes,
-              {kLanes<T>, sizeof(T), !x_.is_direct(kLanes<T>) || !dy_.is_direct(kLanes<T>)}, request.threads) {}
+              {kLanes<T>, sizeof(T), !x_.is_direct(kLanes<T>) || !dy_.is_direct(kLanes<T>), filter_.group_width()},
+              request.threads) {}
 
-  std::string name() const override { return "depthwise weight gradient"; }
+  std::string name() const override { return name_of(filter_.group_width()) + " weight gradient"; }
 
   void run(const Launch& launch) const override {
     const int parts = plan_.parts();
@@ -230,13 +209,14 @@ class DepthwiseWeightGrad final : public Kernel {
     T* const sums = buffer.reserve(parts * part_size);
     launch.threads.run(parts, [&](int part) { sum_part(launch, part, sums + part * part_size); });
 
-    const int adders = parts_for(static_cast<double>(parts * filter_.size()), parts);
+    const int adders = parts_for((kPackCost + parts) * static_cast<double>(filter_.size()), parts);
     launch.threads.run(adders, [&](int adder) {
+      GrowingBuffer<T> room;
       const Range vectors = share(filter_.vectors(), adders, adder);
       for (int64_t v = vectors.begin; v < vectors.end; ++v) {
         T* const total = sums + v * filter_.vector_size();
         for (int part = 1; part < parts; ++part) drain(total + part * part_size, total, filter_.vector_size());
-        filter_.unpack(v, total, launch.outputs[0]);
+        filter_.unpack(v, total, launch.outputs[0], room);
       }
     });
   }
@@ -258,7 +238,11 @@ class DepthwiseWeightGrad final : public Kernel {
     TileStage<T> dy(dy_, launch.inputs[1]);
     LineWalker<T> walker(plan_, filter_);
     int64_t elements = 0;
-    plan_.for_each_tile(part, [&](const ImageTile& tile) {
+    plan_.for_each_tile(part, [&](const ImageTile& tile, const ImageTile* next) {
+      if (next != nullptr) {
+        walker.ahead().add(x.stretch(plan_.fresh_source_of(*next)));
+        walker.ahead().add(dy.stretch(*next));
+      }
       walker.walk(tile, x.read(plan_.source_of(tile)), dy.read(tile), recent,
                   [](const LineLoops<T>& loops, const DepthwiseLine<T>& line) { loops.correlate(line); });
       elements += tile.pixels() * tile.channels.size();
@@ -279,7 +263,9 @@ template <class T>
 std::unique_ptr<Kernel> make_typed(const KernelRequest& request) {
   const auto takes = [&](const prim::ConvGeometry& geometry, const OperandSpec& weight) {
     const Dims sizes = weight.access.sizes();
-    return sizes[0] == geometry.groups && sizes[1] == 1 &&
+    const int64_t width = sizes[1];
+    const bool is_narrow = width == 1 || (width > 1 && geometry.groups > 1 && kLanes<T> % width == 0);
+    return is_narrow && sizes[0] == geometry.groups * width &&
            is_ordinary(window_of(geometry, {sizes[2], sizes[3], sizes[4]}), request);
   };
   if (const auto* conv = std::get_if<prim::Conv>(&request.primitive)) {

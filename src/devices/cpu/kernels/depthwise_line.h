@@ -1,6 +1,7 @@
 // The inner loops of depthwise convolution, on one line of evenly spaced target pixels. Each loop holds a block of
 // pixels in registers and runs through the channels, so memory is read nearly in order, and each source vector is
-// loaded once for all the taps of a filter row.
+// loaded once for all the taps of a filter row. A group of several channels is one depthwise pass for each turn (see
+// depthwise_filter.h), between which the block's registers are rotated: far fewer permutes than the source would need.
 #pragma once
 
 #include <algorithm>
@@ -31,14 +32,35 @@ struct DepthwiseLine {
   int64_t pixel_step;
   int64_t pixels;
   int64_t channels;
-  T* filter;  // [channel vector][tap][lane]; the sums, for the weight gradient
+  T* filter;  // [channel vector][turn][tap][lane]; the sums, for the weight gradient
   int64_t tap_step;
-  int64_t filter_size;
+  int64_t turn_size;
+  int64_t turns;
   std::span<TapGroup> groups;
-  std::span<Prefetcher> prefetchers;  // stepped once for each block and vector
+  Prefetcher* prefetcher;  // stepped once for each block, vector and turn
 };
 
-template <class T, int kTaps, int kAdvance>
+// GCC would otherwise fold the load into each of the multiply-adds that use it, and loads would be the limit.
+template <class T>
+HWY_INLINE Vec<T> load_once(const T* from) {
+  Vec<T> value = load(from);
+#if HWY_ARCH_X86 && HWY_COMPILER_GCC_ACTUAL
+  asm("" : "+v"(value.raw));
+#endif
+  return value;
+}
+
+// The indices with which lane l takes lane l + `by`, counted round its group of `width`, a power of two.
+template <class T>
+HWY_INLINE auto group_rotation(int64_t width, int by) {
+  using Index = hwy::MakeSigned<T>;
+  const auto lanes = hn::Iota(Tag<Index>(), 0);
+  const auto last = splat(static_cast<Index>(width - 1));
+  const auto moved = hn::Add(lanes, splat(static_cast<Index>(by)));
+  return hn::IndicesFromVec(Tag<T>(), hn::Or(hn::AndNot(last, lanes), hn::And(last, moved)));
+}
+
+template <class T, int kTaps, int kAdvance, bool kGrouped>
 struct DepthwiseLoops {
   static constexpr int kColumns = (kBlockPixels - 1) * kAdvance + kTaps;
 
@@ -65,7 +87,7 @@ struct DepthwiseLoops {
 #pragma GCC unroll 32
     for (int column = 0; column < kColumns; ++column, source += step) {
       if (HWY_UNLIKELY(((used | kKnownUsed) >> column & 1U) == 0)) continue;
-      const Vec<T> value = load(source);
+      const Vec<T> value = load_once(source);
 #pragma GCC unroll 8
       for (int tap = 0; tap < kTaps; ++tap) {
         const int start = column - tap;
@@ -83,25 +105,31 @@ struct DepthwiseLoops {
       const int64_t pixels = std::min(block_pixels, line.pixels - first);
       mark_used_columns(line.groups, first, pixels);
       for (int64_t v = 0; v < vectors; ++v) {
-        for (Prefetcher& prefetcher : line.prefetchers) prefetcher.step();
         const int64_t channel = vector_start<T>(v, line.channels);
         block(line.source + first * kAdvance * line.column_step + channel,
-              line.target + first * line.pixel_step + channel, line.filter + v * line.filter_size, pixels);
+              line.target + first * line.pixel_step + channel, line.filter + v * line.turns * line.turn_size, pixels);
       }
     }
   }
 
   static void convolve(const DepthwiseLine<T>& shared) {
     const DepthwiseLine<T> line = shared;  // vector stores may alias anything but a local
+    const auto rotation = group_rotation<T>(line.turns, -1);
     for_each_block(line, [&](const T* source, T* target, const T* filter, int64_t pixels) HWY_ATTR {
       Vec<T> sums[kBlockPixels];
       for (auto& sum : sums) sum = splat(T{});
-      for (const TapGroup& group : line.groups) {
-        Vec<T> weights[kTaps];
-        for (int tap = 0; tap < kTaps; ++tap) weights[tap] = load(filter + group.filter + tap * line.tap_step);
-        sweep(source + group.source, line.column_step, group.used, [&](Vec<T> value, int pixel, int tap) HWY_ATTR {
-          sums[pixel] = hn::MulAdd(value, weights[tap], sums[pixel]);
-        });
+      for (int64_t turn = kGrouped ? line.turns - 1 : 0;; --turn) {
+        line.prefetcher->step();
+        for (const TapGroup& group : line.groups) {
+          const T* const row = filter + turn * line.turn_size + group.filter;
+          Vec<T> weights[kTaps];
+          for (int tap = 0; tap < kTaps; ++tap) weights[tap] = load(row + tap * line.tap_step);
+          sweep(source + group.source, line.column_step, group.used, [&](Vec<T> value, int pixel, int tap) HWY_ATTR {
+            sums[pixel] = hn::MulAdd(value, weights[tap], sums[pixel]);
+          });
+        }
+        if (turn == 0) break;
+        for (auto& sum : sums) sum = hn::TableLookupLanes(sum, rotation);
       }
 #pragma GCC unroll 8
       for (int pixel = 0; pixel < kBlockPixels; ++pixel, target += line.pixel_step) {
@@ -112,20 +140,26 @@ struct DepthwiseLoops {
 
   static void correlate(const DepthwiseLine<T>& shared) {
     const DepthwiseLine<T> line = shared;
+    const auto rotation = group_rotation<T>(line.turns, 1);
     for_each_block(line, [&](const T* source, const T* target, T* filter, int64_t pixels) HWY_ATTR {
       Vec<T> tangents[kBlockPixels];
 #pragma GCC unroll 8
       for (int pixel = 0; pixel < kBlockPixels; ++pixel, target += line.pixel_step) {
         tangents[pixel] = HWY_LIKELY(pixel < pixels) ? load(target) : splat(T{});
       }
-      for (const TapGroup& group : line.groups) {
-        Vec<T> sums[kTaps];
-        for (auto& sum : sums) sum = splat(T{});
-        sweep(source + group.source, line.column_step, group.used, [&](Vec<T> value, int pixel, int tap) HWY_ATTR {
-          sums[tap] = hn::MulAdd(value, tangents[pixel], sums[tap]);
-        });
-        T* total = filter + group.filter;
-        for (int tap = 0; tap < kTaps; ++tap, total += line.tap_step) store(hn::Add(load(total), sums[tap]), total);
+      for (int64_t left = kGrouped ? line.turns - 1 : 0;; --left, filter += line.turn_size) {
+        line.prefetcher->step();
+        for (const TapGroup& group : line.groups) {
+          Vec<T> sums[kTaps];
+          for (auto& sum : sums) sum = splat(T{});
+          sweep(source + group.source, line.column_step, group.used, [&](Vec<T> value, int pixel, int tap) HWY_ATTR {
+            sums[tap] = hn::MulAdd(value, tangents[pixel], sums[tap]);
+          });
+          T* total = filter + group.filter;
+          for (int tap = 0; tap < kTaps; ++tap, total += line.tap_step) store(hn::Add(load(total), sums[tap]), total);
+        }
+        if (left == 0) break;
+        for (auto& tangent : tangents) tangent = hn::TableLookupLanes(tangent, rotation);
       }
     });
   }

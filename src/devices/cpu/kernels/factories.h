@@ -8,7 +8,7 @@ namespace weft::cpu::HWY_NAMESPACE {
 
 std::unique_ptr<Kernel> make_matmul(const KernelRequest& request);
 // These three are asked in this order for Conv, ConvInputGrad and ConvWeightGrad.
-std::unique_ptr<Kernel> make_depthwise(const KernelRequest& request);
+std::unique_ptr<Kernel> make_depthwise(const KernelRequest& request);  // also takes groups that fit in a vector
 std::unique_ptr<Kernel> make_winograd(const KernelRequest& request);
 std::unique_ptr<Kernel> make_conv(const KernelRequest& request);
 // Attention and AttentionBackward.

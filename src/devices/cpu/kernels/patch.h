@@ -31,7 +31,6 @@ struct Patch {
   T* data;
   int64_t origin;
   Spatial steps;
-  bool in_place = false;  // in the tensor itself, not in a buffer
 
   static Patch dense(T* data, const ImageTile& tile, int64_t pixel_stride) {
     const int64_t row = tile.box[2].size() * pixel_stride;
@@ -116,14 +115,28 @@ class TileStage {
     return patch;
   }
 
+  // The memory of the tile's last depth, if its channels are innermost and it has a simple shape.
+  Stretch stretch(const ImageTile& tile) const {
+    const Dims& strides = image_.layout.strides;
+    const auto& [depths, rows, columns] = tile.box;
+    if (strides[1] != 1 || tile.pixels() == 0) return {};
+    const int64_t size = size_of(image_.dtype);
+    const int64_t channels = tile.channels.size();
+    const char* const first = static_cast<const char*>(data_) +
+                              (tile.image * strides[0] + tile.channels.begin + (depths.end - 1) * strides[2] +
+                               rows.begin * strides[3] + columns.begin * strides[4]) *
+                                  size;
+    if (strides[4] == channels) return {first, rows.size(), columns.size() * channels * size, strides[3] * size};
+    const int64_t joined_rows = strides[3] == columns.size() * strides[4] ? rows.size() : 1;
+    return {first, joined_rows * columns.size(), channels * size, strides[4] * size};
+  }
+
   // Where to build a tile, which commit() then puts in its place.
   Patch<T> open(const ImageTile& tile) {
     const Dims& strides = image_.layout.strides;
     if (direct_) {
-      return {static_cast<T*>(data_),
-              tile.image * strides[0] + tile.channels.begin,
-              {strides[2], strides[3], strides[4]},
-              true};
+      return {
+          static_cast<T*>(data_), tile.image * strides[0] + tile.channels.begin, {strides[2], strides[3], strides[4]}};
     }
     const int64_t pixel_stride = round_up(tile.channels.size(), lanes_);
     return Patch<T>::dense(buffer_.reserve(tile.pixels() * pixel_stride), tile, pixel_stride);

@@ -163,7 +163,7 @@ class Pool final : public Kernel {
     std::vector<Place> rows;
     std::vector<Taps> columns;
     int64_t listed_from = -1;
-    plan_.for_each_tile(part, [&](const ImageTile& tile) HWY_ATTR {
+    plan_.for_each_tile(part, [&](const ImageTile& tile, const ImageTile* /*next*/) HWY_ATTR {
       const Patch<T> source = source_stage.read(plan_.source_of(tile));
       const int64_t channels = tile.channels.size();
       const Patch<T> target =
