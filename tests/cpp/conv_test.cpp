@@ -103,7 +103,7 @@ TEST(Conv, LayersOfCommonModels) {
 
 TEST(Conv, Groups) {
   Rng rng(2);
-  for (const Shape& shape : {square(1, 76, 76, 7, 3, 1, 19), square(1, 6, 18, 9, 3, 2, 6), square(2, 18, 6, 6, 2, 1, 6),
+  for (const Shape& shape : {square(1, 76, 95, 7, 3, 1, 19), square(1, 6, 18, 9, 3, 2, 6), square(2, 18, 6, 6, 2, 1, 6),
                              square(1, 40, 140, 5, 1, 1, 2), square(1, 300, 12, 5, 3, 2, 3)}) {
     expect_in_both_formats(rng, shape);
   }
@@ -143,7 +143,7 @@ TEST(Conv, AnyThreadCount) {
   const auto whole_numbers = [&](const Dims& sizes) {
     return tensor_of(DType::F32, sizes, values_of(random_tensor(rng, DType::I8, sizes)));
   };
-  for (const Shape& shape : {square(3, 20, 70, 21, 3, 2), square(1, 400, 140, 4, 2, 1), square(2, 40, 40, 14, 5, 1, 10),
+  for (const Shape& shape : {square(3, 20, 70, 21, 3, 2), square(1, 400, 140, 4, 2, 1), square(2, 40, 50, 14, 5, 1, 10),
                              square(4, 24, 16, 30, 1, 1)}) {
     const Tensor x = whole_numbers(shape.x);
     const Tensor weight = whole_numbers(shape.weight());

@@ -130,6 +130,15 @@ TEST(NarrowGroups, SpansManyTiles) {
   }
 }
 
+TEST(NarrowGroups, PixelsAPowerOfTwoApart) {
+  Rng rng(7);
+  for (const int64_t stride : {1, 2}) {
+    Shape shape = square(1, 1024, 10, 3, stride, 4);
+    shape.x[3] = 3;
+    expect_three_directions(rng, shape, DType::F32, LayoutKind::ChannelsLast);
+  }
+}
+
 TEST(NarrowGroups, NanStaysInItsGroup) {
   Rng rng(6);
   for (const int64_t width : {2, 4, 8}) {

@@ -1,6 +1,7 @@
 // Convolution whose groups have one channel, or a few that fit in a vector, in all three directions, vectorised over
 // channels.
 #include <algorithm>
+#include <numeric>
 #include <vector>
 
 #include "devices/cpu/kernels/depthwise_filter.h"
@@ -20,13 +21,14 @@ template <class T>
 struct LineLoops {
   int64_t taps;
   int64_t advance;
+  int64_t columns;
   void (*convolve)(const DepthwiseLine<T>&);
   void (*correlate)(const DepthwiseLine<T>&);
 
   template <int kTaps, int kAdvance, bool kGrouped>
   static constexpr LineLoops of() {
     using Loops = DepthwiseLoops<T, kTaps, kAdvance, kGrouped>;
-    return {kTaps, kAdvance, Loops::convolve, Loops::correlate};
+    return {kTaps, kAdvance, Loops::kColumns, Loops::convolve, Loops::correlate};
   }
 };
 
@@ -84,20 +86,30 @@ class LineWalker {
       for (int64_t t = 0; t < taps.count; t += loops.taps) {
         const int64_t first = taps.source + t * taps.source_step;
         row_groups_.push_back({first * source.steps[2], (taps.tap + t * taps.tap_step) * kLanes<T>,
-                               steps_inside(first, column_spacing, across.sources), 0});
+                               steps_inside(first, column_spacing, across.sources), 0, 0});
       }
       for (int64_t h = tile.box[1].begin; h < tile.box[1].end; ++h) {
-        list_groups(depths, plan_.axis(1).taps(h), source);
+        list_groups(depths, plan_.axis(1).taps(h), source, loops.columns);
+        T* const room = room_for(std::ssize(groups_) * loops.columns, column_spacing * source.steps[2]);
         run(loops, DepthwiseLine<T>{source.data, column_spacing * source.steps[2], target.data + target.offset(d, h, w),
                                     period * target.steps[2], ceil_div(columns.end - w, period), tile.channels.size(),
-                                    filter, taps.tap_step * kLanes<T>, turn_size_, turns_, groups_, &ahead_});
+                                    filter, taps.tap_step * kLanes<T>, turn_size_, turns_, groups_, room, &ahead_});
       }
     }
     ahead_.clear();
   }
 
  private:
-  void list_groups(const Taps& depths, const Taps& rows, const Patch<T>& source) {
+  // Columns a large power of two apart share a few sets of L1, and would evict each other from one turn to the next.
+  T* room_for(int64_t vectors, int64_t column_step) {
+    constexpr int64_t kWayBytes = 4096;
+    constexpr int64_t kWays = 8;
+    if (turns_ < 4) return nullptr;
+    const int64_t sets = kWayBytes / std::gcd(column_step * int64_t{sizeof(T)}, kWayBytes);
+    return vectors > sets * kWays ? room_.reserve(vectors * kLanes<T>) : nullptr;
+  }
+
+  void list_groups(const Taps& depths, const Taps& rows, const Patch<T>& source, int64_t columns) {
     groups_.clear();
     for (int64_t i = 0; i < depths.count; ++i) {
       for (int64_t j = 0; j < rows.count; ++j) {
@@ -105,8 +117,8 @@ class LineWalker {
             source.offset(depths.source + i * depths.source_step, rows.source + j * rows.source_step, 0);
         const int64_t row = (depths.tap + i * depths.tap_step) * plan_.axis(1).kernel + rows.tap + j * rows.tap_step;
         for (const TapGroup& group : row_groups_) {
-          groups_.push_back(
-              {offset + group.source, row * plan_.axis(2).kernel * kLanes<T> + group.filter, group.inside, 0});
+          groups_.push_back({offset + group.source, row * plan_.axis(2).kernel * kLanes<T> + group.filter, group.inside,
+                             std::ssize(groups_) * columns * kLanes<T>, 0});
         }
       }
     }
@@ -117,6 +129,7 @@ class LineWalker {
   int64_t turns_;
   std::vector<TapGroup> row_groups_;
   std::vector<TapGroup> groups_;
+  GrowingBuffer<T> room_;
   Prefetcher ahead_;
 };
 

@@ -21,6 +21,7 @@ struct TapGroup {
   int64_t source;  // the offset of column 0
   int64_t filter;  // the offset of tap 0
   Range inside;    // the columns that are not padding
+  int64_t copy;    // the offset of column 0 in the line's room
   uint32_t used;   // a bit for each column of the current block
 };
 
@@ -37,6 +38,7 @@ struct DepthwiseLine {
   int64_t turn_size;
   int64_t turns;
   std::span<TapGroup> groups;
+  T* room;  // if not null, each block's source is copied here, as [group][column][lane], for the turns to read
   Prefetcher* prefetcher;  // stepped once for each block, vector and turn
 };
 
@@ -96,6 +98,27 @@ struct DepthwiseLoops {
     }
   }
 
+  // One block's source for one vector of channels.
+  struct Source {
+    const T* data;
+    int64_t column_step;
+    bool in_room;
+
+    HWY_INLINE const T* of(const TapGroup& group) const { return data + (in_room ? group.copy : group.source); }
+  };
+
+  static HWY_INLINE Source open_source(const DepthwiseLine<T>& line, const T* source) {
+    if (!kGrouped || line.room == nullptr) return {source, line.column_step, false};
+    for (const TapGroup& group : line.groups) {
+#pragma GCC unroll 32
+      for (int column = 0; column < kColumns; ++column) {
+        if (HWY_UNLIKELY((group.used >> column & 1U) == 0)) continue;
+        store(load(source + group.source + column * line.column_step), line.room + group.copy + column * kLanes<T>);
+      }
+    }
+    return {line.room, kLanes<T>, true};
+  }
+
   // Calls block(source, target, filter, pixels) for each block of pixels and vector of channels.
   template <class Block>
   static HWY_INLINE void for_each_block(const DepthwiseLine<T>& line, const Block& block) {
@@ -106,7 +129,7 @@ struct DepthwiseLoops {
       mark_used_columns(line.groups, first, pixels);
       for (int64_t v = 0; v < vectors; ++v) {
         const int64_t channel = vector_start<T>(v, line.channels);
-        block(line.source + first * kAdvance * line.column_step + channel,
+        block(open_source(line, line.source + first * kAdvance * line.column_step + channel),
               line.target + first * line.pixel_step + channel, line.filter + v * line.turns * line.turn_size, pixels);
       }
     }
@@ -115,7 +138,7 @@ struct DepthwiseLoops {
   static void convolve(const DepthwiseLine<T>& shared) {
     const DepthwiseLine<T> line = shared;  // vector stores may alias anything but a local
     const auto rotation = group_rotation<T>(line.turns, -1);
-    for_each_block(line, [&](const T* source, T* target, const T* filter, int64_t pixels) HWY_ATTR {
+    for_each_block(line, [&](Source source, T* target, const T* filter, int64_t pixels) HWY_ATTR {
       Vec<T> sums[kBlockPixels];
       for (auto& sum : sums) sum = splat(T{});
       for (int64_t turn = kGrouped ? line.turns - 1 : 0;; --turn) {
@@ -124,7 +147,7 @@ struct DepthwiseLoops {
           const T* const row = filter + turn * line.turn_size + group.filter;
           Vec<T> weights[kTaps];
           for (int tap = 0; tap < kTaps; ++tap) weights[tap] = load(row + tap * line.tap_step);
-          sweep(source + group.source, line.column_step, group.used, [&](Vec<T> value, int pixel, int tap) HWY_ATTR {
+          sweep(source.of(group), source.column_step, group.used, [&](Vec<T> value, int pixel, int tap) HWY_ATTR {
             sums[pixel] = hn::MulAdd(value, weights[tap], sums[pixel]);
           });
         }
@@ -141,7 +164,7 @@ struct DepthwiseLoops {
   static void correlate(const DepthwiseLine<T>& shared) {
     const DepthwiseLine<T> line = shared;
     const auto rotation = group_rotation<T>(line.turns, 1);
-    for_each_block(line, [&](const T* source, const T* target, T* filter, int64_t pixels) HWY_ATTR {
+    for_each_block(line, [&](Source source, const T* target, T* filter, int64_t pixels) HWY_ATTR {
       Vec<T> tangents[kBlockPixels];
 #pragma GCC unroll 8
       for (int pixel = 0; pixel < kBlockPixels; ++pixel, target += line.pixel_step) {
@@ -152,7 +175,7 @@ struct DepthwiseLoops {
         for (const TapGroup& group : line.groups) {
           Vec<T> sums[kTaps];
           for (auto& sum : sums) sum = splat(T{});
-          sweep(source + group.source, line.column_step, group.used, [&](Vec<T> value, int pixel, int tap) HWY_ATTR {
+          sweep(source.of(group), source.column_step, group.used, [&](Vec<T> value, int pixel, int tap) HWY_ATTR {
             sums[tap] = hn::MulAdd(value, tangents[pixel], sums[tap]);
           });
           T* total = filter + group.filter;
