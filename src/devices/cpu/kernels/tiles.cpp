@@ -81,11 +81,12 @@ void fill_random(uint64_t key, int64_t first, int64_t step, float* out, int64_t 
   const std::array<uint32_t, 3> keys = threefry_keys(key);
   const Words lane_steps = hn::Mul(hn::Iota(Tag<uint32_t>(), 0), splat(static_cast<uint32_t>(step)));
   for (int64_t i = 0; i < count; i += 4 * kStep) {
-    Threefry states[4];
-    for (int64_t s = 0; s < 4; ++s) {
+    const auto start = [&](int64_t s) HWY_ATTR {
       const uint32_t low = static_cast<uint32_t>(first + (i + s * kStep) * step) + keys[0];
-      states[s] = {hn::Add(lane_steps, splat(low)), splat(static_cast<uint32_t>(high) + keys[1])};
-    }
+      return Threefry{hn::Add(lane_steps, splat(low)), splat(static_cast<uint32_t>(high) + keys[1])};
+    };
+    // Not default-constructed: an implicit constructor lacks the target, so GCC cannot inline NEON's into it.
+    Threefry states[4] = {start(0), start(1), start(2), start(3)};
     run_rounds(states, keys, std::make_integer_sequence<int, 20>());
     float values[4 * kStep];
     const bool fits = i + 4 * kStep <= count;
