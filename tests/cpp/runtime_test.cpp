@@ -175,7 +175,8 @@ TEST(Reductions, StayAccurateFarFromZero) {
     const NodeRef x = g.input(random_tensor(rng, DType::F32, sizes, LayoutKind::Contiguous, {9999, 10001}));
     g.graph->add_output({g.op("var.correction", {x, Dims{axis}, 0, false})});
     g.graph->add_output({g.op("sum.dim_IntList", {x, Dims{axis}, false, {}})});
-    expect_close(g.run(cpu_device()), g.run(reference_device()), 2e-7);
+    const std::vector<Tensor> want = g.run(reference_device());
+    for (const std::string& target : cpu_targets()) expect_close(g.run(cpu_device(target)), want, 2e-7);
   }
 }
 

@@ -79,11 +79,11 @@ HWY_INLINE Deviations fold_deviations(const float* values, int64_t count, int64_
 
 HWY_INLINE float lane_sum(V vector) { return hn::GetLane(hn::SumOfLanes(Tag<float>(), vector)); }
 
-// These two take the whole vectors, and return how many columns that was.
+// These two take whole vectors, and return how many columns that was.
 template <Reduction kKind>
 int64_t reduce_row(const float* values, int64_t count, double* total, int64_t plane) {
-  const int64_t vectors = count / kStep;
-  if (vectors == 0) return 0;
+  constexpr int64_t kLongestFold = 256;  // so that narrow vectors do not make longer sums, and round more
+  const int64_t vectors = std::min(count / kStep, kLongestFold);
   const V folded = fold<kKind>(values, vectors, kStep);
   if constexpr (kKind == Reduction::Moments) {
     const float shift = lane_sum(folded) / static_cast<float>(vectors * kStep);
@@ -140,7 +140,11 @@ void reduce_tile(const void* tile, TileShape shape, const TileTotals& totals) {
     TotalOf<T>* total = static_cast<TotalOf<T>*>(totals.first) + b * totals.row;
     int64_t done = 0;
     if (totals.column == 0) {
-      if constexpr (kVectorised) done = reduce_row<kKind>(values, band.count(), total, totals.plane);
+      if constexpr (kVectorised) {
+        while (band.count() - done >= kStep) {
+          done += reduce_row<kKind>(values + done, band.count() - done, total, totals.plane);
+        }
+      }
       if (done < band.count()) reduce_plainly<kKind>(values + done, band.count() - done, 1, total, totals.plane);
     } else {
       if constexpr (kVectorised) done = reduce_columns<kKind>(values, band, total, totals.plane);
