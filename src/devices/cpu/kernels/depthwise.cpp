@@ -178,15 +178,17 @@ class Depthwise final : public Kernel {
     const auto home_of = [&](const ImageTile& tile) {
       return static_cast<T*>(sink.home) + rows_of(tile).begin * sink.home_stride + tile.channels.begin;
     };
-    constexpr int64_t kSize = sizeof(T);
+    const auto home_stretch = [&](const ImageTile& tile) {
+      constexpr int64_t kSize = sizeof(T);
+      return Stretch{home_of(tile), tile.pixels(), tile.channels.size() * kSize, sink.home_stride * kSize};
+    };
     plan_.for_each_tile(part, [&](const ImageTile& tile, const ImageTile* next) {
       const Range rows = rows_of(tile);
       Prefetcher& ahead = walker.ahead();
       for (const Stretch& stretch : sink.foresee(rows, tile.channels)) ahead.add(stretch);
       if (next != nullptr) {
+        if (at_home) ahead.add(home_stretch(*next));
         ahead.add(source.stretch(plan_.fresh_source_of(*next)));
-        if (at_home)
-          ahead.add({home_of(*next), next->pixels(), next->channels.size() * kSize, sink.home_stride * kSize});
       }
       const int64_t stride = at_home ? sink.home_stride : std::max(tile.channels.size(), kLanes<T>);
       T* const block = at_home ? home_of(tile) : buffer.reserve(tile.pixels() * stride);

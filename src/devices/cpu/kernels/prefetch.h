@@ -37,7 +37,8 @@ class Prefetcher {
         if (!start_row()) break;
         line = reinterpret_cast<uintptr_t>(current_.first);
       }
-      for (int64_t offset = 0; offset < kBurstBytes; offset += kCacheLine) fetch_line(line + offset);
+      // Even results are fetched only to read: claiming them in bursts is up to a third slower from main memory.
+      for (int64_t offset = 0; offset < kBurstBytes; offset += kCacheLine) fetch_line((line + offset) & ~kToWrite);
     }
     line_ = line;
   }
