@@ -21,7 +21,9 @@ set(WEFT_TARGETS "${default_targets}" CACHE STRING "Highway targets to build ker
 function(weft_use_target name target)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_include_directories(${name} SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/highway)
-  target_compile_definitions(${name} PRIVATE HWY_COMPILE_ONLY_STATIC HWY_BASELINE_TARGETS=HWY_${target})
+  # Highway's own assertions would need its library.
+  target_compile_definitions(${name} PRIVATE HWY_COMPILE_ONLY_STATIC HWY_BASELINE_TARGETS=HWY_${target}
+                                             HWY_IS_DEBUG_BUILD=0)
 endfunction()
 
 file(GLOB sources CONFIGURE_DEPENDS core/*.cpp graph/*.cpp ops/*.cpp ops/*/*.cpp passes/*.cpp runtime/*.cpp

@@ -126,6 +126,25 @@ class Translator {
     return instruction.kind == Instruction::Kind::Constant && !std::isnan(instruction.value.to_double());
   }
 
+  // Such as a norm's statistics. Spreading them over a tile would cost as much as the arithmetic.
+  bool is_single_in_row(int index) const {
+    const Instruction& load = loop_.body[index];
+    return load.kind == Instruction::Kind::Load && load.dtype == DType::F32 && !program_.transposes &&
+           program_.space.column_stride(load.place) == 0 && loop_.sizes.back() >= kWideRow;
+  }
+
+  // The stages for a constant bound are wrong for a NaN.
+  bool can_be_single(const Instruction& map, int index) const {
+    return is_single_value(index) || (is_single_in_row(index) && !is_one_of(map.op->name, {"maximum", "minimum"}));
+  }
+
+  int add_single(int index) {
+    const Instruction& instruction = loop_.body[index];
+    if (instruction.kind == Instruction::Kind::Constant) return add_constant(Kind::Single, instruction);
+    if (program_.space.row_stride(instruction.place) != 0) program_.row_by_row = true;
+    return add({Kind::ReadSingle, DType::F32, -1, add_stream(instruction.place, DType::F32)});
+  }
+
   DType lane_of(const Instruction& map) const { return lane_type(loop_.body[map.args.back()].dtype); }
 
   static bool gives_truth(const Instruction& map) {
@@ -148,13 +167,13 @@ class Translator {
     const DType lane = lane_of(map);
     std::vector<int> args = map.args;
     if (is_one_of(map.op->name, {"add", "mul", "logical_or"}) &&
-        (is_single_value(args[0]) || (!can_start_chain(args[0]) && can_start_chain(args[1])))) {
+        (can_be_single(map, args[0]) || (!can_start_chain(args[0]) && can_start_chain(args[1])))) {
       std::swap(args[0], args[1]);
     }
     Pending call{std::string(map.op->name), map.op->loop(lane)};
     const bool vectorised = lane == DType::F32 && program_.functions->chain(call.name) != nullptr;
     size_t singles = 0;
-    while (vectorised && singles + 1 < args.size() && is_single_value(args[singles + 1])) ++singles;
+    while (vectorised && singles + 1 < args.size() && can_be_single(map, args[singles + 1])) ++singles;
     while (singles > 0 && program_.functions->chain(call.name + std::string(singles, '#')) == nullptr) --singles;
     call.name.append(singles, '#');
     if (vectorised && can_start_chain(args[0])) {
@@ -167,8 +186,7 @@ class Translator {
       call.args = {value_in_lane(args[0], lane)};
     }
     for (size_t i = 1; i < args.size(); ++i) {
-      call.args.push_back(i <= singles ? add_constant(Kind::Single, loop_.body[args[i]])
-                                       : value_in_lane(args[i], lane));
+      call.args.push_back(i <= singles ? add_single(args[i]) : value_in_lane(args[i], lane));
     }
     if (vectorised) call.function = program_.functions->chain(call.name);
     if (call.function == nullptr) fail(ErrorKind::Unsupported, map.op->name, " is not defined for ", lane);
@@ -253,7 +271,7 @@ void assign_slots(TileProgram& program, const std::vector<int>& last) {
   const auto is_kept = [](const TileOp& op) { return op.kind == Kind::Fill || op.kind == Kind::ReadRepeated; };
   for (int i = 0; i < std::ssize(program.ops); ++i) {
     TileOp& op = program.ops[i];
-    if (op.kind == Kind::Single) continue;
+    if (op.kind == Kind::Single || op.kind == Kind::ReadSingle) continue;
     // A call may write over an argument only if their elements are the same size.
     std::vector<int> free_afterwards;
     for (const int arg : std::span(op.args).first(op.arg_count)) {
@@ -293,8 +311,11 @@ void choose_tile_size(TileProgram& program) {
   program.slot_size = std::min(program.tile_size * 3 / 2 + kColumnQuantum, program.space.rows * program.space.columns);
   // The extra line keeps slots from falling on the same cache sets.
   program.slot_bytes = round_up(program.slot_size * element_bytes, kAlignment) + kAlignment;
-  program.transposes = std::ranges::any_of(program.streams, [](const Stream& stream) {
-    return stream.place.buffer != kNoBuffer && stream.row == 1 && stream.column > 1;
+}
+
+bool lies_across(TileSpace& space) {
+  return std::ranges::any_of(space.loop.places(), [&](const Place* place) {
+    return place->buffer != kNoBuffer && space.row_stride(*place) == 1 && space.column_stride(*place) > 1;
   });
 }
 
@@ -302,6 +323,7 @@ void choose_tile_size(TileProgram& program) {
 
 TileProgram::TileProgram(TileSpace tile_space, BufferId shared, const TileFunctions& tile_functions)
     : space(std::move(tile_space)), functions(&tile_functions) {
+  transposes = lies_across(space);
   Translator(*this).run();
   const std::vector<int> last = last_uses(*this);
   choose_direct_stores(*this, shared, last);
@@ -314,6 +336,7 @@ TileShape TileProgram::tile_shape(TileShape segment, int64_t result_stride) cons
   const int64_t width = transposes ? std::max(kTransposedWidth, tile_size / segment.rows) : tile_size;
   const int64_t pieces = std::max<int64_t>((segment.columns + width / 2) / width, 1);
   const int64_t columns = std::min(segment.columns, round_up(ceil_div(segment.columns, pieces), kColumnQuantum));
+  if (row_by_row) return {1, columns};
   const bool reduces_down = totals_stream >= 0 && streams[totals_stream].column != 0;
   const auto has_gaps = [&](const Stream& stream) {
     return stream.place.buffer != kNoBuffer && stream.column == 1 && stream.row != 0 && stream.row != columns;

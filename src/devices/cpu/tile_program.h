@@ -27,8 +27,9 @@ struct Stream {
 // Makes the value that has its index. It lies in a slot of scratch memory, or right in an operand if that is flat.
 struct TileOp {
   enum class Kind : uint8_t {
-    Single,  // one constant, for a chain's # stage
-    Fill,    // a tile of a constant, filled once
+    Single,      // one constant, for a chain's # stage
+    ReadSingle,  // the same from an operand that is constant along a row
+    Fill,        // a tile of a constant, filled once
     Read,
     ReadRepeated,  // the same for every row, so it is kept from tile to tile
     Result,
@@ -86,6 +87,7 @@ struct TileProgram {
   int64_t slot_bytes = 0;
   int64_t result_bytes = 0;  // of an element of the product's result
   bool transposes = false;
+  bool row_by_row = false;  // a ReadSingle changes from one row to the next
   std::string description;
 };
 

@@ -69,7 +69,7 @@ class TileRun::Worker {
     }
     for (size_t i = 0; i < program_.ops.size(); ++i) {
       const TileOp& op = program_.ops[i];
-      values_[i] = {op.kind == Kind::Single ? static_cast<const void*>(&op.bits) : slot(op), nullptr, {}};
+      values_[i] = {op.slot < 0 ? static_cast<const void*>(&op.bits) : slot(op), nullptr, {}};
       if (op.kind == Kind::Fill) functions_.read(&op.bits, op.dtype, 0, 0, slot(op), {1, program_.slot_size});
     }
   }
@@ -195,6 +195,9 @@ class TileRun::Worker {
       switch (op.kind) {
         case Kind::Single:
         case Kind::Fill:
+          break;
+        case Kind::ReadSingle:
+          value->at = address(op.stream);
           break;
         case Kind::Read:
         case Kind::ReadRepeated:

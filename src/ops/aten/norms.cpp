@@ -212,9 +212,11 @@ struct Groups {
     channels = {x.size(0), count, x.size(1) / count};
   }
 
-  // From a tensor that broadcasts to `channels` to one that broadcasts to the input.
+  // From a tensor that broadcasts to `channels` to one that broadcasts to the input. The cast gives each channel an
+  // element of its own, so that a loop over a channels-last input has whole pixels for rows, not single groups.
   Val spread(Val small) const {
-    return reshape(expand(small, channels), joined({channels[0], channels[1] * channels[2]}, Dims(spatial.size(), 1)));
+    const Val each = emit_one(prim::Cast{}, {expand(small, channels)}, small.dtype(), channels);
+    return reshape(each, joined({channels[0], channels[1] * channels[2]}, Dims(spatial.size(), 1)));
   }
 
   Dims spatial, statistics, parameters, channels;
@@ -224,9 +226,12 @@ Vals group_norm(const Call& c) {
   Normalised n(c, 0, 2);
   const Val x = n.x();
   const Groups groups(c, 3, x);
-  const Moments m = moments(reshape(x, joined(groups.channels, groups.spatial)), axis_range(2, x.rank() + 1));
-  const Val mean = reshape(m.mean, groups.statistics);
-  const Val invstd = reshape(rsqrt(m.variance() + c.number(7)), groups.statistics);
+  // Channel by channel first, which runs along memory in any layout.
+  const Moments within = moments(x, axis_range(2, x.rank()));
+  const Moments between = moments(reshape(within.mean, groups.channels), {2});
+  const Val squares = fma(between.squares, within.count, sum(reshape(within.squares, groups.channels), {2}));
+  const Val mean = between.mean;
+  const Val invstd = rsqrt(squares / (within.count * between.count) + c.number(7));
   const Val weight = n.optional(1, "weight", groups.parameters);
   const Affine affine = normalising(mean, invstd, weight, n.optional(2, "bias", groups.parameters));
   const Dims saved = part(groups.statistics, 0, 2);

@@ -67,7 +67,7 @@ WEFT_STAGE(LowerBound, "maximum", 1, at_least(x, a));
 WEFT_STAGE(UpperBound, "minimum", 1, at_most(x, a));
 #undef WEFT_STAGE
 
-// The stage with a single value, never NaN, as its first operand, or as each of its two.
+// The stage with a single value as its first operand, or as each of its two. A bound is never NaN.
 template <class Stage, int kCount = 1>
 struct By : Stage {};
 
@@ -169,8 +169,8 @@ ChainTable make_table() {
   ChainTable table;
   add_each<Add, Sub, Mul, Div, Fma, Maximum, Minimum, Where, Eq, Ne, Lt, Le, Gt, Ge, Outside, And, Or, Not, Neg, Abs,
            Sign, Sqrt, Rsqrt, Reciprocal, Floor, Ceil, Trunc, Exp, Log, Tanh, Erf, Sigmoid>(table);
-  add_each<By<Add>, By<Mul>, By<Div>, AtLeast, AtMost, By<Lt>, By<Le>, By<Gt>, By<Ge>, By<Where>, By<Outside, 2>,
-           By<Fma, 2>>(table);
+  add_each<By<Add>, By<Sub>, By<Fma>, By<Eq>, By<Mul>, By<Div>, AtLeast, AtMost, By<Lt>, By<Le>, By<Gt>, By<Ge>,
+           By<Where>, By<Outside, 2>, By<Fma, 2>>(table);
   // A bias or a norm, a residual, and a rectifier.
   add_chain<AtLeast, AtMost>(table);
   add_chain<Add, AtLeast>(table);
@@ -193,6 +193,18 @@ ChainTable make_table() {
   add_chain<Sub, Mul, Fma>(table);
   add_chain<Sub, Fma>(table);
   add_chain<Sub, Exp>(table);
+  // The same with statistics that are constant along a row.
+  add_chain<By<Sub>, Mul>(table);
+  add_chain<By<Sub>, Exp>(table);
+  add_chain<By<Sub>, By<Sub>>(table);
+  add_chain<By<Sub>, By<Mul>>(table);
+  add_chain<By<Sub>, By<Mul>, Mul>(table);
+  add_chain<By<Sub>, By<Mul>, Fma>(table);
+  add_chain<By<Sub>, By<Fma, 2>>(table);
+  add_chain<By<Fma, 2>, AtLeast>(table);
+  add_chain<By<Fma>, Add>(table);
+  add_chain<Mul, By<Fma>>(table);
+  add_chain<Exp, By<Fma>>(table);
   // Smooth activations and dropout.
   add_chain<Mul, Mul>(table);
   add_chain<Mul, Add>(table);
