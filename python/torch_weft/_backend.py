@@ -31,10 +31,11 @@ def compile_graph(
         raise ValueError(f"got mode={mode!r}, but Weft has no modes; its one option is options={{'freeze': True}}")
     freeze = _read_freeze(options or {})
     _fallback.policy()
+    if isinstance(module, GraphModule):  # not the wrapper around one that comes back from below
+        guard_storage_offsets(module)
     if any(isinstance(example, (list, tuple, dict)) for example in example_inputs):
         return flatten_graph_inputs(module, example_inputs, lambda *flat: compile_graph(*flat, options=options))
 
-    guard_storage_offsets(module)
     compiler = _Compiler(module, example_inputs, freeze)
     # By this DistributedDataParallel's graph splitter tells that a back end goes through AOTAutograd.
     counters["aot_autograd"]["total"] += 1

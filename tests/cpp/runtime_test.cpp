@@ -141,6 +141,24 @@ TEST(Fusion, BatchNormStatisticsComeFromTheEpilogue) {
   EXPECT_EQ(count_steps(steps, "copy"), 0);
 }
 
+TEST(Fusion, WideRowsTakeTheirStatisticsAsSingleValues) {
+  Rng rng(9);
+  for (const int64_t width : {256, 301, 5000}) {
+    GraphCase g;
+    const NodeRef x = g.input(random_tensor(rng, DType::F32, {2, 6, width}, LayoutKind::Contiguous));
+    const NodeRef weight = g.input(random_tensor(rng, DType::F32, {width}));
+    const NodeRef bound = g.input(random_tensor(rng, DType::F32, {6, 1}));
+    g.graph->add_output({g.op("getitem", {g.op("native_layer_norm", {x, Dims{width}, weight, weight, 1e-5}), 0})});
+    g.graph->add_output({g.op("getitem", {g.op("native_group_norm", {x, {}, {}, 2, 6, width, 3, 1e-5}), 0})});
+    g.graph->add_output({g.op("_log_softmax", {g.op("maximum", {x, bound}), 2, false})});
+    for (const std::string& target : cpu_targets())
+      expect_close(g.run(cpu_device(target)), g.run(reference_device()), 1e-5);
+    const std::vector<std::string> steps = g.steps(cpu_device());
+    EXPECT_TRUE(std::ranges::any_of(
+        steps, [](const std::string& step) { return step.find("sub# mul#") != std::string::npos; }));
+  }
+}
+
 TEST(Freeze, ANewBatchSizeReusesThePackedWeights) {
   Rng rng(5);
   ConvBlock block(rng, false, InputKind::FrozenTensor);
