@@ -15,7 +15,7 @@ namespace weft::cpu::HWY_NAMESPACE {
 namespace {
 
 // Packing or unpacking one weight, in multiply-adds of one element.
-constexpr double kPackCost = 32;
+constexpr double kFilterMoveCost = 32;
 
 template <class T>
 struct LineLoops {
@@ -153,7 +153,7 @@ class Depthwise final : public Kernel {
   int64_t packed_bytes() const override { return filter_.size() * int64_t{sizeof(T)}; }
   std::string packed_format() const override { return filter_.format(); }
   void pack(const void* weight, void* packed, const Threads& threads) const override {
-    const int parts = parts_for(kPackCost * static_cast<double>(filter_.size()), threads.count());
+    const int parts = parts_for(kFilterMoveCost * static_cast<double>(filter_.size()), threads.count());
     threads.run(
         parts, [&](int part) { filter_.pack(weight, share(filter_.vectors(), parts, part), static_cast<T*>(packed)); });
   }
@@ -224,7 +224,7 @@ class DepthwiseWeightGrad final : public Kernel {
     T* const sums = buffer.reserve(parts * part_size);
     launch.threads.run(parts, [&](int part) { sum_part(launch, part, sums + part * part_size); });
 
-    const int adders = parts_for((kPackCost + parts) * static_cast<double>(filter_.size()), parts);
+    const int adders = parts_for((kFilterMoveCost + parts) * static_cast<double>(filter_.size()), parts);
     launch.threads.run(adders, [&](int adder) {
       GrowingBuffer<T> room;
       const Range vectors = share(filter_.vectors(), adders, adder);
