@@ -25,6 +25,7 @@ FULL = os.environ.get("WEFT_TEST_FULL") == "1"
 HARMLESS = (
     "up to 64 dims",  # Weft has no limit on the rank
     "non-zero size for non-batch dimensions",  # pooling no channels gives no channels
+    "dimensions to have positive length",  # the same, as PyTorch 2.11 words it
     "but tensor has no dimensions",  # a 0-dim tensor has axis 0, as for most ops
     "empty_permuted",  # its layout argument is not read, since the planner chooses
 )

@@ -78,7 +78,7 @@ Val logit(const Call& c, Val x) {
 Val logit_backward(const Call& c, Val g, Val x) {
   const bool clamps = c.has(2) && c.real(2) >= 0;
   const double low = clamps ? c.real(2) : 0;
-  return where((x < low) | (x > 1 - low), clamps ? 0 : kNan, g / (x * (1 - x)));
+  return where((x < low) | (x > 1 - low), clamps ? 0 : kNan, g / abs(x * (1 - x)));  // abs for -0
 }
 
 // The threshold as x's own dtype holds it, which is how the shrinking functions compare.
