@@ -51,15 +51,12 @@ class Stage {
  public:
   Stage(const BoundKernel& bound, const Frame& frame) : bound_(bound), frame_(frame), call_(bound.call) {
     if (bound.epilogue) sink_.emplace(*bound.epilogue, frame);
-    for_each_batched(call_, [&](const Operand& operand) { offsets_.push_back(operand.access.offset); });
   }
 
+  // Turns are taken in order.
   void take_turn(int64_t turn, int64_t turns, std::vector<void*>& addresses) {
-    size_t index = 0;
-    for_each_batched(call_, [&](Operand& operand) {
-      operand.access.offset = offsets_[index] + turn * bound_.turn_strides[index];
-      ++index;
-    });
+    auto stride = bound_.turn_strides.begin();
+    if (turn > 0) for_each_batched(call_, [&](Operand& operand) { operand.access.offset += *stride++; });
     if (sink_) sink_->start_turn(turn, turns);
     if (turn == 0 || !sums_over_batch(call_)) return launch(bound_, call_, sink_ ? &*sink_ : nullptr, frame_);
     const Operand& gradient = call_.outputs[0];
@@ -78,7 +75,6 @@ class Stage {
   const BoundKernel& bound_;
   const Frame& frame_;
   KernelCall call_;
-  std::vector<int64_t> offsets_;
   std::optional<EpilogueRun> sink_;
 };
 

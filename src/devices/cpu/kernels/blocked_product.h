@@ -41,11 +41,6 @@ struct ProductScratch {
 template <class T>
 int64_t best_slice_depth(int64_t columns);
 
-// The size of the fewest equal pieces of `total`, in multiples of `quantum`, that are about `most` or smaller.
-inline int64_t even_piece(int64_t total, int64_t most, int64_t quantum = 1) {
-  return std::min(total, round_up(ceil_div(total, ceil_div(total, std::max(most, quantum))), quantum));
-}
-
 template <class T>
 class BlockedProduct : public Kernel {
  public:

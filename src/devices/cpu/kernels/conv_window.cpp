@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "devices/cpu/kernels/blocked_product.h"
 #include "devices/cpu/kernels/simd.h"
 
 HWY_BEFORE_NAMESPACE();

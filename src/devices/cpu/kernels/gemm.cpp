@@ -8,9 +8,6 @@
 #include "core/layout.h"
 #include "devices/cpu/kernels/simd.h"
 
-// The loops over a tile must be unrolled early, or its sums do not stay in registers.
-#define WEFT_UNROLLED _Pragma("GCC unroll 8")
-
 HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE {
 namespace {

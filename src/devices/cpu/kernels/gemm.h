@@ -9,6 +9,9 @@
 #include "devices/cpu/kernels/simd.h"
 #include "devices/cpu/lookahead.h"
 
+// The loops over a register tile must be unrolled early, or its sums do not stay in registers.
+#define WEFT_UNROLLED _Pragma("GCC unroll 8")
+
 namespace weft::cpu::HWY_NAMESPACE {
 
 inline constexpr int64_t kTileRows = 6;
@@ -78,6 +81,11 @@ inline const void* element_at(const void* data, DType dtype, int64_t offset) {
 
 inline void fill_offsets(int64_t* offsets, int64_t count, int64_t stride) {
   for (int64_t i = 0; i < count; ++i) offsets[i] = i * stride;
+}
+
+// The size of the fewest equal pieces of `total`, in multiples of `quantum`, that are about `most` or smaller.
+inline int64_t even_piece(int64_t total, int64_t most, int64_t quantum = 1) {
+  return std::min(total, round_up(ceil_div(total, ceil_div(total, std::max(most, quantum))), quantum));
 }
 
 // The least odd number of cache lines that holds `count` elements. Rows this far apart use every set of a cache.

@@ -53,10 +53,6 @@ struct Problem {
 
 double real(int64_t count) { return static_cast<double>(count); }
 
-int64_t even_size(int64_t total, int64_t most, int64_t quantum) {
-  return round_up(ceil_div(total, ceil_div(total, std::max(most, quantum))), quantum);
-}
-
 // Constant weights are packed once for all threads. Of others, each thread holds its own columns.
 int64_t whole_bytes(const Problem& problem, int column_parts) {
   return problem.channels * problem.columns * kPointBytes / (problem.weight_is_constant ? 1 : column_parts);
@@ -85,10 +81,11 @@ std::optional<Blocking> blocking_for(const Problem& problem, int tile_parts, int
   const int64_t tile_bytes = (problem.channels + std::min(problem.columns, kBlockColumns)) * kPointBytes;
   const int64_t most = std::clamp(room / tile_bytes / kTileRows * kTileRows, kShortBlock, kLongBlock);
   // A few tiles too many are better than a second pass over the weights.
-  const int64_t block = tiles <= most + kTileRows ? tiles : even_size(tiles, most, kTileRows);
+  const int64_t block = tiles <= most + kTileRows ? tiles : even_piece(tiles, most, kTileRows);
   // A slice of transformed weights should still be in L2 when it is used.
   const int64_t deepest = streams ? 2 * kBlockColumns : block < kShortBlock ? kBlockColumns / 2 : kBlockColumns;
-  return Blocking{tile_parts, column_parts, block, even_size(problem.channels, deepest, kLanes<float>), weights};
+  const int64_t slice = round_up(even_piece(problem.channels, deepest, kLanes<float>), kLanes<float>);
+  return Blocking{tile_parts, column_parts, block, slice, weights};
 }
 
 // What one 3x3 filter costs a thread besides its products.

@@ -3,8 +3,6 @@
 #include "devices/cpu/kernels/simd.h"
 #include "devices/cpu/kernels/winograd_product.h"
 
-#define WEFT_UNROLLED _Pragma("GCC unroll 8")
-
 HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE::winograd {
 namespace {

@@ -4,8 +4,6 @@
 
 #include "devices/cpu/kernels/simd.h"
 
-#define WEFT_UNROLLED _Pragma("GCC unroll 8")
-
 HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE::winograd {
 namespace {

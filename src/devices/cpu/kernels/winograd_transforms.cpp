@@ -1,8 +1,8 @@
 #include "devices/cpu/kernels/winograd_transforms.h"
 
-#include "devices/cpu/kernels/simd.h"
+#include "devices/cpu/kernels/gemm.h"
 
-#define WEFT_UNROLLED _Pragma("GCC unroll 8")
+#include "devices/cpu/kernels/simd.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE::winograd {
