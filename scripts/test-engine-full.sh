@@ -55,7 +55,7 @@ threaded() {
   [ "$(uname -m)" = aarch64 ] || target=AVX2
   build_instrumented build/threaded -fsanitize=thread -DWEFT_TARGETS=$target
   # Clang 14's ThreadSanitizer cannot map its memory under the address randomisation of recent kernels.
-  GTEST_FILTER='*Thread*:RandomGraphs.*:*Pipeline*:Bands.*' TSAN_OPTIONS=halt_on_error=1 \
+  GTEST_FILTER='*Thread*:RandomGraphs.*:*Pipeline*:Bands.*:Sweeps.*' TSAN_OPTIONS=halt_on_error=1 \
     run_shards build/threaded setarch --addr-no-randomize
 }
 

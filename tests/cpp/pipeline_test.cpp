@@ -1,7 +1,9 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cmath>
 
+#include "core/error.h"
 #include "devices/cpu/machine.h"
 #include "graph_case.h"
 
@@ -32,10 +34,14 @@ NodeRef activated(GraphCase& g, Rng& rng, const Dims& sizes) {
   return g.op("relu", {g.op("mul.Tensor", {image(g, rng, sizes), scale})});
 }
 
-void expect_pipeline(const GraphCase& g, const Threads& threads) {
+// Gives its number of turns.
+int expect_pipeline(const GraphCase& g, const Threads& threads) {
   const std::vector<std::string> steps = g.steps(cpu_device(), {.threads = &threads});
-  EXPECT_EQ(std::ranges::count_if(steps, [](const std::string& step) { return step.starts_with("pipeline"); }), 1);
+  const auto is_pipeline = [](const std::string& step) { return step.starts_with("pipeline ("); };
+  EXPECT_EQ(std::ranges::count_if(steps, is_pipeline), 1);
   expect_close(g.run(cpu_device(), {.threads = &threads}), g.run(reference_device()), 1e-4);
+  const auto pipeline = std::ranges::find_if(steps, is_pipeline);
+  return pipeline == steps.end() ? 0 : std::stoi(pipeline->substr(pipeline->find('(') + 1));
 }
 
 TEST(Pipeline, ConvolutionAndItsStatisticsMatchTheReference) {
@@ -87,6 +93,49 @@ void expect_both_gradients(int64_t batch, int thread_count) {
 TEST(Pipeline, BothGradientsShareOneTangentInLanes) { expect_both_gradients(18, 2); }
 
 TEST(Pipeline, ThreadsShareEachTurnOfAnUnevenBatch) { expect_both_gradients(5, 2); }
+
+// Wide images under narrow results, so that each image is cut into runs of rows.
+TEST(Pipeline, CutsImagesForEachDirectionAndWindow) {
+  struct Window {
+    int64_t kernel, stride, padding, dilation;
+  };
+  constexpr int64_t kBatch = 4;
+  int seed = 0;
+  for (const Window& window : {Window{1, 1, 0, 1}, {1, 2, 0, 1}, {3, 2, 1, 1}, {2, 3, 0, 2}}) {
+    for (const bool is_gradient : {false, true}) {
+      SCOPED_TRACE(text("seed ", ++seed));
+      Rng rng(seed);
+      const int thread_count = 1 + seed / 2 % 2;
+      const std::unique_ptr<Threads> threads = make_thread_pool(thread_count);
+      const int64_t wide = 8 * (is_gradient ? window.stride * window.stride : 1);
+      const int64_t side = static_cast<int64_t>(std::sqrt(cpu::cache_sizes().l2 / (wide * int64_t{sizeof(float)}))) + 2;
+      const Dims carried{kBatch, wide, side, side + 1};
+      const Dims stride(2, window.stride), padding(2, window.padding), dilation(2, window.dilation);
+      GraphCase g;
+      const Dims filter{is_gradient ? wide : 2, is_gradient ? 2 : wide, window.kernel, window.kernel};
+      const NodeRef weight = g.input(random_tensor(rng, DType::F32, filter));
+      const NodeRef made = activated(g, rng, carried);
+      NodeRef result;
+      if (is_gradient) {
+        const auto source = [&](int64_t size) {
+          return size * window.stride - 2 * window.padding + (window.kernel - 1) * window.dilation;
+        };
+        const NodeRef x = g.input(random_tensor(rng, DType::F32, {kBatch, 2, source(side), source(side + 1)}));
+        const NodeRef gradients = g.op(
+            "convolution_backward",
+            {made, x, weight, {}, stride, padding, dilation, false, Dims{0, 0}, 1, std::vector{true, true, false}});
+        result = g.op("getitem", {gradients, 0});
+        g.graph->add_output({g.op("getitem", {gradients, 1})});
+      } else {
+        const NodeRef bias = g.input(random_tensor(rng, DType::F32, {2}));
+        result = g.op("convolution", {made, weight, bias, stride, padding, dilation, false, Dims{0, 0}, 1});
+      }
+      g.graph->add_output({result});
+      g.graph->add_output({g.op("var.correction", {result, Dims{0, 2, 3}, 1, false})});
+      EXPECT_GT(expect_pipeline(g, *threads), kBatch);
+    }
+  }
+}
 
 TEST(Pipeline, PoolWritesEachTurnToItsPlace) {
   Rng rng(3);

@@ -127,7 +127,7 @@ TEST(Fusion, ConvolutionTakesTheWholeBlockAsItsEpilogue) {
   expect_close(block.run(cpu_device(), {.frozen = frozen.get()}), block.run(reference_device()), 1e-4);
   const std::vector<std::string> steps = block.steps(cpu_device(), {.frozen = frozen.get()});
   ASSERT_EQ(steps.size(), 1U);
-  EXPECT_TRUE(steps[0].ends_with("add add maximum#")) << steps[0];
+  EXPECT_TRUE(steps[0].ends_with("add in registers, add maximum#")) << steps[0];
 }
 
 TEST(Fusion, BatchNormStatisticsComeFromTheEpilogue) {

@@ -229,6 +229,8 @@ def _classify(profile: _native.StepProfile, nodes: list[Node]) -> tuple[str, str
     word = profile.description.partition(" ")[0]
     if profile.layout_copies:
         return LAYOUT_COPY, "a reshape cuts across the strides of its operand, so no strides can address the result"
+    if word == "sweep:":
+        return "loop", ""
     if word != "copy":
         return word if word in ("pack", "loop") else "kernel", ""
     if any(buffer.input >= 0 for buffer in profile.writes):

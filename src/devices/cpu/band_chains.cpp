@@ -37,7 +37,7 @@ bool has_one_tap(const Step& step) {
 bool hands_on(const Step& writer, const Step& reader) {
   const Operand& image = reader.call->inputs[0];
   const Dims sizes = writer.call->outputs[0].access.sizes();
-  if (image.access != Access::of(Layout::dense(sizes, {0, 2, 3, 4, 1})) || loads_from(*reader.loop, image.buffer) ||
+  if (image.access.sizes() != sizes || !is_dense_channels_last(image) || loads_from(*reader.loop, image.buffer) ||
       reader.call->inputs[1].buffer == image.buffer || writer.loop->stores.size() != 1) {
     return false;
   }

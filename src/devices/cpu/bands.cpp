@@ -10,15 +10,10 @@
 namespace weft::cpu {
 namespace {
 
-// The axes of an image, which is [N, C, D, H, W].
-constexpr size_t kHeightAxis = 3;
-constexpr size_t kWidthAxis = 4;
 // With fewer, a product would mostly wait for its weights.
 constexpr int64_t kFewestBandPixels = 20;
 // The slowest thread's work, over an even share of what the convolutions alone would do.
 constexpr double kMostExtraWork = 1.35;
-
-int64_t extent(const Operand& operand, size_t axis) { return axis_size(operand.access.axes[axis]); }
 
 int64_t pixels_in_row(const KernelCall& call) { return extent(call.outputs[0], kWidthAxis); }
 
@@ -70,7 +65,7 @@ class BandRun {
     const int64_t row =
         is_last ? piece.image * extent(call.outputs[0], kHeightAxis) + piece.rows.begin : piece.kept.size();
     EpilogueSink sink(is_last ? last_ : *epilogues_[index], row * pixels_in_row(call), part_);
-    const PackedKernel& launched = stage.kernels.at(piece.shape());
+    const PackedKernel& launched = stage.kernels.at(piece.conv_rows().shape());
     launched.kernel->run({inputs, {}, frame_.address(launched.packed, 0, DType::U8), &sink, frame_.threads});
   }
 
@@ -139,18 +134,6 @@ int64_t BandPlan::next_band(Range lines, std::array<BandPiece, kMostStages>& pie
     wanted = source;
   }
   return height;
-}
-
-KernelCall call_for(KernelCall whole, const BandPiece& piece) {
-  const auto keep_rows = [](Operand& image, int64_t rows) {
-    image.access.axes[0].clear();
-    Axis& height = image.access.axes[kHeightAxis];
-    height = rows > 1 ? Axis{{rows, height[0].stride}} : Axis{};
-  };
-  keep_rows(whole.inputs[0], piece.source.size());
-  keep_rows(whole.outputs[0], piece.rows.size());
-  std::get<prim::Conv>(whole.primitive).geometry.padding[1] = piece.padding;
-  return whole;
 }
 
 void BoundBands::run(const Frame& frame) const {

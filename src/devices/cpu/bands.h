@@ -3,13 +3,12 @@
 // its share again.
 #pragma once
 
-#include <map>
 #include <memory>
 #include <span>
 #include <vector>
 
 #include "devices/cpu/bound_steps.h"
-#include "devices/cpu/sliding.h"
+#include "devices/cpu/conv_rows.h"
 
 namespace weft::cpu {
 
@@ -22,7 +21,7 @@ struct BandPiece {
   Range kept;       // the rows just before `rows` that the next stage reads again
   int64_t kept_at;  // where the last band left them
 
-  std::array<int64_t, 3> shape() const { return {rows.size(), source.size(), padding}; }
+  ConvRows conv_rows() const { return {source, rows, padding}; }
 };
 
 // How the rows of a chain of convolutions are cut into bands and shared out.
@@ -57,15 +56,12 @@ class BandPlan {
   bool pays_ = false;
 };
 
-// The convolution of one piece, on the same strides.
-KernelCall call_for(KernelCall whole, const BandPiece& piece);
-
 struct BoundBands {
   struct Stage {
     KernelCall call;
     std::shared_ptr<const Epilogue> epilogue;
-    std::map<std::array<int64_t, 3>, PackedKernel> kernels;  // by their pieces' shapes
-    int64_t most_rows = 0;                                   // that it hands to the next stage at once
+    KernelsByRows kernels;
+    int64_t most_rows = 0;  // that it hands to the next stage at once
   };
 
   BandPlan plan;

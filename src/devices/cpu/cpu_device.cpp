@@ -6,6 +6,8 @@
 #include "devices/cpu/band_chains.h"
 #include "devices/cpu/bound_steps.h"
 #include "devices/cpu/machine.h"
+#include "devices/cpu/pipeline_cuts.h"
+#include "devices/cpu/sweeps.h"
 #include "devices/cpu/targets.h"
 #include "devices/devices.h"
 #include "passes/schedule.h"
@@ -46,17 +48,23 @@ class Lowerer {
     for (const BandChain& chain : chains) {
       for (const size_t member : chain.steps) chain_of[member] = &chain;
     }
+    const std::vector<RowSweep> sweeps = find_sweeps(steps, lowering_.buffers, pipelines, threads_);
     auto pipeline = pipelines.begin();
+    auto sweep = sweeps.begin();
     for (size_t i = 0; i < steps.size();) {
       if (chain_of[i] != nullptr && i != chain_of[i]->steps.back()) {
         ++i;
         continue;
       }
       const bool starts_pipeline = pipeline != pipelines.end() && pipeline->first_step == i;
-      const std::span<Step> group = steps.subspan(i, starts_pipeline ? pipeline->steps : 1);
+      const bool starts_sweep = sweep != sweeps.end() && sweep->first_step == i;
+      const size_t members = starts_sweep ? sweep->steps : 1;
+      const std::span<Step> group = steps.subspan(i, starts_pipeline ? pipeline->steps : members);
       Task task{.handover = steps[i].handover, .constant = steps[i].constant, .origin = group.back().origin};
       if (starts_pipeline) {
         lower_pipeline(*pipeline++, group, task);
+      } else if (starts_sweep) {
+        lower_sweep(*sweep++, group, task);
       } else if (chain_of[i] != nullptr) {
         lower_bands(*chain_of[i], steps, task);
       } else if (steps[i].call) {
@@ -93,19 +101,80 @@ class Lowerer {
   }
 
   void lower_pipeline(const Pipeline& pipeline, std::span<Step> steps, Task& task) {
-    BoundPipeline bound{pipeline.turns, pipeline.lanes};
-    for (const BufferId buffer : pipeline.buffers) bound.buffers.push_back({buffer, lowering_.buffers[buffer].bytes});
-    task.description = text("pipeline (", pipeline.turns, " turns): ");
+    const int threads = pipeline.lanes > 1 ? 1 : threads_;
+    const std::vector<ImageCut> cuts = threads == 1 ? cut_images(steps) : std::vector<ImageCut>{};
+    BoundPipeline bound{cuts.empty() ? pipeline.turns : extent(steps.back().call.value().inputs[0], 0), pipeline.lanes};
+    bound.cuts.resize(std::max<size_t>(cuts.size(), 1));
+    for (size_t cut = 0; cut < cuts.size(); ++cut) bound.cuts[cut].loops = cuts[cut].loops;
+    task.description = text("pipeline (", bound.turns * std::ssize(bound.cuts), " turns): ");
     for (Step& step : steps) {
       if (&step != steps.data()) task.description += "; ";
-      if (step.call) {
-        bound.kernels.push_back(bind_kernel(step, pipeline.turns, bound.lanes > 1 ? 1 : threads_, task));
-      } else {
+      if (!step.call) {
         bound.loops.push_back(bind_loop(step, task));
+        if (cuts.empty()) bound.cuts[0].loops.push_back({0, element_count(step.loop.value().sizes) / bound.turns});
+      } else if (cuts.empty()) {
+        bound.cuts[0].kernels.push_back(bind_kernel(step, bound.turns, threads, task));
+      } else {
+        bind_cut_kernel(step, cuts, bound, task);
       }
     }
     for (const BufferId buffer : pipeline.buffers) keep_within(buffer, task);
-    task.run = [bound](const Frame& frame) { bound.run(frame); };
+    task.run = [bound = std::move(bound)](const Frame& frame) { bound.run(frame); };
+  }
+
+  void bind_cut_kernel(Step& step, std::span<const ImageCut> cuts, BoundPipeline& pipeline, Task& task) {
+    describe(step, task);
+    BoundKernel image{{}, step.call.value()};
+    image.keep_first_turn(pipeline.turns);
+    const size_t index = pipeline.cuts[0].kernels.size();
+    KernelsByRows kernels;
+    for (const ImageCut& cut : cuts) add_kernel_for(cut.calls[index], image.call, step, kernels, task);
+    image.epilogue = finish_binding(step, kernels, task);
+    image.call.inputs[1].buffer = step.call->inputs[1].buffer;
+    for (size_t cut = 0; cut < cuts.size(); ++cut) {
+      const ConvRows& rows = cuts[cut].calls[index];
+      BoundKernel& piece = pipeline.cuts[cut].kernels.emplace_back(image);
+      static_cast<PackedKernel&>(piece) = kernels.at(rows.shape());
+      piece.call = call_for(image.call, rows);
+      const Range result = is_any_of<prim::ConvInputGrad>(image.call.primitive) ? rows.x : rows.y;
+      piece.first_row = result.begin * extent(image.call.outputs[0], kWidthAxis);
+      task.bytes_held += kBytesPerKernel;
+    }
+  }
+
+  void add_kernel_for(const ConvRows& rows, const KernelCall& call, const Step& step, KernelsByRows& kernels,
+                      Task& task) {
+    if (kernels.contains(rows.shape())) return;
+    kernels.emplace(rows.shape(), make_kernel(call_for(call, rows), !has_batch_axis(call.primitive, 1), 1, step, task));
+  }
+
+  // For a step that runs as these kernels. Gives its epilogue, if it has one.
+  std::shared_ptr<const Epilogue> finish_binding(Step& step, const KernelsByRows& kernels, Task& task) const {
+    const std::shared_ptr<const Kernel>& first = kernels.begin()->second.kernel;
+    if (first) task.description += text(" (", first->name(), ")");
+    std::shared_ptr<const Epilogue> epilogue;
+    if (step.loop) {
+      Finishing finishing = Finishing::Whole;
+      for (const auto& [shape, packed] : kernels) finishing = std::min(finishing, packed.kernel->finishing());
+      epilogue = make_epilogue(step, false, finishing);
+      task.description += " | " + epilogue->description();
+    }
+    const auto is_packed = [](const auto& entry) { return entry.second.packed != kNoBuffer; };
+    if (std::ranges::all_of(kernels, is_packed)) step.call.value().inputs[1].buffer = kNoBuffer;
+    add_use(step, task);
+    return epilogue;
+  }
+
+  void lower_sweep(const RowSweep& sweep, std::span<Step> steps, Task& task) {
+    BoundSweep bound{sweep};
+    task.handover = sweep.handover;
+    task.description = "sweep: ";
+    for (const Step& step : steps) {
+      if (&step != steps.data()) task.description += "; ";
+      bound.loops.push_back(bind_loop(step, task));
+    }
+    for (const RowSweep::Carried& carried : sweep.carried) keep_within(carried.buffer, task);
+    task.run = [bound = std::move(bound)](const Frame& frame) { bound.run(frame); };
   }
 
   void lower_bands(const BandChain& chain, std::span<Step> steps, Task& task) {
@@ -121,26 +190,22 @@ class Lowerer {
 
   BoundBands::Stage bind_band_stage(const BandPlan& plan, size_t index, Step& step, Task& task) {
     describe(step, task);
-    BoundBands::Stage stage{step.call.value(), make_epilogue(step.loop.value(), step.call.value(), false)};
+    BoundBands::Stage stage{step.call.value()};
     const auto add_piece = [&](size_t of, const BandPiece& piece) {
       if (of != index) return;
       stage.most_rows = std::max(stage.most_rows, piece.rows.end - piece.kept.begin);
-      if (piece.rows.size() == 0 || stage.kernels.contains(piece.shape())) return;
-      stage.kernels.emplace(piece.shape(), make_kernel(call_for(stage.call, piece), true, 1, step, task));
+      if (piece.rows.size() > 0) add_kernel_for(piece.conv_rows(), stage.call, step, stage.kernels, task);
     };
     for (int part = 0; part < plan.parts(); ++part) plan.for_each_piece(part, add_piece);
-    task.description +=
-        text(" (", stage.kernels.begin()->second.kernel->name(), ") | ", stage.epilogue->program().description);
-    const auto is_packed = [](const auto& entry) { return entry.second.packed != kNoBuffer; };
-    if (std::ranges::all_of(stage.kernels, is_packed)) stage.call.inputs[1].buffer = kNoBuffer;
-    step.call = stage.call;
-    add_use(step, task);
+    stage.epilogue = finish_binding(step, stage.kernels, task);
+    stage.call = step.call.value();
     return stage;
   }
 
-  std::shared_ptr<const Epilogue> make_epilogue(const Loop& loop, const KernelCall& call, bool transposed) const {
-    return std::make_shared<const Epilogue>(TileSpace::for_epilogue(loop, result_shape(call), transposed),
-                                            call.outputs[0].dtype, target_.tile_functions());
+  std::shared_ptr<const Epilogue> make_epilogue(const Step& step, bool transposed, Finishing finishing) const {
+    const KernelCall& call = step.call.value();
+    return std::make_shared<const Epilogue>(TileSpace::for_epilogue(step.loop.value(), result_shape(call), transposed),
+                                            call.outputs[0].dtype, finishing, target_.tile_functions());
   }
 
   PackedKernel make_kernel(const KernelCall& call, bool reuses_weight, int threads, const Step& step, Task& task) {
@@ -160,7 +225,7 @@ class Lowerer {
     add_use(step, task);
     auto program =
         std::make_shared<const TileProgram>(TileSpace::for_loop(step.loop.value()),
-                                            task.handover ? task.handover->to : kNoBuffer, target_.tile_functions());
+                                            step.handover ? step.handover->to : kNoBuffer, target_.tile_functions());
     task.description += text(" | ", program->description);
     return program;
   }
@@ -169,19 +234,19 @@ class Lowerer {
     describe(step, task);
     BoundKernel bound{{}, step.call.value()};
     KernelCall& call = bound.call;
-    if (step.loop) {
-      const bool transposed = std::holds_alternative<prim::MatMul>(call.primitive) && !is_constant(call.inputs[1]) &&
-                              stores_transpose(*step.loop, result_shape(call));
-      bound.epilogue = make_epilogue(*step.loop, call, transposed);
-      if (transposed) transpose_product(call);
-    }
+    const bool transposed = step.loop && std::holds_alternative<prim::MatMul>(call.primitive) &&
+                            !is_constant(call.inputs[1]) && stores_transpose(*step.loop, result_shape(call));
+    if (transposed) transpose_product(call);
     if (turns > 1) bound.keep_first_turn(turns);
     // Over several turns, packing a weight ahead pays as it does for a constant.
     const bool reuses_weight = call.inputs.size() > 1 && !has_batch_axis(call.primitive, 1) && !step.constant &&
                                (turns > 1 || is_constant(call.inputs[1]));
     static_cast<PackedKernel&>(bound) = make_kernel(call, reuses_weight, threads, step, task);
     if (bound.kernel) task.description += text(" (", bound.kernel->name(), ")");
-    if (bound.epilogue) task.description += " | " + bound.epilogue->program().description;
+    if (step.loop) {
+      bound.epilogue = make_epilogue(step, transposed, bound.kernel->finishing());
+      task.description += " | " + bound.epilogue->description();
+    }
     if (bound.packed != kNoBuffer) call.inputs[1].buffer = kNoBuffer;
     step.call = call;
     add_use(step, task);

@@ -2,22 +2,25 @@
 
 namespace weft::cpu {
 
-Epilogue::Epilogue(TileSpace space, DType lane, const TileFunctions& functions)
-    : lane_(lane), home_(take_home(space, lane)), program_(std::move(space), home_.buffer, functions) {}
+Epilogue::Epilogue(TileSpace space, DType lane, Finishing finishing, const TileFunctions& functions)
+    : lane_(lane),
+      finish_(FinishPlan::take_from(space, finishing)),
+      home_(take_home(space, lane)),
+      program_(std::move(space), home_.buffer, functions) {}
+
+std::string Epilogue::description() const {
+  if (!finish_) return program_.description;
+  return finish_->description() + (program_.description.empty() ? "" : ", ") + program_.description;
+}
 
 Epilogue::Home Epilogue::take_home(TileSpace& space, DType lane) {
   Loop& loop = space.loop;
   Home home;
   for (auto store = loop.stores.begin(); store != loop.stores.end(); ++store) {
-    Axis rows;
-    Axis columns;
-    for (size_t d = 0; d < loop.sizes.size(); ++d) {
-      append_run(d < space.row_axes ? rows : columns, {loop.sizes[d], store->place.strides[d]});
-    }
-    const int64_t stride = rows.empty() ? space.columns : rows[0].stride;
-    const bool row_major =
-        rows.size() <= 1 && stride >= space.columns && (columns.empty() || columns == Axis{{space.columns, 1}});
-    if (store->reduction || loop.body[store->value].dtype != lane || !row_major ||
+    const std::optional<int64_t> apart = space.stride_of_rows(store->place);
+    if (!apart) continue;
+    const int64_t stride = space.rows == 1 ? space.columns : *apart;
+    if (store->reduction || loop.body[store->value].dtype != lane || stride < space.columns ||
         loads_from(loop, store->place.buffer))
       continue;
     home = {store->place.buffer, store->place.offset, stride,
@@ -34,6 +37,7 @@ EpilogueSink::EpilogueSink(EpilogueRun& run, int64_t first_row, int first_part)
     : epilogue_(run.epilogue_), run_(run.run_), first_row_(first_row), first_part_(first_part) {
   home_stride = epilogue_.home_.stride;
   home = run.frame_.address(epilogue_.home_.buffer, epilogue_.home_.offset + first_row_ * home_stride, epilogue_.lane_);
+  if (epilogue_.finish_) finish = epilogue_.finish_->in(run.frame_).from(first_row_, 0);
 }
 
 void EpilogueSink::accept(int part, void* block, int64_t row_stride, Range rows, Range columns) {

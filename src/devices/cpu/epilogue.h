@@ -1,5 +1,6 @@
 #pragma once
 
+#include "devices/cpu/finish_plan.h"
 #include "devices/cpu/kernel.h"
 #include "devices/cpu/tile_run.h"
 
@@ -8,9 +9,10 @@ namespace weft::cpu {
 // The loop that takes a product's result.
 class Epilogue {
  public:
-  Epilogue(TileSpace space, DType lane, const TileFunctions& functions);
+  Epilogue(TileSpace space, DType lane, Finishing finishing, const TileFunctions& functions);
 
   const TileProgram& program() const { return program_; }
+  std::string description() const;
 
  private:
   friend class EpilogueSink;
@@ -26,6 +28,7 @@ class Epilogue {
   static Home take_home(TileSpace& space, DType lane);
 
   DType lane_;
+  std::optional<FinishPlan> finish_;
   Home home_;
   TileProgram program_;
 };

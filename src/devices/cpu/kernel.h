@@ -2,12 +2,14 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "core/access.h"
 #include "core/threads.h"
+#include "devices/cpu/finish.h"
 #include "devices/cpu/lookahead.h"
 #include "graph/primitives.h"
 
@@ -46,6 +48,8 @@ class Sink {
   // may also keep partial sums there.
   void* home = nullptr;
   int64_t home_stride = 0;
+  // What the kernel must do to each element before it hands it over. It never asks more than Kernel::finishing().
+  std::optional<Finish> finish;
 };
 
 struct Launch {
@@ -54,6 +58,7 @@ struct Launch {
   const void* packed;              // what pack() wrote; input 1 may then be gone
   Sink* sink;
   const Threads& threads;
+  Stretches later{};  // that the caller reads next, each one row; a kernel may fetch them while it works
 };
 
 // Immutable once made, and run by several callers at once. Each part uses allocate_scratch(). No temporary may be a
@@ -66,6 +71,7 @@ class Kernel {
   virtual void run(const Launch& launch) const = 0;
   // The algorithm, for profiles.
   virtual std::string name() const = 0;
+  virtual Finishing finishing() const { return Finishing::None; }
 
   // A kernel may want input 1 packed first. That is a step of its own, so frozen weights are packed once.
   virtual int64_t packed_bytes() const { return 0; }

@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "core/layout.h"
+#include "core/threads.h"
 
 namespace weft::cpu {
 
@@ -19,6 +20,12 @@ struct Stretch {
   int64_t bytes = 0;
   int64_t stride = 0;
   bool is_written = false;
+
+  // One of so many even shares of each row.
+  Stretch share(int64_t parts, int64_t part) const {
+    const Range own = weft::share(bytes, parts, part, kCacheLine);
+    return {static_cast<const char*>(first) + own.begin, rows, own.size(), stride, is_written};
+  }
 };
 
 // Set in the address of a line that will be written. Fetched only to read, it would have to be claimed from the other
@@ -31,6 +38,11 @@ using Stretches = std::array<Stretch, 4>;
 // Deals out the lines of one stretch evenly over some amount of work.
 class Lookahead {
  public:
+  static constexpr int kFractionBits = 20;
+
+  // Lines for a unit of work, in fixed point.
+  int64_t rate() const { return rows_ == 0 ? 0 : rate_; }
+
   void aim(Stretch stretch, int64_t work) {
     if (stretch.rows > 1 && (stretch.stride == stretch.bytes || stretch.stride == 0)) {
       if (stretch.stride != 0) stretch.bytes *= stretch.rows;
@@ -67,8 +79,6 @@ class Lookahead {
   }
 
  private:
-  static constexpr int kFractionBits = 20;
-
   void start_row(uintptr_t row) {
     row_ = row;
     line_ = row / kCacheLine * kCacheLine + mark_;
@@ -82,7 +92,7 @@ class Lookahead {
   int64_t rows_ = 0;
   int64_t bytes_ = 0;
   int64_t stride_ = 0;
-  int64_t rate_ = 0;  // lines for a unit of work, in fixed point
+  int64_t rate_ = 0;
   int64_t credit_ = 0;
 };
 

@@ -65,14 +65,19 @@ class TileRun::Worker {
         running_(reinterpret_cast<float*>(slots_ + program_.slot_count * program_.slot_bytes)) {
     if (std::exchange(header_.started, true)) return;
     if (!run.shared_totals_) clear_totals(program_, totals_);
-    for (size_t s = 0; s < program_.streams.size(); ++s) {
-      streams_[s].base = static_cast<char*>(run.frame_.address(program_.streams[s].place.buffer, 0, DType::U8));
-    }
     for (size_t i = 0; i < program_.ops.size(); ++i) {
       const TileOp& op = program_.ops[i];
       values_[i] = {op.slot < 0 ? static_cast<const void*>(&op.bits) : slot(op), nullptr, {}};
       if (op.kind == Kind::Fill) functions_.read(&op.bits, op.dtype, 0, 0, slot(op), {1, program_.slot_size});
     }
+    move_to(run.frame_);
+  }
+
+  void move_to(const Frame& frame) {
+    for (size_t s = 0; s < program_.streams.size(); ++s) {
+      streams_[s].base = static_cast<char*>(frame.address(program_.streams[s].place.buffer, 0, DType::U8));
+    }
+    for (size_t i = 0; i < program_.ops.size(); ++i) values_[i].source = nullptr;
   }
 
   // A segment lies within the last row axis and the last column axis, so each operand has two strides over it.
@@ -258,13 +263,17 @@ TileRun::TileRun(const TileProgram& program, const Frame& frame, int parts, bool
   if (shared_totals) clear_totals(program, totals_of(0));
 }
 
-void TileRun::run_block(int part, Range rows, Range columns, const void* result, int64_t result_stride) {
-  if (rows.size() <= 0 || columns.size() <= 0) return;
+TileRun::Worker TileRun::worker_of(int part) {
   if (!parts_[part]) {
     parts_[part] = allocate_scratch(part_bytes_ + (shared_totals_ ? 0 : totals_bytes(program_)));
     new (memory_of(part)) PartHeader;
   }
-  Worker worker(*this, part);
+  return {*this, part};
+}
+
+void TileRun::run_block(int part, Range rows, Range columns, const void* result, int64_t result_stride) {
+  if (rows.size() <= 0 || columns.size() <= 0) return;
+  Worker worker = worker_of(part);
   const Dims& sizes = program_.space.loop.sizes;
   const auto rest_of_axis = [](int64_t at, Range range, int64_t size) {
     return std::min(range.end - at, size - at % size);
@@ -279,6 +288,23 @@ void TileRun::run_block(int part, Range rows, Range columns, const void* result,
                          result_stride);
     }
   }
+}
+
+void TileRun::run_elements(int part, Range elements) {
+  const int64_t width = program_.space.columns;
+  for (int64_t at = elements.begin; at < elements.end;) {
+    const int64_t rows = at % width == 0 ? std::max<int64_t>((elements.end - at) / width, 1) : 1;
+    const Range columns{at % width, std::min(width, at % width + elements.end - at)};
+    run_block(part, {at / width, at / width + rows}, columns);
+    at += rows * columns.size();
+  }
+}
+
+void TileRun::move_to(int part, const Frame& frame) { worker_of(part).move_to(frame); }
+
+void TileRun::finish_totals(int part, Range totals, const Frame& frame) {
+  worker_of(part).flush_running();
+  write_totals(program_, std::array{totals_of(part)}, totals, frame);
 }
 
 Stretches TileRun::foresee(Range rows, Range columns, BufferId known) const {
@@ -349,19 +375,13 @@ void run_loop(const TileProgram& program, const Frame& frame) {
   run.finish();
 }
 
-void run_loop_turn(const TileProgram& program, const Frame& frame, int64_t turn, int64_t turns) {
+void run_loop_piece(const TileProgram& program, const Frame& frame, Range elements) {
   const int64_t width = program.space.columns;
-  const int64_t count = program.space.rows * width / turns;
-  const int parts = parts_for(program, count, frame.threads);
+  const int parts = parts_for(program, elements.size(), frame.threads);
   TileRun run(program, frame, parts, false);
   frame.threads.run(parts, [&](int part) {
-    const Range mine = share(count, parts, part, count / width >= parts ? width : kShareQuantum);
-    for (int64_t at = turn * count + mine.begin, end = turn * count + mine.end; at < end;) {
-      const int64_t rows = at % width == 0 ? std::max<int64_t>((end - at) / width, 1) : 1;
-      const Range columns{at % width, std::min(width, at % width + end - at)};
-      run.run_block(part, {at / width, at / width + rows}, columns);
-      at += rows * columns.size();
-    }
+    const Range mine = share(elements.size(), parts, part, elements.size() / width >= parts ? width : kShareQuantum);
+    run.run_elements(part, {elements.begin + mine.begin, elements.begin + mine.end});
   });
 }
 

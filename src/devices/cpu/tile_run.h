@@ -15,6 +15,11 @@ class TileRun {
 
   // `result` is the block's first element, for an epilogue.
   void run_block(int part, Range rows, Range columns, const void* result = nullptr, int64_t result_stride = 0);
+  void run_elements(int part, Range elements);
+  // From now on this part finds its buffers there, and their contents may be new.
+  void move_to(int part, const Frame& frame);
+  // Writes the shared totals in this range, once the part has run all their elements and no other part any.
+  void finish_totals(int part, Range totals, const Frame& frame);
   // The rows of operands that run_block will stream through, leaving out one buffer's.
   Stretches foresee(Range rows, Range columns, BufferId known) const;
   // Writes the reductions, once every block is done.
@@ -23,6 +28,7 @@ class TileRun {
  private:
   class Worker;
 
+  Worker worker_of(int part);
   char* memory_of(int part) const { return static_cast<char*>(parts_[part].get()); }
   char* totals_of(int part) const {
     return shared_totals_ ? static_cast<char*>(shared_totals_.get()) : memory_of(part) + part_bytes_;
@@ -37,7 +43,7 @@ class TileRun {
 
 // Runs a whole loop that is no epilogue.
 void run_loop(const TileProgram& program, const Frame& frame);
-// Runs one of `turns` equal shares of a loop without reductions.
-void run_loop_turn(const TileProgram& program, const Frame& frame, int64_t turn, int64_t turns);
+// Runs a loop without reductions on some of its elements, which are counted row by row.
+void run_loop_piece(const TileProgram& program, const Frame& frame, Range elements);
 
 }  // namespace weft::cpu

@@ -73,6 +73,16 @@ bool loads_from(const Loop& loop, BufferId buffer) {
   return std::ranges::any_of(loop.body, [&](const Instruction& load) { return load.place.buffer == buffer; });
 }
 
+std::optional<int64_t> TileSpace::stride_of_rows(const Place& place) const {
+  Axis down;
+  Axis across;
+  for (size_t d = 0; d < loop.sizes.size(); ++d) {
+    append_run(d < row_axes ? down : across, {loop.sizes[d], place.strides[d]});
+  }
+  if (down.size() > 1 || (!across.empty() && across != Axis{{columns, 1}})) return std::nullopt;
+  return down.empty() ? 0 : down[0].stride;
+}
+
 TileSpace TileSpace::for_loop(Loop loop) {
   if (is_complex(loop.body[0].dtype)) split_complex(loop);
   if (loop.sizes.empty()) return arranged(std::move(loop), {}, {});

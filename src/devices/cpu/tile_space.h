@@ -21,6 +21,8 @@ struct TileSpace {
 
   int64_t row_stride(const Place& place) const { return place.strides[row_axes - 1]; }
   int64_t column_stride(const Place& place) const { return place.strides.back(); }
+  // How far apart the rows are, if the place is a matrix whose rows have no gaps.
+  std::optional<int64_t> stride_of_rows(const Place& place) const;
 };
 
 // Whether the epilogue stores the product's result column by column, so that its transpose is the one to compute.

@@ -69,6 +69,7 @@ class BlockedProduct<T>::Part {
     band_ = room_ + room_size_ * product_.bundle_;
     scratch_ = {band_ + band_size, static_cast<int64_t*>(storage.get()), {}};
 
+    foresee_later();
     for (std::optional<Pass> pass = Pass{bundles_.begin, columns_.begin, rows_.begin, slices_.begin}; pass;) {
       const std::optional<Pass> next = after(*pass);
       run_pass(*pass, next);
@@ -114,9 +115,25 @@ class BlockedProduct<T>::Part {
   }
 
   void foresee_right(const RightBlock& block, int64_t work) {
-    if (!shape_.packs_ahead) return product_.foresee_right(launch_.inputs[1], block, work, scratch_.ahead.right);
+    if (!shape_.packs_ahead) return product_.foresee_right(launch_.inputs[1], block, work, scratch_.ahead.right());
     const int64_t bytes = round_up(block.columns.size(), kPanelWidth<T>) * shape_.slice_depth * int64_t{sizeof(T)};
-    scratch_.ahead.right.aim({packed(block), 1, bytes, 0}, work);
+    scratch_.ahead.right().aim({packed(block), 1, bytes, 0}, work);
+  }
+
+  void foresee_later() {
+    const int64_t work = bundles_.size() * product_.bundle_ * rows_.size() * ceil_div(columns_.size(), kLanes<T>) *
+                         slices_.size() * shape_.slice_depth;
+    for (size_t i = 0; i < launch_.later.size() && launch_.later[i].rows > 0; ++i) {
+      scratch_.ahead.later(i).aim(launch_.later[i].share(product_.split_.parts(), index_), work);
+    }
+  }
+
+  bool completes(const Pass& pass) const { return !is_partial_ && pass.slice + 1 == slices_.end; }
+
+  std::optional<Finish> finish_of(const Pass& pass, Range rows, int64_t member = 0) const {
+    const std::optional<Finish>& whole = launch_.sink->finish;
+    if (!whole || !completes(pass)) return std::nullopt;
+    return whole->from(result_rows(pass, rows).begin, result_columns(pass).begin + member * shape_.columns);
   }
 
   Range result_rows(const Pass& pass, Range rows) const {
@@ -135,11 +152,14 @@ class BlockedProduct<T>::Part {
   }
 
   void foresee_block(const Pass& pass, Range rows, int64_t work) {
-    product_.foresee_left(launch_.inputs[0], rows, block_of(pass), work, scratch_.ahead.left);
-    if (home_ == nullptr && slices_.size() == 1) return;  // the same few rows serve every block
+    product_.foresee_left(launch_.inputs[0], rows, block_of(pass), work, scratch_.ahead.left());
     constexpr int64_t kSize = sizeof(T);
-    scratch_.ahead.sums.aim(
-        {sums_of(pass, rows), rows.size(), result_columns(pass).size() * kSize, stride_ * kSize, true}, work);
+    const int64_t row_bytes = result_columns(pass).size() * kSize;
+    if (const std::optional<Finish> finish = finish_of(pass, rows); finish && finish->addend != nullptr) {
+      scratch_.ahead.addend().aim({finish->addend, rows.size(), row_bytes, finish->addend_stride * kSize}, work);
+    }
+    if (home_ == nullptr && slices_.size() == 1) return;  // the same few rows serve every block
+    scratch_.ahead.sums().aim({sums_of(pass, rows), rows.size(), row_bytes, stride_ * kSize, true}, work);
   }
 
   void run_pass(const Pass& pass, const std::optional<Pass>& next) {
@@ -156,7 +176,6 @@ class BlockedProduct<T>::Part {
     if (next) foresee_right(block_of(*next), band.size() * row_work);
 
     const Range columns = result_columns(pass);
-    const bool completes = !is_partial_ && pass.slice + 1 == slices_.end;
     for (Range rows = first_rows(band); rows.size() > 0;) {
       const Range following = rows.end < band.end ? first_rows({rows.end, band.end}) : Range{0, 0};
       const int64_t work = rows.size() * row_work;
@@ -165,16 +184,19 @@ class BlockedProduct<T>::Part {
       } else if (next) {
         foresee_block(*next, first_rows(band_of(*next)), work);
       }
-      if (completes) {
+      if (completes(pass)) {
         const Stretches stretches = launch_.sink->foresee(result_rows(pass, rows), columns);
-        for (size_t i = 0; i < stretches.size(); ++i) scratch_.ahead.sink[i].aim(stretches[i], work);
+        for (size_t i = 0; i < stretches.size(); ++i) scratch_.ahead.sink(i).aim(stretches[i], work);
       }
       T* const sums = sums_of(pass, rows);
       for (int64_t m = 0; m < members; ++m) {
-        product_.multiply_block(launch_.inputs[0], rows, block_of(pass, m), panels[m],
-                                {sums + m * shape_.columns, stride_, pass.slice != slices_.begin}, scratch_);
+        const std::optional<Finish> finish = finish_of(pass, rows, m);
+        product_.multiply_block(
+            launch_.inputs[0], rows, block_of(pass, m), panels[m],
+            {sums + m * shape_.columns, stride_, pass.slice != slices_.begin, nullptr, finish ? &*finish : nullptr},
+            scratch_);
       }
-      if (completes) launch_.sink->accept(index_, sums, stride_, result_rows(pass, rows), columns);
+      if (completes(pass)) launch_.sink->accept(index_, sums, stride_, result_rows(pass, rows), columns);
       rows = following;
     }
   }
@@ -271,6 +293,11 @@ void BlockedProduct<T>::run(const Launch& launch) const {
   launch.threads.run(split_.parts(),
                      [&](int part) HWY_ATTR { Part(*this, launch, part, static_cast<T*>(partials.get())).run(); });
   if (partials) add_partial_results(launch, static_cast<T*>(partials.get()));
+}
+
+template <class T>
+Finishing BlockedProduct<T>::finishing() const {
+  return std::is_same_v<T, float> && split_.slices == 1 && finishes_blocks() ? Finishing::Whole : Finishing::None;
 }
 
 template <class T>

@@ -45,6 +45,7 @@ template <class T>
 class BlockedProduct : public Kernel {
  public:
   void run(const Launch& launch) const override;
+  Finishing finishing() const override;
   int64_t packed_bytes() const override;
   void pack(const void* weight, void* packed, const Threads& threads) const override;
 
@@ -68,6 +69,8 @@ class BlockedProduct : public Kernel {
   virtual int64_t end_of_block(Range rows) const = 0;
   virtual void multiply_block(const void* left, Range rows, const RightBlock& block, const Panels<T>& panels,
                               const Sums<T>& sums, ProductScratch<T>& scratch) const = 0;
+  // Whether multiply_block() does Sums::finish to every element.
+  virtual bool finishes_blocks() const { return true; }
   // These may aim `ahead` at a block that is needed after so much more work.
   virtual void foresee_left(const void* /*left*/, Range /*rows*/, const RightBlock& /*block*/, int64_t /*work*/,
                             Lookahead& /*ahead*/) const {}

@@ -253,12 +253,14 @@ class Conv final : public BlockedProduct<T> {
         const bool is_scattered = extent.rows < rows.size();
         if (is_scattered) list_result_rows(box, part, phase, result_rows);
         multiply<T>({window.data, window_rows, steps}, right,
-                    {sums.data, sums.stride, sums.accumulate, is_scattered ? result_rows : nullptr}, extent,
-                    scratch.ahead);
+                    {sums.data, sums.stride, sums.accumulate, is_scattered ? result_rows : nullptr, sums.finish},
+                    extent, scratch.ahead);
       }
       right.data += extent.depth * kPanelWidth<T>;
     }
   }
+
+  bool finishes_blocks() const override { return !has_gaps_; }
 
   void foresee_left(const void* source, Range rows, const RightBlock& block, int64_t work,
                     Lookahead& ahead) const override {

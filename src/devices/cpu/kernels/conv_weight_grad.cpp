@@ -189,7 +189,12 @@ class WeightGrad final : public Kernel {
   void run(const Launch& launch) const override {
     FilterSink<T> sink(filter_, launch.outputs[0], is_matmul_);
     const std::array<void*, 2> swapped{launch.inputs[1], launch.inputs[0]};
-    product_->run({is_matmul_ ? std::span<void* const>(swapped) : launch.inputs, {}, nullptr, &sink, launch.threads});
+    product_->run({is_matmul_ ? std::span<void* const>(swapped) : launch.inputs,
+                   {},
+                   nullptr,
+                   &sink,
+                   launch.threads,
+                   launch.later});
   }
 
   std::string name() const override { return product_->name(); }

@@ -68,7 +68,8 @@ class LineWalker {
 
   // Calls run(loops, line) for each line.
   template <class Run>
-  void walk(const ImageTile& tile, const Patch<T>& source, const Patch<T>& target, T* filter, const Run& run) {
+  void walk(const ImageTile& tile, const Patch<T>& source, const Patch<T>& target, T* filter, const Finish* finish,
+            const Run& run) {
     const SlidingAxis& across = plan_.axis(2);
     const int64_t period = across.backward ? across.stride : 1;
     const int64_t advance = across.backward ? 1 : across.stride;
@@ -91,9 +92,10 @@ class LineWalker {
       for (int64_t h = tile.box[1].begin; h < tile.box[1].end; ++h) {
         list_groups(depths, plan_.axis(1).taps(h), source, loops.columns);
         T* const room = room_for(std::ssize(groups_) * loops.columns, column_spacing * source.steps[2]);
-        run(loops, DepthwiseLine<T>{source.data, column_spacing * source.steps[2], target.data + target.offset(d, h, w),
-                                    period * target.steps[2], ceil_div(columns.end - w, period), tile.channels.size(),
-                                    filter, taps.tap_step * kLanes<T>, turn_size_, turns_, groups_, room, &ahead_});
+        run(loops,
+            DepthwiseLine<T>{source.data, column_spacing * source.steps[2], target.data + target.offset(d, h, w),
+                             period * target.steps[2], ceil_div(columns.end - w, period), tile.channels.size(), filter,
+                             taps.tap_step * kLanes<T>, turn_size_, turns_, groups_, room, &ahead_, finish});
       }
     }
     ahead_.clear();
@@ -150,6 +152,10 @@ class Depthwise final : public Kernel {
               {kLanes<T>, sizeof(T), !source_.is_direct(kLanes<T>), filter_.group_width()}, request.threads) {}
 
   std::string name() const override { return name_of(filter_.group_width()); }
+  Finishing finishing() const override {
+    return std::is_same_v<T, float> && source_.layout.sizes[1] >= kLanes<T> ? Finishing::WithoutAddend
+                                                                            : Finishing::None;
+  }
   int64_t packed_bytes() const override { return filter_.size() * int64_t{sizeof(T)}; }
   std::string packed_format() const override { return filter_.format(); }
   void pack(const void* weight, void* packed, const Threads& threads) const override {
@@ -190,9 +196,11 @@ class Depthwise final : public Kernel {
         if (at_home) ahead.add(home_stretch(*next));
         ahead.add(source.stretch(plan_.fresh_source_of(*next)));
       }
+      const Finish finish = sink.finish.value_or(Finish{}).from(0, tile.channels.begin);
       const int64_t stride = at_home ? sink.home_stride : std::max(tile.channels.size(), kLanes<T>);
       T* const block = at_home ? home_of(tile) : buffer.reserve(tile.pixels() * stride);
       walker.walk(tile, source.read(plan_.source_of(tile)), Patch<T>::dense(block, tile, stride), filter,
+                  sink.finish ? &finish : nullptr,
                   [](const LineLoops<T>& loops, const DepthwiseLine<T>& line) { loops.convolve(line); });
       sink.accept(part, block, stride, rows, tile.channels);
     });
@@ -258,7 +266,7 @@ class DepthwiseWeightGrad final : public Kernel {
         walker.ahead().add(x.stretch(plan_.fresh_source_of(*next)));
         walker.ahead().add(dy.stretch(*next));
       }
-      walker.walk(tile, x.read(plan_.source_of(tile)), dy.read(tile), recent,
+      walker.walk(tile, x.read(plan_.source_of(tile)), dy.read(tile), recent, nullptr,
                   [](const LineLoops<T>& loops, const DepthwiseLine<T>& line) { loops.correlate(line); });
       elements += tile.pixels() * tile.channels.size();
       if (elements < kPixelsPerLevel * x_.layout.sizes[1]) return;

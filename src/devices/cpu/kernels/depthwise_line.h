@@ -7,9 +7,11 @@
 #include <algorithm>
 #include <span>
 
+#include "devices/cpu/finish.h"
 #include "devices/cpu/kernels/patch.h"
 #include "devices/cpu/kernels/prefetch.h"
 #include "devices/cpu/kernels/simd.h"
+#include "devices/cpu/kernels/vector_math.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE {
@@ -40,6 +42,7 @@ struct DepthwiseLine {
   std::span<TapGroup> groups;
   T* room;  // if not null, each block's source is copied here, as [group][column][lane], for the turns to read
   Prefetcher* prefetcher;  // stepped once for each block, vector and turn
+  const Finish* finish;    // may be null; it has no addend
 };
 
 // GCC would otherwise fold the load into each of the multiply-adds that use it, and loads would be the limit.
@@ -119,7 +122,7 @@ struct DepthwiseLoops {
     return {line.room, kLanes<T>, true};
   }
 
-  // Calls block(source, target, filter, pixels) for each block of pixels and vector of channels.
+  // Calls block(source, target, filter, pixels, first channel) for each block of pixels and vector of channels.
   template <class Block>
   static HWY_INLINE void for_each_block(const DepthwiseLine<T>& line, const Block& block) {
     const int64_t vectors = ceil_div(line.channels, kLanes<T>);
@@ -130,15 +133,23 @@ struct DepthwiseLoops {
       for (int64_t v = 0; v < vectors; ++v) {
         const int64_t channel = vector_start<T>(v, line.channels);
         block(open_source(line, line.source + first * kAdvance * line.column_step + channel),
-              line.target + first * line.pixel_step + channel, line.filter + v * line.turns * line.turn_size, pixels);
+              line.target + first * line.pixel_step + channel, line.filter + v * line.turns * line.turn_size, pixels,
+              channel);
       }
+    }
+  }
+
+  static HWY_INLINE void finish_block(Vec<T> (&sums)[kBlockPixels], const Finish& finish, int64_t channel) {
+    if constexpr (std::is_same_v<T, float>) {
+      const Vec<T> bias = finish.bias != nullptr ? load(finish.bias + channel) : splat(-0.0F);
+      for (auto& sum : sums) sum = within_bounds(hn::Add(sum, bias), finish.lowest, finish.highest);
     }
   }
 
   static void convolve(const DepthwiseLine<T>& shared) {
     const DepthwiseLine<T> line = shared;  // vector stores may alias anything but a local
     const auto rotation = group_rotation<T>(line.turns, -1);
-    for_each_block(line, [&](Source source, T* target, const T* filter, int64_t pixels) HWY_ATTR {
+    for_each_block(line, [&](Source source, T* target, const T* filter, int64_t pixels, int64_t channel) HWY_ATTR {
       Vec<T> sums[kBlockPixels];
       for (auto& sum : sums) sum = splat(T{});
       for (int64_t turn = kGrouped ? line.turns - 1 : 0;; --turn) {
@@ -154,6 +165,7 @@ struct DepthwiseLoops {
         if (turn == 0) break;
         for (auto& sum : sums) sum = hn::TableLookupLanes(sum, rotation);
       }
+      if (line.finish != nullptr) finish_block(sums, *line.finish, channel);
 #pragma GCC unroll 8
       for (int pixel = 0; pixel < kBlockPixels; ++pixel, target += line.pixel_step) {
         if (HWY_LIKELY(pixel < pixels)) store(sums[pixel], target);
@@ -164,7 +176,7 @@ struct DepthwiseLoops {
   static void correlate(const DepthwiseLine<T>& shared) {
     const DepthwiseLine<T> line = shared;
     const auto rotation = group_rotation<T>(line.turns, 1);
-    for_each_block(line, [&](Source source, const T* target, T* filter, int64_t pixels) HWY_ATTR {
+    for_each_block(line, [&](Source source, const T* target, T* filter, int64_t pixels, int64_t /*channel*/) HWY_ATTR {
       Vec<T> tangents[kBlockPixels];
 #pragma GCC unroll 8
       for (int pixel = 0; pixel < kBlockPixels; ++pixel, target += line.pixel_step) {

@@ -7,6 +7,7 @@
 
 #include "core/layout.h"
 #include "devices/cpu/kernels/simd.h"
+#include "devices/cpu/kernels/vector_math.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE {
@@ -15,7 +16,7 @@ namespace {
 // A tile fetches one line ahead in so many steps along the depth, which is about as fast as memory delivers to a core.
 constexpr int64_t kStepsPerLine = HWY_MAX_BYTES < kCacheLine ? 4 : 1;
 
-// Hands each tile its share of the lines that are due. They are listed for several small tiles at once.
+// Hands each tile its share of the lines that are due. They are listed for as many tiles at once as fit.
 class LineQueue {
  public:
   LineQueue(Lookaheads& ahead, int64_t work) : ahead_(ahead), unlisted_work_(work) {}
@@ -30,18 +31,19 @@ class LineQueue {
   }
 
  private:
-  static constexpr int64_t kBatchWork = 6144;
-  static constexpr int kFractionBits = 16;
+  static constexpr int64_t kMostLines = 512;
+  static constexpr int kFractionBits = Lookahead::kFractionBits;
 
   HWY_NOINLINE void list(int64_t tile_work) {
-    const int64_t work = std::max(tile_work, std::min(kBatchWork, unlisted_work_));
+    int64_t rate = 1;
+    for (const Lookahead& operand : ahead_.all) rate += operand.rate();
+    const int64_t work = std::max(
+        tile_work, std::min((kMostLines * 7 / 8 << kFractionBits) / rate, unlisted_work_) / tile_work * tile_work);
     unlisted_work_ -= work;
     listed_work_ += work;
-    const uintptr_t* const limit = lines_.data() + lines_.size();
-    uintptr_t* end = ahead_.left.advance(work, lines_.data(), limit);
-    for (Lookahead& operand : ahead_.sink) end = operand.advance(work, end, limit);
-    end = ahead_.sums.advance(work, end, limit);
-    end_ = ahead_.right.advance(work, end, limit);
+    uintptr_t* end = lines_.data();
+    for (Lookahead& operand : ahead_.all) end = operand.advance(work, end, lines_.data() + kMostLines);
+    end_ = end;
     next_ = lines_.data();
     rate_ = ((end_ - next_) << kFractionBits) / work;
   }
@@ -50,7 +52,7 @@ class LineQueue {
   int64_t unlisted_work_;
   int64_t listed_work_ = 0;
   int64_t rate_ = 0;
-  std::array<uintptr_t, 384> lines_;
+  std::array<uintptr_t, kMostLines> lines_;
   const uintptr_t* next_ = nullptr;
   const uintptr_t* end_ = nullptr;
 };
@@ -65,7 +67,45 @@ struct Strip {
   int64_t right_step;
   bool accumulate;
   std::span<const uintptr_t> lines;  // to fetch; at most depth / kStepsPerLine
+  const Finish* finish;
+  std::array<const float*, kTileRows> addends;
 };
+
+template <int kRows, int kVectors>
+HWY_INLINE void finish_tile(Vec<float> (&sums)[kRows][kVectors], const Strip<float>& strip, int64_t column) {
+  const Finish& finish = *strip.finish;
+  if (finish.bias != nullptr) {
+    WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) {
+      const Vec<float> bias = load(finish.bias + column + v * kLanes<float>);
+      WEFT_UNROLLED for (int r = 0; r < kRows; ++r) sums[r][v] = hn::Add(sums[r][v], bias);
+    }
+  }
+  if (finish.addend != nullptr) {
+    WEFT_UNROLLED for (int r = 0; r < kRows; ++r) {
+      WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) {
+        sums[r][v] = hn::Add(sums[r][v], load(strip.addends[r] + column + v * kLanes<float>));
+      }
+    }
+  }
+  WEFT_UNROLLED for (int r = 0; r < kRows; ++r) {
+    WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] =
+        within_bounds(sums[r][v], finish.lowest, finish.highest);
+  }
+}
+
+// The same for a tile that ends within a vector, once it is stored.
+HWY_NOINLINE void finish_stored(const Strip<float>& strip, int64_t rows, int64_t first, int64_t end) {
+  const Finish finish = *strip.finish;
+  for (int64_t column = first; column < end; column += kLanes<float>) {
+    const int64_t lanes = std::min(kLanes<float>, end - column);
+    for (int64_t r = 0; r < rows; ++r) {
+      Vec<float> sum = load_first(strip.sums[r] + column, lanes);
+      if (finish.bias != nullptr) sum = hn::Add(sum, load_first(finish.bias + column, lanes));
+      if (finish.addend != nullptr) sum = hn::Add(sum, load_first(strip.addends[r] + column, lanes));
+      store_first(within_bounds(sum, finish.lowest, finish.highest), strip.sums[r] + column, lanes);
+    }
+  }
+}
 
 template <class T, int kRows, int kVectors>
 HWY_NOINLINE void multiply_tile(const Strip<T>& strip, const T* right, int64_t column, int64_t last_lanes) {
@@ -107,6 +147,10 @@ HWY_NOINLINE void multiply_tile(const Strip<T>& strip, const T* right, int64_t c
         }
       }
     }
+    if constexpr (std::is_same_v<T, float>) {
+      if (strip.finish != nullptr)
+        finish_stored(strip, kRows, column, column + (kVectors - 1) * kLanes<T> + last_lanes);
+    }
     return;
   }
   if (strip.accumulate) {
@@ -115,6 +159,9 @@ HWY_NOINLINE void multiply_tile(const Strip<T>& strip, const T* right, int64_t c
         sums[r][v] = hn::Add(sums[r][v], load(strip.sums[r] + column + v * kLanes<T>));
       }
     }
+  }
+  if constexpr (std::is_same_v<T, float>) {
+    if (strip.finish != nullptr) finish_tile(sums, strip, column);
   }
   WEFT_UNROLLED for (int r = 0; r < kRows; ++r) {
     T* const row = strip.sums[r] + column;
@@ -176,14 +223,17 @@ template <class T>
 void multiply(const Left<T>& left, const Panels<T>& right, const Sums<T>& sums, const Extent& extent,
               Lookaheads& ahead) {
   LineQueue lines(ahead, extent.rows * extent.depth * ceil_div(extent.columns, kLanes<T>));
-  Strip<T> strip{{}, {}, left.steps, extent.depth, right.step, sums.accumulate, {}};
+  Strip<T> strip{{}, {}, left.steps, extent.depth, right.step, sums.accumulate, {}, sums.finish, {}};
+  const float* const addend = sums.finish != nullptr ? sums.finish->addend : nullptr;
   for (int64_t first = 0, rows = 0; first < extent.rows; first += rows) {
     // The last two strips share their rows evenly: a thin tile has too few sums to hide a multiply-add's latency.
     const int64_t remaining = extent.rows - first;
     rows = remaining > kTileRows && remaining < 2 * kTileRows ? (remaining + 1) / 2 : std::min(remaining, kTileRows);
     for (int64_t r = 0; r < rows; ++r) {
       strip.left[r] = left.data + left.rows[first + r];
-      strip.sums[r] = sums.data + (sums.rows != nullptr ? sums.rows[first + r] : first + r) * sums.stride;
+      const int64_t row = sums.rows != nullptr ? sums.rows[first + r] : first + r;
+      strip.sums[r] = sums.data + row * sums.stride;
+      if (addend != nullptr) strip.addends[r] = addend + row * sums.finish->addend_stride;
     }
     for (int64_t column = 0, panel = 0; column < extent.columns; column += kPanelWidth<T>, ++panel) {
       const int64_t width = std::min(kPanelWidth<T>, extent.columns - column);

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 
+#include "devices/cpu/finish.h"
 #include "devices/cpu/kernels/blocks.h"
 #include "devices/cpu/kernels/simd.h"
 #include "devices/cpu/lookahead.h"
@@ -43,6 +44,7 @@ struct Sums {
   int64_t stride;
   bool accumulate;
   const int64_t* rows = nullptr;
+  const Finish* finish = nullptr;  // for float32 sums that this call completes
 };
 
 struct Extent {
@@ -53,10 +55,16 @@ struct Extent {
 
 // Their work is counted in vector multiply-adds.
 struct Lookaheads {
-  Lookahead left;
-  Lookahead right;
-  Lookahead sums;
-  std::array<Lookahead, std::tuple_size_v<Stretches>> sink;
+  static constexpr size_t kEach = std::tuple_size_v<Stretches>;
+
+  Lookahead& left() { return all[0]; }
+  Lookahead& sums() { return all[1]; }
+  Lookahead& addend() { return all[2]; }
+  Lookahead& sink(size_t index) { return all[3 + index]; }
+  Lookahead& right() { return all[3 + kEach]; }
+  Lookahead& later(size_t index) { return all[4 + kEach + index]; }
+
+  std::array<Lookahead, 4 + 2 * kEach> all;  // the most urgent first
 };
 
 // Each call sums from zero and only then adds what is there, so a long sum taken in slices keeps a small error.
@@ -65,7 +73,8 @@ void multiply(const Left<T>& left, const Panels<T>& right, const Sums<T>& sums, 
               Lookaheads& ahead);
 
 // The same for operands that are both dense along the depth: row r starts at left + left_rows[r], and column c at
-// right + c * right_stride. It needs no packing, which wins when one side is only a few wide. Ignores Sums::rows.
+// right + c * right_stride. It needs no packing, which wins when one side is only a few wide. Ignores Sums::rows
+// and Sums::finish.
 template <class T>
 void multiply_dots(const T* left, const int64_t* left_rows, const T* right, int64_t right_stride, const Sums<T>& sums,
                    const Extent& extent);

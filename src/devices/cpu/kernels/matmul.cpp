@@ -219,6 +219,8 @@ class MatMul final : public BlockedProduct<T> {
     multiply<T>({data, scratch.offsets, steps}, panels, sums, extent, scratch.ahead);
   }
 
+  bool finishes_blocks() const override { return method_ != Method::Dots; }
+
   void foresee_left(const void* left, Range rows, const RightBlock& block, int64_t work,
                     Lookahead& ahead) const override {
     left_.foresee(left, dtype_, block.group, rows, depths_of(block), work, ahead);

@@ -76,6 +76,11 @@ HWY_INLINE Vec<float> bounded_exp(Vec<float> x) {
 
 }  // namespace math
 
+// The bounds are not NaN.
+HWY_INLINE Vec<float> within_bounds(Vec<float> x, float lowest, float highest) {
+  return math::at_most(math::at_least(x, lowest), highest);
+}
+
 HWY_INLINE Vec<float> vector_exp(Vec<float> x) { return math::bounded_exp(math::at_most(x, 89.0F)); }
 
 // For softmax, whose arguments are never positive. Results below 2^-126 may be zero.
