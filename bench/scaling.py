@@ -1,6 +1,7 @@
 """Shows how a training step's time, planning time and memory grow with ten times the batch or ten times the depth."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import statistics
@@ -16,7 +17,9 @@ from torch_weft._inspection.recording import Recording
 
 CHANNELS = 64
 IMAGE_SIZE = 56
-WARM_STEPS = 7
+WARM_STEPS = 15
+# Idle OpenMP threads spin for a while, which would slow the next process.
+SECONDS_TO_SETTLE = 0.05
 
 
 @dataclasses.dataclass
@@ -26,44 +29,61 @@ class Costs:
     megabytes: float
 
 
-def measure(blocks: int, batch: int) -> Costs:
+def serve(blocks: int, batch: int) -> None:
+    """Answers each line of input with the costs of one more step, as JSON."""
     model = torch.nn.Sequential(*(BasicBlock(CHANNELS, CHANNELS) for _ in range(blocks)))
     images = torch.randn(batch, CHANNELS, IMAGE_SIZE, IMAGE_SIZE)
     compiled = torch.compile(model, backend="weft")
-
-    def step() -> float:
-        start = time.perf_counter()
-        compiled(images).sum().backward()
-        return time.perf_counter() - start
-
     before = workloads.peak_megabytes()
-    recording = Recording()
-    with recording.watching():
-        step()
-    planning = recording.seconds_between_steps()
-    seconds = statistics.median(step() for _ in range(WARM_STEPS))
-    return Costs(1e3 * seconds, 1e3 * planning, workloads.peak_megabytes() - before)
+    planning = None
+    for _ in sys.stdin:
+        recording = Recording()
+        start = time.perf_counter()
+        with recording.watching() if planning is None else contextlib.nullcontext():
+            compiled(images).sum().backward()
+        seconds = time.perf_counter() - start
+        planning = planning or recording.seconds_between_steps()
+        time.sleep(SECONDS_TO_SETTLE)
+        costs = Costs(1e3 * seconds, 1e3 * planning, workloads.peak_megabytes() - before)
+        print(json.dumps(dataclasses.asdict(costs)), flush=True)
 
 
-def in_new_process(blocks: int, batch: int) -> Costs:
-    command = [sys.executable, __file__, f"--blocks={blocks}", f"--batch={batch}", "--alone"]
-    return Costs(**json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout))
+def next_step(worker: "subprocess.Popen[str]") -> Costs:
+    assert worker.stdin is not None
+    assert worker.stdout is not None
+    print(file=worker.stdin, flush=True)
+    return Costs(**json.loads(worker.stdout.readline()))
+
+
+def measure(cases: list[tuple[int, int]]) -> list[Costs]:
+    """Each case has its own process, and they take steps in turn, so that the host's noise falls on all alike."""
+    with contextlib.ExitStack() as stack:
+        workers = []
+        for blocks, batch in cases:
+            command = [sys.executable, __file__, f"--blocks={blocks}", f"--batch={batch}", "--serve"]
+            worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            workers.append(stack.enter_context(worker))
+        rounds = [[next_step(worker) for worker in workers] for _ in range(1 + WARM_STEPS)]
+    return [
+        dataclasses.replace(steps[-1], step_ms=statistics.median(step.step_ms for step in steps))
+        for steps in zip(*rounds[1:], strict=True)
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--blocks", type=int, default=4, help="residual blocks in the base case")
     parser.add_argument("--batch", type=int, default=16, help="images in the base case")
-    parser.add_argument("--alone", action="store_true", help="only the base case, as JSON")
+    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     blocks, batch = arguments.blocks, arguments.batch
-    if arguments.alone:
-        print(json.dumps(dataclasses.asdict(measure(blocks, batch))))
+    if arguments.serve:
+        serve(blocks, batch)
         return
 
     print(f"{'blocks':>6} {'batch':>6} {'step, ms':>18} {'planning, ms':>18} {'memory, MB':>18}")
     cases = [(blocks, batch), (blocks, 10 * batch), (10 * blocks, batch)]
-    results = [dataclasses.astuple(in_new_process(*case)) for case in cases]
+    results = [dataclasses.astuple(costs) for costs in measure(cases)]
     for (blocks, batch), costs in zip(cases, results, strict=True):
         cells = [f"{cost:10.1f} ({cost / base:4.1f}x)" for cost, base in zip(costs, results[0], strict=True)]
         print(f"{blocks:6} {batch:6}", *cells)
