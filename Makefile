@@ -39,7 +39,7 @@ test: setup
 	$(PYTHON) -m pytest -q $(ARGS)
 
 test-full: export WEFT_TEST_FULL := 1
-test-full: test
+test-full: test test-every-kernel
 	scripts/test-oclgrind.sh $(BUILD)/tests/cpp/weft_tests
 	scripts/test-engine-full.sh
 	scripts/test-install.sh
