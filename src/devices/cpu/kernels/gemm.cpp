@@ -16,6 +16,33 @@ namespace {
 // A tile fetches one line ahead in so many steps along the depth, which is about as fast as memory delivers to a core.
 constexpr int64_t kStepsPerLine = HWY_MAX_BYTES < kCacheLine ? 4 : 1;
 
+// A step of AVX2's small tile is so short that the loop around it costs time, most of all on a core that is shared.
+constexpr bool kUnrollsSteps = HWY_TARGET == HWY_AVX2;
+
+// sum += a * b. Across unrolled steps GCC would move the sums between registers, and AVX2 has none to spare.
+template <class V>
+HWY_INLINE void add_product(V& sum, V a, V b) {
+#if HWY_TARGET == HWY_AVX2
+  auto raw = sum.raw;  // a member as the operand would keep the whole tile in memory
+  if constexpr (std::is_same_v<V, Vec<float>>) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(raw) : "x"(a.raw), "x"(b.raw));
+  } else {
+    asm volatile("vfmadd231pd %2, %1, %0" : "+x"(raw) : "x"(a.raw), "x"(b.raw));
+  }
+  sum.raw = raw;
+#else
+  sum = hn::MulAdd(a, b, sum);
+#endif
+}
+
+// Hides how a position moves. GCC would keep a copy for each unrolled step, and unroll the loop around them too.
+template <class T>
+HWY_INLINE void make_opaque([[maybe_unused]] T& position) {
+#if HWY_TARGET == HWY_AVX2
+  asm volatile("" : "+r"(position));
+#endif
+}
+
 // Hands each tile its share of the lines that are due. They are listed for as many tiles at once as fit.
 class LineQueue {
  public:
@@ -117,24 +144,39 @@ HWY_NOINLINE void multiply_tile(const Strip<T>& strip, const T* right, int64_t c
   }
   const int64_t right_step = strip.right_step;
   const int64_t* step = strip.steps;
-  int64_t at = 0;
   const auto take_step = [&]() __attribute__((always_inline)) HWY_ATTR {
     Vec<T> columns[kVectors];
-    WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) columns[v] = load(right + at + v * kLanes<T>);
+    WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) columns[v] = load(right + v * kLanes<T>);
     WEFT_UNROLLED for (int r = 0; r < kRows; ++r) {
       const Vec<T> factor = splat(left[r][*step]);
-      WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::MulAdd(factor, columns[v], sums[r][v]);
+      WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) add_product(sums[r][v], factor, columns[v]);
     }
-    at += right_step;
+    right += right_step;
+    make_opaque(right);
     ++step;
   };
-  for (const uintptr_t line : strip.lines) {
-    fetch_line(line);
-#pragma GCC unroll 1  // unrolled, it runs out of AVX2's registers
-    for (int i = 0; i < kStepsPerLine; ++i) take_step();
-  }
   const int64_t* const end = strip.steps + strip.depth;
-  while (step != end) take_step();
+  if constexpr (kUnrollsSteps) {
+    // One loop, since the sums would change registers between two.
+    auto line = strip.lines.begin();
+    const auto last_line = strip.lines.end();
+    for (const int64_t* const last = end - strip.depth % kStepsPerLine; step != last;) {
+      if (line != last_line) fetch_line(*line++);
+      WEFT_UNROLLED for (int i = 0; i < kStepsPerLine; ++i) take_step();
+      make_opaque(step);
+    }
+    while (step != end) {
+      take_step();
+      make_opaque(step);
+    }
+  } else {
+    for (const uintptr_t line : strip.lines) {
+      fetch_line(line);
+#pragma GCC unroll 1
+      for (int i = 0; i < kStepsPerLine; ++i) take_step();
+    }
+    while (step != end) take_step();
+  }
 
   if (HWY_UNLIKELY(last_lanes < kLanes<T>)) {
     WEFT_UNROLLED for (int r = 0; r < kRows; ++r) {
