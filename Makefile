@@ -40,6 +40,10 @@ test: setup
 
 test-full: export WEFT_TEST_FULL := 1
 test-full: test test-every-kernel
+	for sizes in "32 256 2048" "128 2048 32768"; do \
+	  WEFT_TEST_CACHES="$$sizes" JOBS=$(JOBS) env -u WEFT_TEST_FULL \
+	    scripts/run-shards.sh $(BUILD)/tests/cpp/weft_tests --gtest_brief=1 || exit; \
+	done
 	scripts/test-oclgrind.sh $(BUILD)/tests/cpp/weft_tests
 	scripts/test-engine-full.sh
 	scripts/test-install.sh

@@ -199,9 +199,10 @@ TEST(Layouts, ACopyCountsEvenInALoopThatDoesMore) {
 
 TEST(Reductions, StayAccurateFarFromZero) {
   Rng rng(7);
-  for (const int64_t axis : {0, 1}) {
+  // The fewer the columns, the taller a tile is.
+  for (const Dims& sizes : {Dims{40000, 24}, Dims{3, 300000}, Dims{40000, 8}, Dims{40000, 16}}) {
     GraphCase g;
-    const Dims sizes = axis == 0 ? Dims{40000, 24} : Dims{3, 300000};
+    const int64_t axis = sizes[0] > sizes[1] ? 0 : 1;
     const NodeRef x = g.input(random_tensor(rng, DType::F32, sizes, LayoutKind::Contiguous, {9999, 10001}));
     g.graph->add_output({g.op("var.correction", {x, Dims{axis}, 0, false})});
     g.graph->add_output({g.op("sum.dim_IntList", {x, Dims{axis}, false, {}})});

@@ -13,4 +13,7 @@ struct CacheSizes {
 
 const CacheSizes& cache_sizes();
 
+// For tests, before anything is planned: blocking follows these sizes, and results must not.
+void assume_cache_sizes(const CacheSizes& sizes);
+
 }  // namespace weft::cpu

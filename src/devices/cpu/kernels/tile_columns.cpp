@@ -1,4 +1,6 @@
 // Sums and moments down the columns of tiles, as in batch norm and the gradient of a bias.
+#include <algorithm>
+
 #include "devices/cpu/kernels/tiles.h"
 #include "devices/cpu/totals.h"
 
@@ -25,14 +27,24 @@ struct Columns {
 };
 
 template <class Reducer>
-void add_tile(const float* tile, TileShape shape, const RunningColumns& shared) {
-  const RunningColumns running = shared;  // vector stores may alias anything but a local
+HWY_INLINE void add_rows(const float* tile, TileShape shape, const RunningColumns& running) {
   const Reducer reducer(shape.rows, running.rows);
   int64_t c = 0;
   for (; c + 4 * kWidth <= shape.columns; c += 4 * kWidth) reducer.add(Columns<4, false>{tile, shape, c}, running);
   for (; c + 2 * kWidth <= shape.columns; c += 2 * kWidth) reducer.add(Columns<2, false>{tile, shape, c}, running);
   for (; c + kWidth <= shape.columns; c += kWidth) reducer.add(Columns<1, false>{tile, shape, c}, running);
   if (c < shape.columns) reducer.add(Columns<1, true>{tile, shape, c}, running);
+}
+
+template <class Reducer>
+void add_tile(const float* tile, TileShape shape, const RunningColumns& shared) {
+  constexpr int64_t kLongestSum = 64;  // so that a larger cache, with its taller tiles, does not round more
+  RunningColumns running = shared;     // vector stores may alias anything but a local
+  for (int64_t row = 0; row < shape.rows; row += kLongestSum) {
+    const TileShape part{std::min(kLongestSum, shape.rows - row), shape.columns};
+    add_rows<Reducer>(tile + row * shape.columns, part, running);
+    running.rows += part.rows;
+  }
 }
 
 #define WEFT_EACH_VECTOR _Pragma("GCC unroll 4") for (int v = 0; v < In::kCount; ++v)
