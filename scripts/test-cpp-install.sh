@@ -22,7 +22,8 @@ build/fit | tee output
 library=$(find "$scratch/prefix" -name libweft.so)
 linked=$(ldd build/fit)
 grep -qF "$library" <<<"$linked" || { echo "The example does not use the installed library." >&2 && exit 1; }
-if cut -d '=' -f 1 <<<"$linked" | grep -iE 'python|torch|c10'; then
+# Names alone, since a random address may spell c10.
+if awk '{ print $1 }' <<<"$linked" | grep -iE 'python|torch|c10'; then
   echo "The example links Python or libtorch." >&2
   exit 1
 fi
