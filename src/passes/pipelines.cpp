@@ -189,7 +189,13 @@ std::vector<bool> find_pipeline_buffers(const std::vector<Step>& steps, const Bu
   const auto rule_out = [&](BufferId buffer) {
     if (buffer != kNoBuffer) carried[buffer] = false;
   };
+  std::vector<bool> written(buffers.count());
   for (const Step& step : steps) {
+    // A turn's share must be whole after one loop, which it is not when a slice is written over a fill.
+    for (const BufferId buffer : step.use().writes) {
+      if (written[buffer]) rule_out(buffer);
+      written[buffer] = true;
+    }
     if (step.loop) {
       for (const Instruction& load : step.loop->body) rule_out(load.place.buffer);
     }

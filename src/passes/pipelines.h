@@ -27,7 +27,7 @@ struct Pipeline {
 // Whether this input of a kernel has the batch as its first axis.
 bool has_batch_axis(const Primitive& primitive, size_t input);
 
-// For each buffer, whether a pipeline could carry it.
+// For each buffer, whether a pipeline could carry it: one step writes it, and only kernels read it, image by image.
 std::vector<bool> find_pipeline_buffers(const std::vector<Step>& steps, const Buffers& buffers, Caches caches);
 
 // Brings the steps of each pipeline together.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string_view>
+#include <vector>
 
 #include "graph/primitives.h"
 
@@ -40,11 +41,14 @@ struct ColumnReducer {
   void (*flush)(const RunningColumns& running, int64_t columns, const TileTotals& totals) = nullptr;
 };
 
+inline constexpr int kMostChainInputs = 7;
+
 struct TileFunctions {
   // A float32 chain, or null. Its name lists its stages, such as "add maximum#". The first input goes through each
   // stage, which takes its other operands from the inputs that follow. Each # after a stage marks one of them as a
   // single value.
   ElementOp::Loop (*chain)(std::string_view name);
+  std::vector<std::string_view> (*chain_names)();
   // From one lane type to that of `dtype`, with `dtype`'s rounding.
   ElementOp::Loop (*conversion)(DType lane, DType dtype);
   TileReducer (*reducer)(prim::Reduction kind, DType lane);

@@ -78,6 +78,8 @@ class Translator {
 
   int add_call(const Pending& call, DType lane) {
     TileOp op{.dtype = lane, .function = call.function, .arg_count = static_cast<int>(call.args.size())};
+    check(call.args.size() <= op.args.size(), "got ", call.args.size(), " inputs for ", call.name,
+          ", expected at most ", op.args.size());
     std::ranges::copy(call.args, op.args.begin());
     if (!call.name.empty()) program_.description += text(program_.description.empty() ? "" : ", ", call.name);
     return add(op);

@@ -37,7 +37,6 @@ struct TileOp {
     Random,
     Call,
   };
-  static constexpr int kMostArgs = 6;
 
   Kind kind = Kind::Call;
   DType dtype = DType::F32;
@@ -46,7 +45,7 @@ struct TileOp {
   int64_t bits = 0;  // a constant in its lane type, or a random stream
   ElementOp::Loop function = nullptr;
   int arg_count = 0;
-  std::array<int, kMostArgs> args{};
+  std::array<int, kMostChainInputs> args{};
 };
 
 struct TileStore {

@@ -175,7 +175,7 @@ class TileRun::Worker {
   }
 
   const void* call(const TileOp& op, TileShape shape) const {
-    std::array<const void*, TileOp::kMostArgs> args;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+    std::array<const void*, kMostChainInputs> args;  // NOLINT(cppcoreguidelines-pro-type-member-init)
     for (int a = 0; a < op.arg_count; ++a) args[a] = values_[op.args[a]].at;
     char* const out = op.stream >= 0 && program_.streams[op.stream].is_flat(shape) ? address(op.stream) : slot(op);
     op.function(out, args.data(), shape.count());

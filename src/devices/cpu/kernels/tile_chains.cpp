@@ -154,6 +154,7 @@ using ChainTable = std::map<std::string, ElementOp::Loop, std::less<>>;
 
 template <class... Stages>
 void add_chain(ChainTable& table) {
+  static_assert(1 + (Stages::kOperands + ...) <= kMostChainInputs);
   std::string name;
   ((name.append(name.empty() ? "" : " ").append(Stages::kName).append(kSingles<Stages>, '#')), ...);
   table.emplace(name, run_chain<Stages...>);
@@ -224,12 +225,22 @@ ChainTable make_table() {
   return table;
 }
 
+const ChainTable& chains() {
+  static const ChainTable table = make_table();
+  return table;
+}
+
 }  // namespace
 
 ElementOp::Loop find_chain(std::string_view name) {
-  static const ChainTable table = make_table();
-  const auto found = table.find(name);
-  return found != table.end() ? found->second : nullptr;
+  const auto found = chains().find(name);
+  return found != chains().end() ? found->second : nullptr;
+}
+
+std::vector<std::string_view> chain_names() {
+  std::vector<std::string_view> names;
+  for (const auto& [name, function] : chains()) names.emplace_back(name);
+  return names;
 }
 
 }  // namespace weft::cpu::HWY_NAMESPACE

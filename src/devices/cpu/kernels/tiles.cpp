@@ -103,8 +103,8 @@ void fill_random(uint64_t key, int64_t first, int64_t step, float* out, int64_t 
 }  // namespace
 
 const TileFunctions& tile_functions() {
-  static constexpr TileFunctions functions{find_chain, find_conversion, find_reducer, find_column_reducer,
-                                           read_tile,  write_tile,      fill_random};
+  static constexpr TileFunctions functions{find_chain,          chain_names, find_conversion, find_reducer,
+                                           find_column_reducer, read_tile,   write_tile,      fill_random};
   return functions;
 }
 

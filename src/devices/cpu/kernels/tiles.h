@@ -9,6 +9,7 @@ namespace weft::cpu::HWY_NAMESPACE {
 
 const TileFunctions& tile_functions();
 ElementOp::Loop find_chain(std::string_view name);
+std::vector<std::string_view> chain_names();
 TileReducer find_reducer(prim::Reduction kind, DType lane);
 ColumnReducer find_column_reducer(prim::Reduction kind);
 
