@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "graph/program.h"
+#include "passes/pass_control.h"
 
 namespace weft {
 
@@ -27,6 +28,7 @@ struct Problem {
   Program program;
   std::vector<ProblemInput> inputs;  // one for each of the graph's
   std::vector<ProblemOutput> outputs;
+  PassControl control{};
 };
 
 template <class... Primitives>

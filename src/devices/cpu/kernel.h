@@ -28,6 +28,7 @@ struct KernelRequest {
   std::vector<OperandSpec> outputs;  // for a kernel that writes to a sink, only the dtype and sizes count
   bool weight_is_constant = false;   // input 1 never changes, so packing it costs nothing
   int threads = 1;
+  bool allows_winograd = true;
 };
 
 // Takes the result of MatMul, Conv or ConvInputGrad block by block, while it is in cache, and runs the fused epilogue
