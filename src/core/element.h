@@ -57,7 +57,26 @@ struct Boolean {
 template <class T>
 inline constexpr bool kIsShortFloat = std::is_same_v<T, Half> || std::is_same_v<T, BFloat16>;
 
-// Floats round to nearest even, integers wrap, and a float outside int64's range becomes its lowest value.
+// C++ leaves an out-of-range float's conversion undefined, and PyTorch gives what the processor's instruction does.
+// Arm saturates and turns NaN into 0. x86 gives the integer's lowest value.
+#ifdef __aarch64__
+inline constexpr bool kConversionSaturates = true;
+#else
+inline constexpr bool kConversionSaturates = false;
+#endif
+
+// `Word` is int32_t or int64_t.
+template <class Word, class Float>
+Word truncate_to(Float value) {
+  using Limits = std::numeric_limits<Word>;
+  constexpr auto kLowest = static_cast<Float>(Limits::min());
+  if (value >= kLowest && value < -kLowest) return static_cast<Word>(value);
+  if (!kConversionSaturates || value < 0) return Limits::min();
+  return value > 0 ? Limits::max() : 0;
+}
+
+// Floats round to nearest even, and integers wrap. A float reaches int8 and int16 through int32, and uint8 through
+// int64.
 template <class To, class From>
 To convert(From value) {
   if constexpr (std::is_same_v<To, From>) {
@@ -71,8 +90,8 @@ To convert(From value) {
   } else if constexpr (std::is_same_v<To, Boolean>) {
     return {static_cast<uint8_t>(value != 0)};
   } else if constexpr (std::is_integral_v<To> && std::is_floating_point_v<From>) {
-    const bool fits = value >= From(-0x1p63) && value < From(0x1p63);
-    return static_cast<To>(fits ? static_cast<int64_t>(value) : std::numeric_limits<int64_t>::min());
+    using Word = std::conditional_t<std::is_signed_v<To> && sizeof(To) <= sizeof(int32_t), int32_t, int64_t>;
+    return static_cast<To>(truncate_to<Word>(value));
   } else {
     return static_cast<To>(value);
   }

@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "core/element.h"
 #include "core/random.h"
 #include "devices/gpu/fill.h"
 
@@ -19,12 +20,19 @@ typedef i64 I;
 FUNCTION I quotient(I n, I factor, I shift) { return n / factor; }
 )";
 
+// As truncate_to() does on the host, so that all of a machine's devices agree.
+constexpr std::string_view kOutOfRange =
+    kConversionSaturates ? "#define OUT_OF_RANGE(x, most) ((x) > 0 ? most : (x) < 0 ? -most - 1 : 0)"
+                         : "#define OUT_OF_RANGE(x, most) (-most - 1)";
+
 constexpr std::string_view kSharedFunctions = R"(
 typedef struct { u64 low, high; } u128;
 #define HIGHEST_I64 ((i64)(~(u64)0 >> 1))
 #define LOWEST_I64 (-HIGHEST_I64 - 1)
 #define INFINITE float_of_bits(0x7f800000u)
-#define TO_INTEGER(x) ((x) >= -9223372036854775808.0f && (x) < 9223372036854775808.0f ? (i64)(x) : LOWEST_I64)
+#define TRUNCATE(x, end, most) ((x) >= -(end) && (x) < (end) ? (i64)(x) : OUT_OF_RANGE(x, most))
+#define TO_I32(x) TRUNCATE(x, 2147483648.0f, (i64)2147483647)
+#define TO_I64(x) TRUNCATE(x, 9223372036854775808.0f, HIGHEST_I64)
 FUNCTION I lesser(I a, I b) { return a < b ? a : b; }
 FUNCTION I greater(I a, I b) { return a > b ? a : b; }
 FUNCTION float widen_bfloat(u16 bits) { return float_of_bits((u32)bits << 16); }
@@ -45,7 +53,7 @@ FUNCTION void report(GLOBAL i64* fault, int code, i64 index, i64 bound) {
 }  // namespace
 
 std::string prelude(bool wide_indices) {
-  return fill("$0$1", {wide_indices ? kWideIndices : kNarrowIndices, kSharedFunctions});
+  return fill("$0$1$2", {wide_indices ? kWideIndices : kNarrowIndices, kOutOfRange, kSharedFunctions});
 }
 
 Divisor divisor_of(int64_t divisor, bool wide_indices) {

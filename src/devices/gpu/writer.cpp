@@ -192,7 +192,8 @@ std::string Writer::convert(const std::string& value, DType from, DType to) {
   if (stored(from) == stored(to) || lane(from) == stored(to)) return value;
   const bool truncates = is_integer(to) && lane(from) != DType::I64;
   const ElementForm& form = ElementForm::of_values(stored(to));
-  return let(type(to), form.widen, {fill(form.narrow, {truncates ? fill("TO_INTEGER($0)", {value}) : value})});
+  const std::string_view truncation = to == DType::I64 || to == DType::U8 ? "TO_I64($0)" : "TO_I32($0)";
+  return let(type(to), form.widen, {fill(form.narrow, {truncates ? fill(truncation, {value}) : value})});
 }
 
 std::string Writer::apply(const ElementOp& op, DType dtype, const Names& operands) {
