@@ -46,8 +46,8 @@ class Machine:
 
 
 def examine(build: Build, kind: str | None, deadline: float, report: Report) -> Machine:
-    """Without `kind`, it looks for CUDA's GPUs and for those that Weft offers by default, which are OpenCL's."""
-    requests = {kind: f"{kind},cpu"} if kind else {"cuda": "cuda,cpu", "opencl": ""}
+    """Without `kind`, it looks for CUDA's devices, and for those of OpenCL's that are GPUs."""
+    requests = {name: f"{name},cpu" for name in ([kind] if kind else ["cuda", "opencl"])}
     listings = {
         name: build.job(f"list {name}", [sys.executable, "-m", "torch_weft"], WEFT_DEVICES=request)
         for name, request in requests.items()
@@ -59,7 +59,9 @@ def examine(build: Build, kind: str | None, deadline: float, report: Report) -> 
         return Machine([], "cpu")
     gpus, lines = [], []
     for name, listing in listings.items():
-        gpus += [Gpu(name, int(index)) for index in re.findall(rf"^weft:(\d+)  {name}  ", listing.output(), re.M)]
+        mark = r".*\(OpenCL GPU, " if name == "opencl" and not kind else ""
+        indices = re.findall(rf"^weft:(\d+)  {name}  {mark}", listing.output(), re.M)
+        gpus += [Gpu(name, int(index)) for index in indices]
         lines += re.findall(rf"^(?:torch-weft |weft:\d+  {name}  |Not offered: {name}:).*", listing.output(), re.M)
     (rival,) = re.findall(r"^PyTorch races on (\w+)", pytorch.output(), re.M)
     report.say(*(f"- {line}" for line in dict.fromkeys(lines)), f"- PyTorch races on {rival}")

@@ -1,7 +1,5 @@
 #include "devices/offered.h"
 
-#include <glob.h>
-
 #include <algorithm>
 #include <map>
 #include <mutex>
@@ -10,6 +8,7 @@
 #include "devices/cuda/cuda.h"
 #include "devices/devices.h"
 #include "devices/gpu/gpu_device.h"
+#include "devices/listed_names.h"
 #include "devices/opencl/opencl.h"
 #include "runtime/engine.h"
 #include "runtime/settings.h"
@@ -18,29 +17,6 @@ namespace weft {
 namespace {
 
 constexpr std::string_view kDeviceKinds[] = {"cpu", "cuda", "opencl"};
-
-// What WEFT_DEVICES does not name is looked for only where it may be found: opening OpenCL loads every driver that is
-// installed, and a CPU's brings a whole compiler.
-bool may_have_gpu() {
-#ifdef __linux__
-  constexpr const char* kNodes[] = {"/dev/dri/renderD*", "/dev/nvidiactl", "/dev/kfd",
-                                    "/dev/dxg",          "/dev/mali*",     "/dev/kgsl*"};
-  return std::ranges::any_of(kNodes, [](const char* pattern) {
-    glob_t found{};
-    const bool exists = glob(pattern, GLOB_NOSORT, nullptr, &found) == 0;
-    globfree(&found);
-    return exists;
-  });
-#else
-  return true;
-#endif
-}
-
-std::vector<std::unique_ptr<gpu::Driver>> open_drivers_of(std::string_view kind, bool is_named) {
-  if (is_named) return kind == "cuda" ? cuda::open_drivers() : opencl::open_drivers(opencl::Wanted::AnyDevices);
-  if (!may_have_gpu()) fail(ErrorKind::Unsupported, "this machine shows no GPU, and WEFT_DEVICES does not name it");
-  return opencl::open_drivers(opencl::Wanted::Gpus);
-}
 
 struct OpenedGpus {
   std::mutex mutex;
@@ -53,26 +29,25 @@ OpenedGpus& opened_gpus() {
 }
 
 // Raises with the reason if there are none.
-std::vector<const Device*> devices_of(std::string_view kind, bool is_named, const gpu::DiskCache& disk) {
+std::vector<const Device*> devices_of(std::string_view kind, const gpu::DiskCache& disk) {
   if (kind == "cpu") return {&cpu_device()};
   const std::lock_guard lock(opened_gpus().mutex);
-  std::vector<const Device*>& devices = opened_gpus().by_request[text(kind, is_named ? "" : " by default")];
+  std::vector<const Device*>& devices = opened_gpus().by_request[std::string(kind)];
   if (devices.empty()) {
-    for (auto& driver : open_drivers_of(kind, is_named)) devices.push_back(new gpu::GpuDevice(std::move(driver), disk));
+    for (auto& driver : kind == "cuda" ? cuda::open_drivers() : opencl::open_drivers()) {
+      devices.push_back(new gpu::GpuDevice(std::move(driver), disk));
+    }
   }
   return devices;
 }
 
 std::vector<std::string_view> parse_kinds(std::string_view names) {
   std::vector<std::string_view> kinds;
-  for (size_t first = 0; first < names.size();) {
-    std::string_view kind = names.substr(first, names.find(',', first) - first);
-    first += kind.size() + 1;
-    while (kind.starts_with(' ')) kind.remove_prefix(1);
-    while (kind.ends_with(' ')) kind.remove_suffix(1);
-    check(std::ranges::count(kDeviceKinds, kind) > 0, "got WEFT_DEVICES='", names,
+  for (const std::string& name : listed_names(names)) {
+    const auto* const kind = std::ranges::find(kDeviceKinds, name);
+    check(kind != std::end(kDeviceKinds), "got WEFT_DEVICES='", names,
           "', expected cpu, cuda or opencl, or several with commas between");
-    if (std::ranges::count(kinds, kind) == 0) kinds.push_back(kind);
+    if (std::ranges::count(kinds, *kind) == 0) kinds.push_back(*kind);
   }
   return kinds;
 }
@@ -80,14 +55,15 @@ std::vector<std::string_view> parse_kinds(std::string_view names) {
 }  // namespace
 
 DeviceChoice choose_devices(std::string_view names) {
-  const std::vector<std::string_view> named = parse_kinds(names);
-  const std::vector<std::string_view> kinds = named.empty() ? std::vector<std::string_view>{"opencl", "cpu"} : named;
+  // Neither OpenCL nor CUDA has run on a GPU, so neither is used unless it is named.
+  std::vector<std::string_view> kinds = parse_kinds(names);
+  if (kinds.empty()) kinds.emplace_back("cpu");
   const gpu::DiskCache disk = gpu::DiskCache::from_settings();
   DeviceChoice choice;
   std::string reasons;
   for (const std::string_view kind : kinds) {
     try {
-      for (const Device* device : devices_of(kind, !named.empty(), disk)) choice.devices.push_back(device);
+      for (const Device* device : devices_of(kind, disk)) choice.devices.push_back(device);
     } catch (const Error& error) {
       if (kind == "cpu") throw;
       reasons += text("; ", choice.missing.emplace_back(text(kind, ": ", error.what())));

@@ -410,7 +410,7 @@ TEST_F(MockCuda, WithoutAnEngineOrALibraryKernelsAreGenerated) {
   EXPECT_EQ(route_with(mock::cudnn), "(tiled product; not cuDNN: it has no engine)");
   EXPECT_EQ(route_with([]() -> const cuda::dnn::Api& { fail(ErrorKind::Unsupported, "absent"); }),
             "(tiled product; not cuDNN: absent)");
-  EXPECT_EQ(route_with(cuda::parts_without("graphs,cudnn").cudnn), "(tiled product)");
+  EXPECT_EQ(route_with(cuda::parts_without("graphs, cuDNN").cudnn), "(tiled product)");
   EXPECT_EQ(state().library_calls, 0);
   EXPECT_STREQ(error_of([] { return cuda::parts_without("blas"); }).value().what(),
                "got WEFT_CUDA_WITHOUT='blas', expected cublas, cudnn or graphs, or several with commas between");

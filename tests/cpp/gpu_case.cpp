@@ -33,7 +33,7 @@ std::string tested_device() {
 std::unique_ptr<gpu::Driver> open_tested_driver() {
   const std::string kind = OpenCl::kind();
   check(kind == "cuda" || kind == "opencl", "got WEFT_TEST_GPU=", tested_device(), ", expected opencl:N or cuda:N");
-  auto drivers = kind == "cuda" ? cuda::open_drivers() : opencl::open_drivers(opencl::Wanted::AnyDevices);
+  auto drivers = kind == "cuda" ? cuda::open_drivers() : opencl::open_drivers();
   for (size_t i = 0; i < drivers.size(); ++i) {
     if (tested_device() == text(kind, ":", i)) return std::move(drivers[i]);
   }

@@ -321,13 +321,21 @@ TEST(GpuGenerator, DividesExactlyByMultiplying) {
 }
 
 TEST(DeviceChoice, NamesTheKindsWhenOneIsMisspelt) {
-  for (const char* names : {"opencll", "cpu,gpu", "cpu,,opencl", "CPU"}) {
+  for (const char* names : {"opencll", "cpu,gpu", "cpu,,opencl"}) {
     expect_error(ErrorKind::Value, "expected cpu, cuda or opencl", [&] { choose_devices(names); });
   }
 }
 
+TEST(DeviceChoice, OpensNoGpuUnlessItIsNamed) {
+  for (const char* names : {"", " "}) {
+    const DeviceChoice choice = choose_devices(names);
+    EXPECT_EQ(choice.devices, std::vector{&cpu_device()});
+    EXPECT_EQ(choice.missing.back(), "opencl: WEFT_DEVICES does not name it");
+  }
+}
+
 TEST(DeviceChoice, SaysWhyAKindIsMissing) {
-  const DeviceChoice choice = choose_devices(" cpu ,cpu");
+  const DeviceChoice choice = choose_devices(" CPU ,cpu");
   EXPECT_EQ(choice.devices, std::vector{&cpu_device()});
   EXPECT_EQ(choice.missing,
             (std::vector<std::string>{"cuda: WEFT_DEVICES does not name it", "opencl: WEFT_DEVICES does not name it"}));

@@ -3,6 +3,7 @@
 #include "devices/cuda/compiler.h"
 #include "devices/cuda/cuda.h"
 #include "devices/cuda/libraries.h"
+#include "devices/listed_names.h"
 #include "runtime/settings.h"
 
 namespace weft::cuda {
@@ -157,9 +158,7 @@ class CudaDriver final : public gpu::Driver {
 
 Parts parts_without(std::string_view names) {
   Parts parts;
-  for (size_t first = 0; first < names.size();) {
-    const std::string_view name = names.substr(first, names.find(',', first) - first);
-    first += name.size() + 1;
+  for (const std::string& name : listed_names(names)) {
     check(name == "cublas" || name == "cudnn" || name == "graphs", "got WEFT_CUDA_WITHOUT='", names,
           "', expected cublas, cudnn or graphs, or several with commas between");
     if (name == "cublas") parts.cublas = nullptr;

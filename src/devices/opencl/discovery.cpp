@@ -58,7 +58,8 @@ FoundDevice examine(Handle platform, Handle device) {
   }
   gpu::DriverInfo& info = found.info;
   info.kind = "opencl";
-  info.description = text(name, " (OpenCL, ", platform_text(platform, kPlatformName), ")");
+  info.description =
+      text(name, is_gpu(device) ? " (OpenCL GPU, " : " (OpenCL, ", platform_text(platform, kPlatformName), ")");
   info.identity = text(info.description, "\n", platform_text(platform, kPlatformVersion), "\n", version, "\n",
                        device_text(device, kDriverVersion), "\n", found.build_options);
   info.largest_block = device_value<int64_t>(device, kLargestBuffer);
@@ -77,15 +78,15 @@ FoundDevice examine(Handle platform, Handle device) {
 
 }  // namespace
 
-std::vector<std::unique_ptr<gpu::Driver>> open_drivers(Wanted wanted) {
+std::vector<std::unique_ptr<gpu::Driver>> open_drivers() {
   const std::vector<Handle> platforms = list_handles(api().clGetPlatformIDs);
   if (platforms.empty()) fail(ErrorKind::Unsupported, "no OpenCL platform is installed");
   std::vector<std::unique_ptr<gpu::Driver>> drivers;
-  std::string reason = wanted == Wanted::Gpus ? "no OpenCL platform has a GPU" : "no OpenCL platform has a device";
+  std::string reason = "no OpenCL platform has a device";
   int64_t gpus = 0;
   for (const Handle platform : platforms) {
     const auto list = [&](uint32_t room, Handle* to, uint32_t* count) {
-      return api().clGetDeviceIDs(platform, wanted == Wanted::Gpus ? kGpuType : kAllTypes, room, to, count);
+      return api().clGetDeviceIDs(platform, kAllTypes, room, to, count);
     };
     for (const Handle device : list_handles(list)) {
       try {

@@ -7,9 +7,7 @@
 
 namespace weft::opencl {
 
-enum class Wanted : uint8_t { Gpus, AnyDevices };
-
 // GPUs come first. If there are none to give, it raises Unsupported with the reason.
-std::vector<std::unique_ptr<gpu::Driver>> open_drivers(Wanted wanted);
+std::vector<std::unique_ptr<gpu::Driver>> open_drivers();
 
 }  // namespace weft::opencl
