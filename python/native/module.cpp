@@ -59,10 +59,18 @@ std::optional<Error> probe(const Graph& graph, const nb::list& inputs) {
   return std::nullopt;
 }
 
+// For a bad index PyTorch raises an IndexError from some ops and a RuntimeError from others, so this is both.
+PyObject* index_error() {
+  static PyObject* const type =
+      PyErr_NewException("torch_weft._native.IndexError",
+                         nb::make_tuple(nb::handle(PyExc_IndexError), nb::handle(PyExc_RuntimeError)).ptr(), nullptr);
+  return type;
+}
+
 PyObject* exception_type(ErrorKind kind) {
   switch (kind) {
     case ErrorKind::Index:
-      return PyExc_IndexError;
+      return index_error();
     case ErrorKind::Memory:
       return Torch::get().out_of_memory_error.ptr();
     case ErrorKind::Unsupported:
@@ -171,6 +179,7 @@ NB_MODULE(_native, module) {
   // Dynamo's caches hold compiled graphs past the interpreter's end.
   nanobind::set_leak_warnings(false);
   nanobind::register_exception_translator(weft::python::translate);
+  module.attr("IndexError") = nanobind::handle(weft::python::index_error());  // so that it can be pickled
   module.attr("version") = WEFT_VERSION;
   weft::python::bind_graph(module);
   weft::python::bind_runs(module);

@@ -63,6 +63,13 @@ TEST(Autodiff, LetsNoNanOutOfABranchThatWasNotTaken) {
   EXPECT_EQ(gradient_of_sum("_safe_softmax", {-INFINITY, -INFINITY}, {0}), (Values{0, 0}));
 }
 
+TEST(Autodiff, GivesTheSpreadOfHugeAndTinyValuesItsGradient) {
+  for (const double size : {0x1p60, 0x1p-100}) {
+    EXPECT_EQ(gradient_of_sum("var.correction", {-size, 0, size}), (Values{-size, 0, size}));
+    EXPECT_EQ(gradient_of_sum("std.correction", {-size, 0, size}), (Values{-0.5, 0, 0.5}));
+  }
+}
+
 TEST(Autodiff, LeavesAnEmbeddingsPaddingRowAlone) {
   GraphCase g;
   const NodeRef table = g.input(tensor_of(DType::F32, {3, 1}, {1, 2, 3}));

@@ -157,7 +157,7 @@ TEST_F(OpRules, IndicesOutOfRangeAreErrors) {
   constexpr auto kIndex = ErrorKind::Index;
   expect_error(kIndex, "sum.dim_IntList", {t({2, 3}), Dims{2}, false, {}}, {"axis 2", "-2 to 1"});
   expect_error(kIndex, "select.int", {t({2, 3}), 1, -4}, {"index -4", "[2, 3]"});
-  expect_error(kIndex, "topk", {vector(F32), 4, 0, true, true}, {"k = 4", "0 to 3"});
+  expect_error(ErrorKind::Value, "topk", {vector(F32), 4, 0, true, true}, {"k = 4", "0 to 3"});
   expect_error(kIndex, "amax", {t({2, 0}), Dims{1}, false}, {"[2, 0]", "empty"});
   expect_error(kIndex, "embedding", {t({5, 2}), vector(I64, 5)}, {"index 5", "size 5"});
   expect_error(kIndex, "index_select", {t({5, 2}), 0, vector(I64, -1)}, {"index -1", "size 5"});

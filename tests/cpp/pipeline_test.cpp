@@ -18,6 +18,11 @@ struct Shape {
   int64_t groups;
 };
 
+// Batch norm's inverse deviation, whose moments can be a product's epilogue.
+NodeRef channel_statistic(GraphCase& g, NodeRef x) {
+  return g.op("getitem", {g.op("_native_batch_norm_legit.no_stats", {x, {}, {}, true, 0.1, 1e-5}), 2});
+}
+
 // Images large enough that a batch of them outgrows the cache several times over.
 Dims image_sizes(const Shape& shape, int threads) {
   constexpr int64_t kWidth = 37;
@@ -61,7 +66,7 @@ TEST(Pipeline, ConvolutionAndItsStatisticsMatchTheReference) {
                                            Dims{0, 0},
                                            shape.groups});
     g.graph->add_output({y});
-    g.graph->add_output({g.op("var.correction", {y, Dims{0, 2, 3}, 1, false})});
+    g.graph->add_output({channel_statistic(g, y)});
     expect_pipeline(g, *threads);
   }
 }
@@ -84,7 +89,7 @@ void expect_both_gradients(int64_t batch, int thread_count) {
                                                           1,
                                                           std::vector{true, true, false}});
   for (const int index : {0, 1}) g.graph->add_output({g.op("getitem", {gradients, index})});
-  g.graph->add_output({g.op("var.correction", {g.op("getitem", {gradients, 0}), Dims{0, 2, 3}, 1, false})});
+  g.graph->add_output({channel_statistic(g, g.op("getitem", {gradients, 0}))});
   expect_pipeline(g, *threads);
   // Whichever thread takes which lane.
   expect_close(g.run(cpu_device(), {.threads = threads.get()}), g.run(cpu_device(), {.threads = threads.get()}), 0);
@@ -131,7 +136,7 @@ TEST(Pipeline, CutsImagesForEachDirectionAndWindow) {
         result = g.op("convolution", {made, weight, bias, stride, padding, dilation, false, Dims{0, 0}, 1});
       }
       g.graph->add_output({result});
-      g.graph->add_output({g.op("var.correction", {result, Dims{0, 2, 3}, 1, false})});
+      g.graph->add_output({channel_statistic(g, result)});
       EXPECT_GT(expect_pipeline(g, *threads), kBatch);
     }
   }

@@ -2,6 +2,7 @@
 #include <numbers>
 
 #include "ops/aten/families.h"
+#include "ops/aten/numbers.h"
 #include "ops/builder/reduce.h"
 #include "ops/builder/views.h"
 
@@ -37,8 +38,12 @@ Val gelu_backward(const Call& c, Val g, Val x) {
 
 Val hardtanh(const Call& c, Val x) {
   const DType lane = lane_type(x.dtype());
-  return clamp(cast(x, lane), cast(c.number(1), lane), cast(c.number(2), lane));
+  const auto bound = [&](size_t i) { return cast(expect_bound(c.number(i), c.operand(0).dtype(), i == 1), lane); };
+  return clamp(cast(x, lane), bound(1), bound(2));
 }
+
+// A number that is used in the dtype that x is computed in.
+Val parameter(const Call& c, size_t i, Val x) { return expect_held(c.number(i), x.dtype()); }
 
 Val elu(Val x, Val alpha, Operand scale, Val input_scale) {
   return where(x > 0, x * scale, apply("expm1", {x * input_scale}) * (alpha * scale));
@@ -46,10 +51,13 @@ Val elu(Val x, Val alpha, Operand scale, Val input_scale) {
 
 Val celu(const Call& c, Val x) {
   check(!is_constant(c.number(1), 0), "ZeroDivisionError: got an alpha of 0, expected any other");
-  return elu(x, c.number(1), 1, 1 / c.number(1));
+  return elu(x, parameter(c, 1, x), 1, 1 / c.number(1));
 }
 
 Val elu_backward(const Call& c) {
+  check(!c.flag(4) || !is_constant(c.number(1) < 0, 1),
+        "got a negative alpha and only the result of an in-place call, "
+        "which does not tell the input's sign, expected a call that is not in place");
   const DType dtype = operand_type(FloatOnly, {c.tensor(0), c.tensor(5)});
   const Val g = widen_as(c.tensor(0), dtype);
   const Val x = widen_as(c.tensor(5), dtype);
@@ -59,8 +67,8 @@ Val elu_backward(const Call& c) {
 }
 
 Val softplus(const Call& c, Val x) {
-  const Val scaled = x * c.number(1);
-  return where(scaled > c.number(2), x, log1p(exp(scaled)) / c.number(1));
+  const Val scaled = x * parameter(c, 1, x);
+  return where(scaled > parameter(c, 2, x), x, log1p(exp(scaled)) / c.number(1));
 }
 
 Val softplus_backward(const Call& c, Val g, Val x) {
@@ -82,11 +90,11 @@ Val logit_backward(const Call& c, Val g, Val x) {
 }
 
 // The threshold as x's own dtype holds it, which is how the shrinking functions compare.
-Val is_shrunk(Val x, Val threshold, DType dtype) { return abs(x) <= widen(cast(threshold, dtype)); }
+Val is_shrunk(Val x, Val threshold, DType dtype) { return abs(x) <= widen(fill_value(threshold, dtype)); }
 
 Val softshrink(const Call& c, Val x) {
   check(!is_constant(c.number(1) < 0, 1), "got lambda ", describe(c.value(1)), ", expected it not to be negative");
-  return x - clamp(x, -c.number(1), c.number(1));
+  return x - clamp(x, -c.number(1), expect_held(c.number(1), c.operand(0).dtype()));
 }
 
 Vals prelu_backward(const Call& c) {
@@ -148,7 +156,8 @@ Val softmax_backward(const Call& c) {
 void add_activations(Registry& table) {
   table.add("relu", NotBool, [](const Call&, Val x) { return maximum(x, 0); });
   table.add("threshold", NotBool, [](const Call& c, Val x) {
-    return where(x <= cast(c.number(1), x.dtype()), cast(c.number(2), x.dtype()), x);
+    return where(x <= fill_value(c.number(1), x.dtype()),
+                 cast(expect_held(c.number(2), c.operand(0).dtype()), x.dtype()), x);
   });
   table.add("threshold_backward", NotBool,
             [](const Call& c, Val g, Val x) { return where(x <= cast(c.number(2), x.dtype()), 0, g); });
@@ -156,7 +165,7 @@ void add_activations(Registry& table) {
   table.add("hardtanh_backward", FloatOnly, [](const Call& c, Val g, Val x) {
     return where(predicate("outside", {x, c.number(2), c.number(3)}), 0, g);
   });
-  table.add("leaky_relu", FloatOnly, [](const Call& c, Val x) { return where(x > 0, x, x * c.number(1)); });
+  table.add("leaky_relu", FloatOnly, [](const Call& c, Val x) { return where(x > 0, x, x * parameter(c, 1, x)); });
   table.add("leaky_relu_backward", FloatOnly, [](const Call& c, Val g, Val x) {
     check(!c.flag(3) || !is_constant(c.number(2) < 0, 1),
           "got a negative slope and only the result, expected the input");
@@ -164,7 +173,8 @@ void add_activations(Registry& table) {
   });
   table.add("_prelu_kernel", FloatOnly, [](const Call&, Val x, Val weight) { return where(x > 0, x, x * weight); });
   table.add("_prelu_kernel_backward", prelu_backward);
-  table.add("elu", FloatOnly, [](const Call& c, Val x) { return elu(x, c.number(1), c.number(2), c.number(3)); });
+  table.add("elu", FloatOnly,
+            [](const Call& c, Val x) { return elu(x, parameter(c, 1, x), parameter(c, 2, x), parameter(c, 3, x)); });
   table.add("celu", FloatOnly, celu);
   table.add("elu_backward", elu_backward);
 

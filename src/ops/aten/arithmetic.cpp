@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "ops/aten/families.h"
+#include "ops/aten/numbers.h"
 #include "ops/builder/views.h"
 
 namespace weft::ops {
@@ -16,7 +17,7 @@ Val factor(const Call& c, size_t i, Val x) {
   const Val alpha = c.number(i);
   check(is_float(x.dtype()) || !is_float(alpha.dtype()), "got the factor ", describe(c.value(i)), " for ", x.dtype(),
         " operands, expected an integer");
-  return cast(alpha, x.dtype());
+  return fill_value(alpha, x.dtype());
 }
 
 Val subtract(const Call& c, Val a, Val b) { return a - b * factor(c, 2, a); }
@@ -44,15 +45,16 @@ Val clamped(Val x, Val low, Val high) {
   // Integers are compared as int64, so that a bound outside their range does not wrap.
   const DType lane = is_integer(dtype) ? DType::I64 : dtype;
   x = widen_as(x, lane);
-  if (low) x = maximum(x, widen_as(low, lane));
-  if (high) x = minimum(x, widen_as(high, lane));
+  if (low) x = maximum(x, widen_as(expect_bound(low, dtype, true), lane));
+  if (high) x = minimum(x, widen_as(expect_bound(high, dtype, false), lane));
   return cast(x, dtype);
 }
 
 Val optional_operand(const Call& c, size_t i) { return c.has(i) ? c.operand(i) : Val{}; }
 
 // Starts from the nearer end, so that weights of 0 and 1 are exact.
-Val lerp(const Call&, Val start, Val end, Val weight) {
+Val lerp(const Call& c, Val start, Val end, Val weight) {
+  expect_held(c.operand(2), start.dtype());
   const Val is_near_start = abs(weight) < 0.5;
   return fma(where(is_near_start, weight, weight - 1), end - start, where(is_near_start, start, end));
 }

@@ -77,10 +77,14 @@ Vals embedding_bag(const Call& c) {
   Val output;
   Val winners = zeros(sizes, {bags.count});
   if (mode == BagMode::Max) {
-    output = where(sizes > 0, bags.combined(rows, -kInfinity, Combine::Max), 0);
     const int64_t none = bags.words.count();
-    const Val wins = eq(rows, bags.spread(output)) | ne(rows, rows);
-    const Val firsts = bags.combined(where(wins, positions_along(rows, 0), none), none, Combine::Min);
+    // As in PyTorch, a row replaces the maximum only if it is greater, so a NaN counts only in a bag's first row.
+    const Val positions = positions_along(rows, 0);
+    const Val is_first = eq(positions, bags.spread(bags.combined(positions, none, Combine::Min)));
+    const Val rivals = where(is_first | eq(rows, rows), rows, -kInfinity);
+    output = where(sizes > 0, bags.combined(rivals, -kInfinity, Combine::Max), 0);
+    const Val wins = eq(rivals, bags.spread(output)) | ne(rivals, rivals);
+    const Val firsts = bags.combined(where(wins, positions, none), none, Combine::Min);
     winners = gather(pad(bags.words, {0}, {1}, zeros(sizes, {})), Selection::slices({none + 1}, 0, firsts));
   } else {
     output = bags.combined(rows, 0, Combine::Add);

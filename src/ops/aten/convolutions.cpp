@@ -72,7 +72,7 @@ class Convolution {
             output_padding[d], ", expected less than the stride or the dilation");
       const int64_t reach = checked_add(checked_mul(sizes[axis] - 1, geometry_.stride[d]), extent(axis));
       sizes[axis] = checked_add(reach, output_padding[d] - 2 * geometry_.padding[d]);
-      check(sizes[axis] > 0, "got an output size of ", sizes[axis], " on axis ", axis, ", expected at least 1");
+      check(sizes[axis] >= 0, "got an output size of ", sizes[axis], " on axis ", axis, ", expected at least 0");
     }
     return sizes;
   }

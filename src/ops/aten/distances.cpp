@@ -34,7 +34,9 @@ Val differences(Val a, Val b) {
 }
 
 Val all_distances(const Call& c, Val a, Val b, double order) {
-  const Val d = differences(a, b);
+  Val d = differences(a, b);
+  // In PyTorch, cdist's maximum passes over a NaN, and pdist's does not.
+  if (order == kInfinity && c.name_has("cdist")) d = where(eq(d, d), d, 0);
   return cast(drop_axes(norm_along(c, d, order, {d.rank() - 1}), {d.rank() - 1}), a.dtype());
 }
 
@@ -54,7 +56,8 @@ Val all_distances_backward(Val given, Val a, Val b, double order, Val distances)
   } else if (order == 2) {
     pulls = d * where(eq(length, 0), 0, g / length);
   } else if (order == kInfinity) {
-    pulls = where(eq(cast(abs(d), a.dtype()), length), pulls, 0);
+    const Val gap = cast(abs(d), a.dtype()) - length;
+    pulls = where(eq(gap, 0), pulls, where(eq(gap, gap), 0, gap));
   } else if (order != 1) {
     pulls = where(eq(d, 0), 0, pulls * pow(abs(d) / length, number(d.program(), order - 1)));
   }

@@ -13,8 +13,9 @@ Val plain(const Call& c, const Dims& sizes, DType dtype) {
 }
 
 Val filled(const Dims& sizes, Val value, DType dtype) {
-  // PyTorch checks the range only when it fills more than one element.
-  return expand(element_count(sizes) > 1 ? fill_value(value, dtype) : cast(value, dtype), sizes);
+  // PyTorch lets a single element of a short float overflow.
+  const int64_t fewest_checked = dtype == wide_type(dtype) ? 1 : 2;
+  return expand(element_count(sizes) >= fewest_checked ? fill_value(value, dtype) : cast(value, dtype), sizes);
 }
 
 int64_t range_length(Scalar start, Scalar end, Scalar step) {
@@ -87,7 +88,7 @@ void add_factories(Registry& table) {
             [](const Call& c) { return filled(c.tensor(0).sizes(), c.number(1), c.dtype(2, c.tensor(0).dtype())); });
   table.add("new_full",
             [](const Call& c) { return filled(c.integers(1), c.number(2), c.dtype(3, c.tensor(0).dtype())); });
-  table.add("scalar_tensor", [](const Call& c) { return cast(c.number(0), c.dtype(1, DType::F32)); });
+  table.add("scalar_tensor", [](const Call& c) { return filled({}, c.number(0), c.dtype(1, DType::F32)); });
 
   table.add("arange", [](const Call& c) { return arange(c, 0, c.scalar(0), 1, 1); });
   table.add("arange.start", [](const Call& c) { return arange(c, c.scalar(0), c.scalar(1), 1, 2); });

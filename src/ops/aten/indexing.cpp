@@ -14,7 +14,11 @@ Selection advanced(Val table, const Vals& indices) {
   if (std::ranges::any_of(indices, is_mask)) {
     fail(ErrorKind::Unsupported, "the number of elements that a mask selects is not known when the plan is made");
   }
-  return Selection::advanced(table.sizes(), indices, true);
+  try {
+    return Selection::advanced(table.sizes(), indices, true);
+  } catch (const Error& error) {  // for indices of a wrong dtype, or that do not broadcast, PyTorch's is an Index error
+    fail(error.kind() == ErrorKind::Value ? ErrorKind::Index : error.kind(), error.what());
+  }
 }
 
 // x[..., mask] = value, for one mask and one value.
@@ -47,6 +51,9 @@ Val index_put(const Call& c) {
 // For ops that begin (x, axis, index), where the index names whole slices.
 Selection slices(const Call& c, bool wraps_negative = false) {
   const Val x = c.tensor(0);
+  if (c.tensor(2).rank() > 1 && !c.name_has("fill")) {
+    fail(ErrorKind::Index, "got indices ", c.tensor(2), ", expected a vector");
+  }
   const Val index = flatten(expect_rank(c.tensor(2), "indices", 0, 1));
   return Selection::slices(at_least_1d(x).sizes(), c.axis(1, x.rank()), index, wraps_negative);
 }
@@ -177,10 +184,15 @@ void add_indexing(Registry& table) {
   table.add("index_add", [](const Call& c) {
     const Selection selection = slices(c);
     const Val source = widen(source_slices(c, selection));
-    return scatter_into(c.tensor(0), selection, source * cast(c.number(4), source.dtype()), Combine::Add);
+    return scatter_into(c.tensor(0), selection, source * fill_value(c.number(4), source.dtype()), Combine::Add);
   });
   table.add("index_copy", [](const Call& c) {
     const Selection selection = slices(c);
+    const Val source = at_least_1d(c.tensor(3));
+    const int64_t axis = c.axis(1, c.tensor(0).rank());
+    if (axis < source.rank() && source.size(axis) != c.tensor(2).count()) {
+      fail(ErrorKind::Index, "got the source ", source, ", expected one slice for each of the indices ", c.tensor(2));
+    }
     return scatter_into(c.tensor(0), selection, source_slices(c, selection), Combine::Replace);
   });
   table.add("index_fill.int_Scalar index_fill.int_Tensor", [](const Call& c) {

@@ -31,8 +31,8 @@ Val multiply(const Call& c) {
 // beta * x + alpha * result, for ops of the form (x, a, b, beta, alpha). With a beta of 0, NaN in x is ignored.
 Val added(const Call& c, Val result, DType dtype) {
   const Val x = cast(c.tensor(0), result.dtype());
-  const Val beta = cast(c.number(3), result.dtype());
-  const Val alpha = cast(c.number(4), result.dtype());
+  const Val beta = fill_value(c.number(3), result.dtype());
+  const Val alpha = fill_value(c.number(4), result.dtype());
   const Val addend = expand(where(eq(beta, 0), false, x * beta), result.sizes());
   return cast(is_constant(beta, 0) ? result * alpha : fma(result, alpha, addend), dtype);
 }

@@ -143,6 +143,8 @@ void add_random(Registry& table) {
   table.add("rrelu_with_noise_functional", rrelu);
   table.add("rrelu_with_noise_backward", Promotion::FloatOnly, [](const Call& c, Val g, Val x) {
     if (c.flag(5)) return g * cast(c.tensor(2), g.dtype());
+    check(!c.has(6) || !c.flag(6) || c.real(3) + c.real(4) >= 0,
+          "got a negative slope and only the result, expected the input");
     return where(x > 0, g, g * ((c.number(3) + c.number(4)) / 2));
   });
   table.add("normal.float_float", [](const Call& c) {

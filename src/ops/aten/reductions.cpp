@@ -13,7 +13,10 @@ namespace {
 struct Reducing {
   // An op that takes axes has them as argument `axes_at`, and keepdim at `keep_at`.
   Reducing(const Call& c, size_t axes_at, size_t keep_at)
-      : x(c.tensor(0)), axes(c.axes_or_all(axes_at, x.rank())), keep(c.has(keep_at) && c.flag(keep_at)) {}
+      : x(c.tensor(0)),
+        axes(c.axes_or_all(axes_at, x.rank())),
+        keep(c.has(keep_at) && c.flag(keep_at)),
+        names_axes(c.has(axes_at) && !c.integers(axes_at).empty()) {}
   // Over all axes.
   explicit Reducing(Val x) : x(x), axes(identity_order(x.rank())), keep(false) {}
 
@@ -22,6 +25,7 @@ struct Reducing {
   Val x;
   Dims axes;
   bool keep;
+  bool names_axes = false;
 };
 
 DType accumulated_type(Val x) { return is_float(x.dtype()) ? x.dtype() : DType::I64; }
@@ -41,7 +45,11 @@ Val accumulate(const Call& c, Reduction kind) {
 
 Reduction extreme_kind(const Call& c) { return c.name_has("max") ? Reduction::Max : Reduction::Min; }
 
-Val extreme(const Reducing& r, Reduction kind) { return r.finish(reduce(kind, r.x, r.axes), r.x.dtype()); }
+Val extreme(const Reducing& r, Reduction kind) {
+  // As in PyTorch, it is an Index error only if the empty axis was named.
+  check(r.names_axes || r.x.count() > 0, "got ", r.x, ", expected it not to be empty, or axes to reduce");
+  return r.finish(reduce(kind, r.x, r.axes), r.x.dtype());
+}
 
 // The row-major position, among the reduced axes, of the first extreme or the first NaN.
 Val extreme_position(const Reducing& r, Reduction kind) {
@@ -66,12 +74,24 @@ Val any_or_all(const Call& c) {
                   r.x.dtype() == DType::U8 ? DType::U8 : DType::Bool);
 }
 
+// For each result, a power of two that brings the largest magnitude between 2^-22 and 2^42. Squared deviations then
+// neither overflow nor underflow in float32, as they do not in the float64 that PyTorch sums them in.
+Val range_scale(Val x, const Dims& axes) {
+  const Val top = reduce(Reduction::Max, abs(x), axes);
+  const Val up = where(top < 0x1p-86, 0x1p126, where(top < 0x1p-22, 0x1p64, full(x.program(), {}, 1, x.dtype())));
+  return where(top > 0x1p106, 0x1p-126, where(top > 0x1p42, 0x1p-64, up));
+}
+
 // (variance or deviation, mean)
 Vals spread(const Call& c) {
   const Reducing r(c, 1, 3);
-  const Moments m = moments(expect_float(r.x, "input"), r.axes);
+  const DType dtype = expect_float(r.x, "input").dtype();
+  const bool is_scaled = (dtype == DType::F32 || dtype == DType::BF16) && count_along(r.x, r.axes) > 1;
+  const Val scale = is_scaled ? range_scale(widen(r.x), r.axes) : number(c.program(), 1);
+  const Moments m = moments(widen(r.x) * scale, r.axes);
   const Val variance = m.variance(c.has(2) ? c.real(2) : 1);
-  return {r.finish(c.name_has("std") ? sqrt(variance) : variance, r.x.dtype()), r.finish(m.mean, r.x.dtype())};
+  return {r.finish(c.name_has("std") ? sqrt(variance) / scale : variance / scale / scale, dtype),
+          r.finish(m.mean / scale, dtype)};
 }
 
 Val logsumexp(const Call& c) {
@@ -91,6 +111,7 @@ Val vector_norm(const Call& c) {
   const double order = c.has(1) ? c.real(1) : 2;
   if (order == 0) return r.finish(sum(cast(ne(x, 0), x.dtype()), r.axes), dtype);
   if (std::abs(order) == kInfinity) {
+    check(count_along(x, r.axes) > 0, "got ", r.x, ", expected the reduced axes ", r.axes, " not to be empty");
     return r.finish(reduce(order > 0 ? Reduction::Max : Reduction::Min, abs(x), r.axes), dtype);
   }
   const Val powers = pow(order == 2 ? x : abs(x), number(c.program(), order));
@@ -124,9 +145,8 @@ Vals sort(const Call& c) {
 int64_t checked_k(const Call& c, int64_t lowest, int64_t axis) {
   const int64_t k = c.integer(1);
   const int64_t length = length_of(c.tensor(0), axis);
-  if (k < lowest || k > length) {
-    fail(ErrorKind::Index, "got k = ", k, ", which is out of range: expected ", lowest, " to ", length);
-  }
+  if (length < lowest) fail(ErrorKind::Index, "got ", c.tensor(0), ", expected axis ", axis, " not to be empty");
+  check(k >= lowest && k <= length, "got k = ", k, ", which is out of range: expected ", lowest, " to ", length);
   return k;
 }
 

@@ -1,6 +1,7 @@
 // An op has a rule here if ATen's backward op is faster, steadier or reads less than the gradient of its primitives, or
-// if PyTorch chooses another slope at a kink. A rule takes the tangent of the op's first result. Other tangents, and
-// arguments that the rule gives no gradient for, send the op through its primitives.
+// if PyTorch chooses another slope at a kink. A rule takes the tangent of the op's first result, and spread_rule
+// the mean's too. Other tangents, and arguments that the rule gives no gradient for, send the op through its
+// primitives.
 #include "ops/gradients/op_rules.h"
 
 #include <algorithm>
@@ -8,6 +9,7 @@
 
 #include "ops/builder/reduce.h"
 #include "ops/builder/selection.h"
+#include "ops/builder/views.h"
 #include "ops/compose.h"
 #include "ops/gradients/primitive_rules.h"
 
@@ -126,6 +128,22 @@ Vals logsumexp_rule(const Forward& f) {
   return {widen(with_kept_axes(f.g, x, axes)) * exp(widen(x) - widen(with_kept_axes(f.y, x, axes)))};
 }
 
+// Of var, std, var_mean and std_mean. Through the primitives, the factor that keeps the squares in range would
+// overflow.
+Vals spread_rule(const Forward& f) {
+  const Val x = widen(f.tensor(0));
+  const Dims axes = f.axes_or_all(1, x.rank());
+  const auto kept = [&](Val result) { return widen(with_kept_axes(result, x, axes)); };
+  const int64_t count = count_along(x, axes);
+  const Val of_mean = f.name_has("mean") && f.call.tangents[1] ? kept(f.call.tangents[1]) / count : Val{};
+  if (!f.g) return {expand(of_mean, x.sizes())};
+  const Val share = kept(f.g) / std::max(static_cast<double>(count) - (f.has(2) ? f.real(2) : 1), 0.0);
+  const Val centred = x - mean(x, axes);
+  const Val dx =
+      f.name_has("std") ? centred / where(eq(kept(f.y), 0), kInfinity, kept(f.y)) * share : centred * (share * 2);
+  return {of_mean ? dx + of_mean : dx};
+}
+
 const std::map<std::string_view, OpRule>& op_rules() {
   static const auto rules = [] {
     std::map<std::string_view, OpRule> table;
@@ -161,6 +179,7 @@ const std::map<std::string_view, OpRule>& op_rules() {
     add({"native_dropout"}, dropout_rule);
     add({"max.dim", "min.dim"}, indexed_extreme_rule);
     add({"logsumexp"}, logsumexp_rule);
+    add({"var.correction", "std.correction", "var_mean.correction", "std_mean.correction"}, spread_rule);
     return table;
   }();
   return rules;
@@ -187,7 +206,8 @@ std::optional<Vals> for_each_tensor(const Pullback& call, const Vals& by_argumen
 Vals op_gradients(Program& program, std::string_view name, const Pullback& call) {
   const auto rule = op_rules().find(name);
   const auto is_present = [](Val x) { return static_cast<bool>(x); };
-  if (rule != op_rules().end() && call.tangents[0] && std::ranges::count_if(call.tangents, is_present) == 1) {
+  const auto tangents = std::ranges::count_if(call.tangents, is_present);
+  if (rule != op_rules().end() && (rule->second == spread_rule ? tangents > 0 : call.tangents[0] && tangents == 1)) {
     if (std::optional<Vals> gradients = for_each_tensor(call, rule->second(Forward(program, name, call)))) {
       return *gradients;
     }

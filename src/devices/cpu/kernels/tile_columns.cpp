@@ -57,6 +57,8 @@ HWY_INLINE void sum_rows(const In& in, V (&sums)[In::kCount]) {
   }
 }
 
+HWY_INLINE V finite_or_zero(V x) { return hn::IfThenElseZero(hn::IsFinite(x), x); }
+
 struct ColumnSums {
   ColumnSums(int64_t /*rows*/, int64_t /*earlier_rows*/) {}
 
@@ -77,7 +79,8 @@ struct ColumnSums {
 };
 
 // The planes are a shift, which is the first tile's mean; the mean's distance from it; and the squared deviations from
-// the mean, which each tile updates as in Welford's method.
+// the mean, which each tile updates as in Welford's method. Deviations are taken from 0 in place of an infinite mean,
+// which would otherwise become NaN.
 class Spreads {
  public:
   Spreads(int64_t rows, int64_t earlier_rows) : share_(1 / static_cast<float>(rows + earlier_rows)) {}
@@ -91,14 +94,14 @@ class Spreads {
     if (running.rows == 0) {
       sum_rows(in, sum);
       WEFT_EACH_VECTOR {
-        store(hn::Mul(sum[v], splat(share_)), shifts + v * kWidth);
+        store(finite_or_zero(hn::Mul(sum[v], splat(share_))), shifts + v * kWidth);
         store(splat(0.0F), means + v * kWidth);
         store(splat(0.0F), spreads + v * kWidth);
       }
     }
     WEFT_EACH_VECTOR {
       shift[v] = load(shifts + v * kWidth);
-      mean[v] = load(means + v * kWidth);
+      mean[v] = finite_or_zero(load(means + v * kWidth));
       sum[v] = squares[v] = splat(0.0F);
     }
     for (int64_t r = 0; r < in.shape.rows; ++r) {
@@ -110,7 +113,7 @@ class Spreads {
     }
     WEFT_EACH_VECTOR {
       const V step = hn::Mul(sum[v], splat(share_));
-      store(hn::Add(mean[v], step), means + v * kWidth);
+      store(hn::Add(load(means + v * kWidth), step), means + v * kWidth);
       store(hn::Add(load(spreads + v * kWidth), hn::NegMulAdd(sum[v], step, squares[v])), spreads + v * kWidth);
     }
   }

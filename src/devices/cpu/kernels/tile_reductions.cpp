@@ -1,5 +1,6 @@
 // A tile is reduced in its own type and then added to totals in double, so error does not grow with a tensor's size.
 #include <algorithm>
+#include <cmath>
 
 #include "devices/cpu/kernels/tiles.h"
 #include "devices/cpu/totals.h"
@@ -13,13 +14,19 @@ using V = Vec<float>;
 constexpr int64_t kStep = kLanes<float>;
 constexpr int64_t kChunk = 128;  // columns whose partial results wait together for their totals
 
+// A shift must be finite, or the deviations from it would turn an infinite mean into NaN.
+template <class T>
+HWY_INLINE T finite_shift(T mean) {
+  return std::isfinite(mean) ? mean : 0;
+}
+
 // Adds `count` values, `stride` apart, to one total.
 template <Reduction kKind, class T>
 void reduce_plainly(const T* values, int64_t count, int64_t stride, TotalOf<T>* total, int64_t plane) {
   auto result = empty_total<TotalOf<T>>(kKind);
   for (int64_t i = 0; i < count; ++i) result = combined<TotalOf<T>>(kKind, result, values[i * stride]);
   if constexpr (kKind == Reduction::Moments) {
-    Moments part{static_cast<double>(count), result / static_cast<double>(count), 0, 0};
+    Moments part{static_cast<double>(count), finite_shift(result / static_cast<double>(count)), 0, 0};
     for (int64_t i = 0; i < count; ++i) {
       const double deviation = values[i * stride] - part.shift;
       part.deviations += deviation;
@@ -86,7 +93,7 @@ int64_t reduce_row(const float* values, int64_t count, double* total, int64_t pl
   const int64_t vectors = std::min(count / kStep, kLongestFold);
   const V folded = fold<kKind>(values, vectors, kStep);
   if constexpr (kKind == Reduction::Moments) {
-    const float shift = lane_sum(folded) / static_cast<float>(vectors * kStep);
+    const float shift = finite_shift(lane_sum(folded) / static_cast<float>(vectors * kStep));
     const Deviations part = fold_deviations(values, vectors, kStep, splat(shift));
     Moments{static_cast<double>(vectors * kStep), shift, lane_sum(part.sum), lane_sum(part.squares)}.add_to(total,
                                                                                                             plane);
@@ -110,7 +117,7 @@ int64_t reduce_columns(const float* tile, TileShape shape, double* HWY_RESTRICT 
     for (int64_t c = 0; c < count; c += kStep) {
       V result = fold<kKind>(tile + first + c, shape.rows, shape.columns);
       if constexpr (kKind == Reduction::Moments) {
-        result = hn::Mul(result, share);
+        result = hn::IfThenElseZero(hn::IsFinite(result), hn::Mul(result, share));
         const Deviations part = fold_deviations(tile + first + c, shape.rows, shape.columns, result);
         store(part.sum, sums + c);
         store(part.squares, squares + c);
