@@ -27,6 +27,7 @@ class CallReader {
       arguments.push_back(read());
       if (argument.role == Role::ResultType) dtype_at = static_cast<int>(arguments.size()) - 1;
       const auto* list = arguments.back().get_if<GraphArg::List>();
+      if (list != nullptr && form.stride_rule == StrideRule::Rolled) note_integers(*list);
       if (argument.role != Role::Indices || list == nullptr) continue;
       for (const GraphArg& index : *list) operands.is_indexed.push_back(!index.is_none());
     }
@@ -76,6 +77,11 @@ class CallReader {
   void note_operand(const Tensor& tensor) {
     operands.layouts.push_back(tensor.layout);
     has_float_tensor |= is_float(tensor.dtype);
+  }
+
+  void note_integers(const GraphArg::List& items) {
+    Dims& integers = operands.integers.emplace_back();
+    for (const GraphArg& item : items) integers.push_back(item.get_if<Scalar>()->to_int());
   }
 
   DType next_number_dtype() {
@@ -177,9 +183,15 @@ void add_write(const Form& form, CallReader& call, NodeRef value, DType dtype, i
   call.graph.add_output({.value = value, .overwrites_input = input, .writes_directly = !call.shares_memory});
 }
 
+bool holds_node(const GraphArg::List& arguments, NodeRef node) {
+  return std::ranges::any_of(arguments, [&](const GraphArg& argument) {
+    const auto* list = argument.get_if<GraphArg::List>();
+    return list != nullptr ? holds_node(*list, node) : argument == GraphArg{node};
+  });
+}
+
 bool is_read(const CallReader& call, int input) {
-  const GraphArg node{NodeRef{call.graph.graph().inputs()[input].node}};
-  return std::ranges::count(call.arguments, node) > 0;
+  return holds_node(call.arguments, NodeRef{call.graph.graph().inputs()[input].node});
 }
 
 PreparedCall make_graph(const Form& form, CallReader& call) {

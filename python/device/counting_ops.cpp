@@ -2,6 +2,7 @@
 // counts with one op of the table, reads the count, and passes it to another.
 #include "counting_ops.h"
 
+#include <ATen/MemoryOverlap.h>
 #include <ATen/native/Resize.h>
 
 #include "core/error.h"
@@ -105,6 +106,9 @@ class CountingKernel final : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, c10::Stack* stack) const {
     const c10::FunctionSchema& schema = op.schema();
     const Values arguments = std::span(*stack).last(schema.arguments().size());
+    for (size_t i = 0; schema.arguments().back().is_out() && i + 1 < arguments.size(); ++i) {
+      if (arguments[i].isTensor()) at::assert_no_overlap(arguments.back().toTensor(), arguments[i].toTensor());
+    }
     c10::Stack results;
     try {
       results = compute_(arguments);

@@ -7,6 +7,7 @@
 #include "conversions.h"
 #include "generator.h"
 #include "ivalues.h"
+#include "overlaps.h"
 #include "runtime/fallbacks.h"
 #include "session.h"
 
@@ -69,7 +70,11 @@ class HostCopies {
     for (const Copy& copy : copies_) {
       if (copy.written && copy.host.is_same(result)) return copy.original;
     }
-    return result.to(device);
+    // to() would close the gaps of a result that is a part of a larger matrix.
+    const bool has_gaps = result.layout() == c10::kStrided && !result.is_nested() &&
+                          !result.is_non_overlapping_and_dense() && !may_overlap_itself(result);
+    if (!has_gaps) return result.to(device);
+    return result.new_empty_strided(result.sizes(), result.strides(), result.options().device(device)).copy_(result);
   }
 
  private:

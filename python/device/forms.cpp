@@ -22,6 +22,13 @@ constexpr std::string_view kNotForTheTable = "generator benchmark deterministic 
 constexpr std::string_view kLeftToPyTorch =
     "_unsafe_view unsafe_split unsafe_split_with_sizes empty empty_strided empty_permuted clone copy lift_fresh_copy "
     "slice_scatter select_scatter diagonal_scatter rot90";
+// The CPU refuses any overlap of these ops' target with an operand, or with an operand other than the first.
+constexpr std::string_view kReadsAllApart = "cat stack gather index index_select take linalg_cross";
+constexpr std::string_view kReadsRestApart =
+    "index_add index_copy index_reduce index_put _index_put_impl put scatter scatter_add scatter_reduce";
+constexpr std::string_view kWithoutIndexError =
+    "gather scatter scatter_add scatter_reduce _embedding_bag _embedding_bag_forward_only max_unpool2d max_unpool3d "
+    "index_add multi_margin_loss multilabel_margin_loss_forward";
 
 int place_of(const Arguments& arguments, std::string_view name) {
   const auto found = std::ranges::find(arguments, name, &c10::Argument::name);
@@ -144,6 +151,19 @@ bool match_results(const c10::FunctionSchema& called, const Arguments& results, 
   return true;
 }
 
+void describe_overlaps(const std::string& name, const std::string& base, Form& form) {
+  form.is_idempotent = is_listed("aten::fill_ aten::zero_ aten::threshold_", name);
+  if (name == "aten::masked_fill_") form.choice = Choice::Mask;
+  if (name == "aten::tril_") form.choice = Choice::AboveDiagonal;
+  if (name == "aten::triu_") form.choice = Choice::BelowDiagonal;
+  if (name == "aten::index_fill_") form.choice = Choice::Slices;
+  if (is_listed("aten::index_put_ aten::_index_put_impl_", name)) form.choice = Choice::Indices;
+  if (form.targets[0] == kAbsent) return;
+  if (is_listed(kReadsAllApart, base)) form.first_apart = 0;
+  if (is_listed(kReadsRestApart, base)) form.first_apart = 1;
+  if (form.choice == Choice::Slices) form.first_apart = 2;
+}
+
 std::optional<Form> match(const c10::OperatorHandle& op, const std::string& base, const c10::OperatorHandle& table_op) {
   const Arguments& called = op.schema().arguments();
   const Arguments& functional = table_op.schema().arguments();
@@ -164,7 +184,8 @@ std::optional<Form> match(const c10::OperatorHandle& op, const std::string& base
   form.stride_rule = stride_rule(base, table_op.hasTag(at::Tag::pointwise));
   form.casts_to_target =
       table_op.hasTag(at::Tag::pointwise) || is_elementwise(form.stride_rule) || is_listed("cat stack addr", base);
-  form.fills = is_listed("aten::fill_ aten::zero_", op.schema().name());
+  describe_overlaps(op.schema().name(), base, form);
+  form.lacks_index_error = is_listed(kWithoutIndexError, base);
   form.main_argument =
       std::max({0, place_of(functional, "self"), place_of(functional, "input"), place_of(functional, "query")});
   return form;

@@ -22,6 +22,16 @@ enum class Role : uint8_t {
   ResultType,  // a DType that a tensor to be written supplies, if it is None
 };
 
+// How an op that writes only some of a tensor's elements chooses them.
+enum class Choice : uint8_t {
+  None,
+  Mask,           // masked_fill_
+  Slices,         // index_fill_
+  Indices,        // index_put_
+  AboveDiagonal,  // tril_
+  BelowDiagonal,  // triu_
+};
+
 struct FormArgument {
   int source;  // its place among the called op's arguments, or kAbsent for None
   Role role;
@@ -47,8 +57,13 @@ struct Form {
   bool is_random = false;
   // Whether a target may have a wider dtype than the result.
   bool casts_to_target = false;
-  // It writes one value everywhere, so the target's elements may share memory.
-  bool fills = false;
+  // Writing an element twice is the same as once, so the target's elements may share memory.
+  bool is_idempotent = false;
+  Choice choice = Choice::None;
+  // The arguments from this place on may not overlap the target, even by being it.
+  int first_apart = kAbsent;
+  // The CPU raises a RuntimeError, and no IndexError, for an index tensor's bad value.
+  bool lacks_index_error = false;
   // It updates lists of tensors, as a fused optimizer does, and is run for one place in those lists at a time.
   bool writes_lists = false;
 

@@ -25,7 +25,9 @@ constexpr std::array kRuleRows{
     RuleRow{StrideRule::Elementwise,
             "floor_divide hardswish hardswish_backward elu_backward hardshrink_backward softshrink_backward "
             "hardsigmoid_backward hardtanh_backward softplus_backward silu_backward mish_backward _prelu_kernel "
-            "_prelu_kernel_backward mse_loss smooth_l1_loss ldexp"},
+            "_prelu_kernel_backward mse_loss smooth_l1_loss"},
+    RuleRow{StrideRule::Scaled, "ldexp"},
+    RuleRow{StrideRule::Rolled, "roll"},
     RuleRow{StrideRule::ElementwiseFromLast,
             "rsub threshold_backward leaky_relu_backward binary_cross_entropy_with_logits"},
     RuleRow{StrideRule::Indexed, "index _unsafe_index"},
@@ -34,7 +36,7 @@ constexpr std::array kRuleRows{
             "uniform exponential normal_functional random cauchy geometric log_normal binary_cross_entropy "
             "binary_cross_entropy_backward huber_loss deg2rad rad2deg nan_to_num "
             "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward"},
-    RuleRow{StrideRule::Image, "roll constant_pad_nd pixel_shuffle pixel_unshuffle channel_shuffle"},
+    RuleRow{StrideRule::Image, "constant_pad_nd pixel_shuffle pixel_unshuffle channel_shuffle"},
     RuleRow{StrideRule::Concatenated, "cat"},
     RuleRow{StrideRule::Convolved, "convolution convolution_backward"},
 };
@@ -165,6 +167,13 @@ Layout preserved_layout(const Dims& sizes, const Layout& like) {
   return {sizes, at::infer_dense_strides(sizes, like.strides)};
 }
 
+bool rolls_whole_turn(const Dims& sizes, const Dims& shifts, const Dims& axes) {
+  for (size_t i = 0; i < std::min(shifts.size(), axes.size()) && !sizes.empty(); ++i) {
+    if (shifts[i] % sizes[axes[i] < 0 ? axes[i] + sizes.size() : axes[i]] == 0) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 StrideRule stride_rule(std::string_view op, bool is_pointwise) {
@@ -190,12 +199,17 @@ Layout result_layout(StrideRule rule, const Dims& sizes, const Operands& operand
       return elementwise_layout(sizes, layouts);
     case StrideRule::ElementwiseFromLast:
       return elementwise_layout(sizes, {layouts.rbegin(), layouts.rend()});
+    case StrideRule::Scaled:
+      return elementwise_layout(sizes, {main, elementwise_layout(layouts.back().sizes, {layouts.back()})});
     case StrideRule::Indexed:
       return elementwise_layout(sizes, aligned_for_indexing(sizes, operands));
     case StrideRule::Preserved:
       return preserved_layout(sizes, main);
     case StrideRule::Image:
       return channels_last_if(suggests(main));
+    case StrideRule::Rolled:
+      return channels_last_if(suggests(main) && !operands.integers.at(1).empty() &&
+                              !rolls_whole_turn(sizes, operands.integers[0], operands.integers[1]));
     case StrideRule::Volume:
       return channels_last_if(sizes.size() == 5 && suggests(main));
     case StrideRule::Concatenated:

@@ -11,18 +11,11 @@ namespace weft::shim {
 namespace {
 
 void resize_targets(const Form& form, const PreparedCall& call, std::span<const c10::IValue> arguments) {
-  std::vector<std::pair<const at::Tensor*, const Dims*>> resized;
   for (size_t i = 0; i < form.targets.size(); ++i) {
     const std::optional<Layout>& layout = call.results[i];
     if (form.targets[i] < form.first_out || !layout) continue;
     const at::Tensor& target = arguments[form.targets[i]].toTensor();
     if (at::native::resize_output(target, layout->sizes)) target.as_strided_(layout->sizes, layout->strides);
-    resized.emplace_back(&target, &layout->sizes);
-  }
-  // Otherwise the call would ask for this again, for ever.
-  for (const auto& [target, sizes] : resized) {
-    TORCH_CHECK(target->sizes() == c10::IntArrayRef(*sizes), form.name,
-                ": got one out= tensor for results of different sizes, expected a tensor for each");
   }
 }
 
@@ -34,8 +27,14 @@ uint64_t seed_for(const Form& form, std::span<const c10::IValue> arguments, int 
 
 void run_prepared(const PreparedCall& call, Signature& signature, uint64_t seed, FreshResults& results) {
   const int device = signature.device();
-  std::vector<RunValue> outputs =
-      run(use_device(device), call.graph, std::move(signature.inputs()), {.threads = engine_threads(), .seed = seed});
+  std::vector<RunValue> outputs;
+  try {
+    outputs =
+        run(use_device(device), call.graph, std::move(signature.inputs()), {.threads = engine_threads(), .seed = seed});
+  } catch (const Error& error) {
+    TORCH_CHECK(error.kind() != ErrorKind::Index || !signature.form().lacks_index_error, error.what());
+    throw;
+  }
   auto output = outputs.begin();
   for (size_t i = 0; i < call.results.size(); ++i) {
     const std::optional<Layout>& layout = call.results[i];
@@ -45,25 +44,33 @@ void run_prepared(const PreparedCall& call, Signature& signature, uint64_t seed,
   }
 }
 
+// An `out=` tensor is resized at most once. If it is also another argument, that may change the result's sizes again.
+Refusal run_call(const Form& form, std::span<const c10::IValue> arguments, FreshResults& results, Numbers numbers,
+                 bool was_resized) {
+  Signature signature(form, arguments, numbers);
+  if (signature.obstacle() != nullptr) return signature.obstacle();
+  const std::shared_ptr<const PreparedCall> call = prepare(signature);
+  switch (call->status) {
+    case PreparedCall::Status::Ready:
+      run_prepared(*call, signature, seed_for(form, arguments, signature.device()), results);
+      return std::nullopt;
+    case PreparedCall::Status::NeedsResize:
+      TORCH_CHECK(!was_resized, form.name,
+                  ": got an out= tensor that is also another argument and has to be resized, expected one of its own");
+      resize_targets(form, *call, arguments);
+      return run_call(form, arguments, results, numbers, true);
+    case PreparedCall::Status::NeedsConstants:
+      return run_call(form, arguments, results, Numbers::AsConstants, was_resized);
+    default:
+      return call->reason;
+  }
+}
+
 }  // namespace
 
-Refusal run_form(const Form& form, std::span<const c10::IValue> arguments, FreshResults& results, Numbers numbers) {
+Refusal run_form(const Form& form, std::span<const c10::IValue> arguments, FreshResults& results) {
   try {
-    Signature signature(form, arguments, numbers);
-    if (signature.obstacle() != nullptr) return signature.obstacle();
-    const std::shared_ptr<const PreparedCall> call = prepare(signature);
-    switch (call->status) {
-      case PreparedCall::Status::Ready:
-        run_prepared(*call, signature, seed_for(form, arguments, signature.device()), results);
-        return std::nullopt;
-      case PreparedCall::Status::NeedsResize:
-        resize_targets(form, *call, arguments);
-        return run_form(form, arguments, results, numbers);
-      case PreparedCall::Status::NeedsConstants:
-        return run_form(form, arguments, results, Numbers::AsConstants);
-      default:
-        return call->reason;
-    }
+    return run_call(form, arguments, results, Numbers::AtRunTime, false);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::Unsupported) raise_in_pytorch(error);
     return error.what();

@@ -18,8 +18,7 @@ inline std::span<c10::IValue> arguments_of(const Form& form, c10::Stack& stack) 
 // One for each of the table op's results. Those that went to a target, or are None, are undefined.
 using FreshResults = c10::SmallVector<at::Tensor, 3>;
 
-Refusal run_form(const Form& form, std::span<const c10::IValue> arguments, FreshResults& results,
-                 Numbers numbers = Numbers::AtRunTime);
+Refusal run_form(const Form& form, std::span<const c10::IValue> arguments, FreshResults& results);
 // Puts what the op returns in its arguments' place, unless it refuses.
 Refusal run_form(const Form& form, c10::Stack& stack);
 

@@ -136,8 +136,8 @@ void Signature::add_constant(Scalar value) {
 void Signature::add_target(const at::Tensor& tensor) {
   if (tensor.device() != torch_device(device_)) refuse_device(tensor);
   Tensor input = for_writing(tensor, dtype_for(tensor.scalar_type()));
-  if (!form_.fills) at::assert_no_internal_overlap(tensor);
-  for (size_t d = 0; form_.fills && d < input.sizes().size(); ++d) {
+  if (!form_.is_idempotent) at::assert_no_internal_overlap(tensor);
+  for (size_t d = 0; form_.is_idempotent && d < input.sizes().size(); ++d) {
     if (input.strides()[d] == 0) input.layout.sizes[d] = std::min<int64_t>(input.sizes()[d], 1);
   }
   add_input(tensor, std::move(input));
@@ -169,7 +169,9 @@ void Signature::add_input(const at::Tensor& tensor, Tensor input) {
   if (tensor.is_conj() || tensor.is_neg()) obstacle_ = "a tensor is a lazy conjugate or negation";
   for (const at::Tensor* target : targets_) {
     if (!may_overlap(*target, tensor)) continue;
-    if (!form_.fills) at::assert_no_partial_overlap(*target, tensor);
+    // A value to fill with may be one of the target's elements.
+    const bool is_fill_value = form_.is_idempotent || (form_.choice != Choice::None && tensor.numel() == 1);
+    if (!is_fill_value) at::assert_no_partial_overlap(*target, tensor);
     shares_memory_ = true;
   }
   put(Token::Tensor);

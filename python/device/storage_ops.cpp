@@ -1,7 +1,9 @@
 // Ops that allocate, resize or view memory and compute nothing. The views are PyTorch's own kernels.
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/empty_native.h>
 #include <ATen/ops/is_set_to_native.h>
 #include <ATen/ops/resize_native.h>
 #include <ATen/ops/set_native.h>
@@ -25,19 +27,54 @@ c10::Device device_for_new_tensor(std::optional<c10::Device> device, std::option
   return device.value_or(c10::Device(c10::kPrivateUse1));
 }
 
+// A new tensor on the storage, with no sizes yet.
+at::Tensor tensor_on(const c10::Storage& storage, caffe2::TypeMeta dtype) {
+  return at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), kDeviceKeys, dtype);
+}
+
+// In deterministic mode, gives the storage from `first_byte` on the value that the CPU's new memory has, such as NaN.
+void mark_uninitialised(const at::Tensor& tensor, size_t first_byte = 0) {
+  const at::Context& context = at::globalContext();
+  if (!context.deterministicAlgorithms() || !context.deterministicFillUninitializedMemory()) return;
+  const auto first = static_cast<int64_t>((first_byte + tensor.itemsize() - 1) / tensor.itemsize());
+  const auto end = static_cast<int64_t>(tensor.storage().nbytes() / tensor.itemsize());
+  if (first >= end) return;
+  const at::Tensor fresh = tensor_on(tensor.storage(), tensor.dtype());
+  fresh.unsafeGetTensorImpl()->set_sizes_and_strides(c10::IntArrayRef{end - first}, c10::IntArrayRef{1}, first);
+  fresh.copy_(at::native::empty_cpu({}, tensor.scalar_type()));
+}
+
 at::Tensor new_empty(c10::IntArrayRef sizes, std::optional<c10::ScalarType> dtype, std::optional<c10::Layout> /*dense*/,
                      std::optional<c10::Device> device, std::optional<bool> pin_memory,
                      std::optional<c10::MemoryFormat> format) {
   const c10::DeviceGuard guard(device_for_new_tensor(device, pin_memory));
-  return at::detail::empty_generic(sizes, &device_allocator(), kDeviceKeys, c10::dtype_or_default(dtype), format);
+  at::Tensor tensor =
+      at::detail::empty_generic(sizes, &device_allocator(), kDeviceKeys, c10::dtype_or_default(dtype), format);
+  mark_uninitialised(tensor);
+  return tensor;
 }
 
 at::Tensor new_empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides, std::optional<c10::ScalarType> dtype,
                              std::optional<c10::Layout> /*dense*/, std::optional<c10::Device> device,
                              std::optional<bool> pin_memory) {
   const c10::DeviceGuard guard(device_for_new_tensor(device, pin_memory));
-  return at::detail::empty_strided_generic(sizes, strides, &device_allocator(), kDeviceKeys,
-                                           c10::dtype_or_default(dtype));
+  at::Tensor tensor =
+      at::detail::empty_strided_generic(sizes, strides, &device_allocator(), kDeviceKeys, c10::dtype_or_default(dtype));
+  mark_uninitialised(tensor);
+  return tensor;
+}
+
+// It copies at once: copy-on-write needs an allocator whose blocks are plain pointers.
+at::Tensor clone_with_storage(const at::Tensor& self) {
+  const c10::DeviceGuard guard(self.device());
+  const size_t bytes = self.storage().nbytes();
+  const c10::Storage storage(c10::Storage::use_byte_size_t{}, bytes,
+                             device_allocator().clone(self.storage().data(), bytes), &device_allocator(), true);
+  at::Tensor twin = tensor_on(storage, self.dtype());
+  twin.unsafeGetTensorImpl()->set_sizes_and_strides(self.sizes(), self.strides(), self.storage_offset());
+  twin._set_conj(self.is_conj());
+  twin._set_neg(self.is_neg());
+  return twin;
 }
 
 // Gradient formulas ask for these. They are plain zeros here.
@@ -59,7 +96,9 @@ void make_room(const c10::Storage& storage, c10::IntArrayRef sizes, c10::IntArra
 }
 
 const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef sizes, std::optional<c10::MemoryFormat> format) {
+  const size_t bytes_before = self.storage().nbytes();
   if (self.sizes() != sizes || format) make_room(self.storage(), sizes, {}, self.storage_offset(), self.itemsize());
+  mark_uninitialised(self, bytes_before);
   return at::native::resize_(self, sizes, format);
 }
 
@@ -96,6 +135,7 @@ void register_storage_ops(torch::Library& aten) {
   aten.impl("empty.memory_format", TORCH_FN(new_empty));
   aten.impl("empty_strided", TORCH_FN(new_empty_strided));
   aten.impl("_efficientzerotensor", TORCH_FN(new_zero_tensor));
+  aten.impl("_lazy_clone", TORCH_FN(clone_with_storage));
   aten.impl("resize_", TORCH_FN(resize));
   aten.impl("set_", TORCH_FN(set_nothing));
   aten.impl("set_.source_Storage", TORCH_FN(set_whole_storage));

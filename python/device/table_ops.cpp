@@ -1,6 +1,7 @@
 // The one kernel behind every op of the engine's table, in all its forms.
 #include "counting_ops.h"
 #include "fallback.h"
+#include "overlaps.h"
 #include "registration.h"
 #include "run_form.h"
 #include "unboxed_kernels.h"
@@ -43,6 +44,13 @@ class TableKernel final : public c10::OperatorKernel {
 
  private:
   void call(const c10::OperatorHandle& op, c10::Stack& stack) const {
+    const std::span<const c10::IValue> arguments = arguments_of(forms_[0], stack);
+    refuse_overlaps(forms_[0], arguments);
+    if (forms_[0].choice != Choice::None && may_overlap_itself(arguments[0].toTensor())) {
+      write_chosen_elements(forms_[0], arguments);
+      stack.resize(stack.size() - arguments.size() + 1);  // it returns its first argument
+      return;
+    }
     Refusal refusal;
     for (const Form& form : forms_) {
       refusal = run_form(form, stack);

@@ -1,5 +1,6 @@
 """What PyTorch does for its own devices, and offers no hook for. Other devices' tensors pass as before."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
@@ -7,6 +8,8 @@ from typing import Any
 
 import torch
 from torch._C._dynamo import eval_frame
+from torch._decomp import decomposition_table
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_impls import op_implementations_dict
 from torch.multiprocessing.reductions import reduce_storage
 from torch.utils._pytree import tree_map_only
@@ -18,7 +21,11 @@ from . import _device_module, _shim
 def register() -> None:
     for op in (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default):
         op_implementations_dict[op] = _traced_as_on_the_cpu(op_implementations_dict[op])
+    op_implementations_dict.setdefault(torch.ops.aten.pixel_shuffle.default, _traced_pixel_shuffle)
+    unpool = torch.ops.aten.max_unpool2d.default
+    decomposition_table[unpool] = _in_the_inputs_format(decomposition_table[unpool])
     ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
+    torch.UntypedStorage.share_memory_ = _refusing_to_share(torch.UntypedStorage.share_memory_)  # type: ignore[method-assign]
     # Dynamo leaves torch.cuda alone, but would take torch.weft for the user's code and compile it.
     skip = eval_frame._FrameAction.SKIP
     for _, function in inspect.getmembers(_device_module, inspect.isfunction):
@@ -41,6 +48,37 @@ def _traced_as_on_the_cpu(trace: Callable[..., Any]) -> Callable[..., Any]:
             return tree_map_only(torch.Tensor, lambda x: x.to(device), results)
 
     return traced
+
+
+def _traced_pixel_shuffle(fake_mode: Any, op: Any, x: torch.Tensor, factor: int) -> Any:
+    with fake_mode:
+        return op(x.cpu(), factor).to(x.device) if x.device.type == "weft" else NotImplemented
+
+
+def _in_the_inputs_format(decompose: Callable[..., Any]) -> Callable[..., Any]:
+    """Tracing runs this decomposition, which keeps channels-last only for the devices that it knows."""
+
+    @functools.wraps(decompose)
+    def decomposed(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = decompose(x, *args, **kwargs)
+        return result.contiguous(memory_format=suggest_memory_format(x)) if x.device.type == "weft" else result
+
+    return decomposed
+
+
+def _refusing_to_share(share: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch takes a device's memory to be shared already, so a forked child's writes would be lost."""
+
+    @functools.wraps(share)
+    def share_memory_(storage: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+        if storage.device.type == "weft":
+            raise RuntimeError(
+                f"share_memory_: got memory on {storage.device}, which cannot be shared with another process, expected "
+                'a CPU tensor. torch.compile(backend="weft") runs on shared CPU tensors.'
+            )
+        return share(storage, *args, **kwargs)
+
+    return share_memory_
 
 
 def _reduce_storage(storage: torch.UntypedStorage) -> Any:

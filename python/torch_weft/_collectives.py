@@ -57,12 +57,22 @@ def _run_on_host(name: str, written: Any, *others: Any, **settings: Any) -> Any:
     return (written, work) if has_tensors else work
 
 
+def _with_cpu_backend(get_backend: Callable[..., Any]) -> Callable[..., Any]:
+    """`batch_isend_irecv` and others ask a group for the back end that will serve a tensor."""
+
+    def _get_backend(group: Any, device: torch.device) -> Any:
+        return get_backend(group, torch.device("cpu") if torch.device(device).type == "weft" else device)
+
+    return _get_backend
+
+
 def register() -> None:
     """Takes the place of PyTorch's kernels, which look for a back end that was made for the device."""
     global _library
     if _library is not None or not dist.is_available():
         return
     _library = torch.library.Library("c10d", "IMPL")
+    dist.ProcessGroup._get_backend = _with_cpu_backend(dist.ProcessGroup._get_backend)  # type: ignore[method-assign]
     for full_name in torch._C._dispatch_get_all_op_names():
         namespace, _, name = full_name.partition("::")
         if namespace == "c10d" and torch._C._dispatch_has_kernel_for_dispatch_key(full_name, "PrivateUse1"):

@@ -6,7 +6,7 @@ import threading
 
 import torch
 
-from . import _adapters, _collectives, _device_module, _shim
+from . import _adapters, _collectives, _data_parallel, _device_module, _shim
 
 _UNNAMED = "privateuseone"
 _lock = threading.RLock()
@@ -34,7 +34,10 @@ def register() -> None:
             torch._register_device_module("weft", _device_module)
             torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
         _shim.call("register")
+        # torch.manual_seed could not reach the device until now. Without one, the CPU's seed is a random one.
+        _device_module.manual_seed_all(torch.initial_seed())
         _adapters.register()
+        _data_parallel.register()
         _collectives.register()
         _is_registered = True
 

@@ -56,6 +56,12 @@ def exchange(device):
     for work in (dist.irecv(theirs, 1 - rank), dist.isend(mine, 1 - rank)):
         work.wait()
     assert theirs.mean().item() == 2 - rank
+    theirs.zero_()
+    for work in dist.batch_isend_irecv(
+        [dist.P2POp(dist.isend, mine, 1 - rank), dist.P2POp(dist.irecv, theirs, 1 - rank)]
+    ):
+        work.wait()
+    assert theirs.mean().item() == 2 - rank
     names = [None, None]
     dist.all_gather_object(names, f"rank {rank}")
     assert names == ["rank 0", "rank 1"]

@@ -72,7 +72,7 @@ def test_memory_figures(device):
 
 def test_one_tensor_for_results_of_different_sizes_is_refused(device):
     x, out = torch.ones(2, 3, device=device), torch.empty(0, device=device)
-    with warnings.catch_warnings(), pytest.raises(RuntimeError, match="one out= tensor for results of different"):
+    with warnings.catch_warnings(), pytest.raises(RuntimeError, match=r"one out= tensor.* for several results"):
         warnings.simplefilter("ignore")  # that it is resized
         torch.ops.aten.native_layer_norm.out(x, [3], None, None, 1e-5, out0=out, out1=out, out2=out)
 

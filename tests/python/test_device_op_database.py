@@ -35,8 +35,6 @@ FORMS_LEFT_OUT = {
 }
 # Ops whose results may have other strides than the CPU's.
 OTHER_STRIDES = {
-    "ldexp": "on the CPU it is a product with a power, whose layout counts too",
-    "linalg.lstsq": "the CPU returns a part of a larger matrix",
     "nn.functional.conv_transpose3d": "the CPU's depend on which of its kernels it picks",
 }
 # Ops where the CPU is the less exact, with a tolerance that covers its error.

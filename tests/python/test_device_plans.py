@@ -97,9 +97,7 @@ def check_call(device, function, dtype, sizes, x_layout, y_layout, **settings):
     assert_same(
         got, want, TOLERANCES.get(want[0].dtype, 0) and max(TOLERANCES[want[0].dtype], TOLERANCES.get(dtype, 0))
     )
-    rolls_whole_turn = "axis" in settings and settings.get("by", 0.5) % sizes[settings["axis"]] == 0
-    # The CPU then joins an empty piece, which makes its result contiguous.
-    assert rolls_whole_turn or list(map(strides_of, got)) == list(map(strides_of, want))
+    assert list(map(strides_of, got)) == list(map(strides_of, want))
     return built
 
 

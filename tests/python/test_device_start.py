@@ -30,6 +30,16 @@ print(x.grad.tolist())
     assert in_a_new_process(script, CUDA_VISIBLE_DEVICES="") == "[3.0, 3.0]\n"
 
 
+def test_a_seed_from_before_the_device_existed_holds():
+    script = """
+torch.manual_seed(41)
+early = torch.randn(5, device=torch_weft.device())
+torch.manual_seed(41)
+print(early.equal(torch.randn_like(early)), torch.weft.initial_seed())
+"""
+    assert in_a_new_process(script) == "True 41\n"
+
+
 def test_a_failure_leaves_pytorch_as_it_was_and_the_next_try_works(tmp_path):
     script = f"""
 import os, pytest
