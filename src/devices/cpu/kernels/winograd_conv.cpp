@@ -1,12 +1,15 @@
 // Conv by F(4x4, 3x3). ConvInputGrad is the same with the filter turned around.
 #include <algorithm>
 #include <array>
+#include <utility>
+#include <vector>
 
 #include "core/error.h"
 #include "core/scratch.h"
 #include "devices/cpu/kernels/simd.h"
 #include "devices/cpu/kernels/winograd.h"
 #include "devices/cpu/kernels/winograd_filter.h"
+#include "devices/cpu/kernels/winograd_guard.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE::winograd {
@@ -45,25 +48,34 @@ class Convolution final : public Kernel {
 
   int64_t packed_bytes() const override {
     if (packing_ == Packing::None) return 0;
-    const Range last = piece_of({0, filter_.columns()}, (column_blocks() - 1) * kBlockColumns, kBlockColumns);
-    return (packed_offset(0, last) + slices() * packed_slice_size(last.size())) * kFloatBytes;
+    return bounds_offset() * kFloatBytes + column_blocks() * int64_t{sizeof(FilterBounds)};
   }
 
   void pack(const void* weight, void* packed, const Threads& threads) const override {
+    auto* const floats = static_cast<float*>(packed);
     const int64_t total = column_blocks() * slices();
     const auto parts = static_cast<int>(std::min<int64_t>(threads.count(), total));
     threads.run(parts, [&](int part) HWY_ATTR {
-      const Storage chunk = allocate_scratch(kChunkSize * kFloatBytes);
       const Range mine = share(total, parts, part);
       for (int64_t i = mine.begin; i < mine.end; ++i) {
         const Range columns = piece_of({0, filter_.columns()}, i / slices() * kBlockColumns, kBlockColumns);
         const Range channels = piece_of(channels_, i % slices() * blocking_.slice, blocking_.slice);
-        float* const to = static_cast<float*>(packed) + packed_offset(channels.begin, columns);
-        if (packing_ == Packing::Taps) {
-          filter_.read(weight, channels, columns, to);
-        } else {
-          transform_weights(weight, channels, columns, weight_planes(to, columns), static_cast<float*>(chunk.get()));
+        float* const taps = floats + taps_offset(channels.begin, columns);
+        filter_.read(weight, channels, columns, taps);
+        if (packing_ == Packing::Points) {
+          transform_taps(taps, channels.size(),
+                         weight_planes(floats + points_offset(channels.begin, columns), columns));
         }
+      }
+    });
+    const auto bounding_parts = static_cast<int>(std::min<int64_t>(parts, column_blocks()));
+    threads.run(bounding_parts, [&](int part) HWY_ATTR {
+      const Range mine = share(column_blocks(), bounding_parts, part);
+      for (int64_t i = mine.begin; i < mine.end; ++i) {
+        const Range columns = piece_of({0, filter_.columns()}, i * kBlockColumns, kBlockColumns);
+        FilterTotals totals;
+        add_taps(floats + taps_offset(0, columns), channels_, columns, totals);
+        reinterpret_cast<FilterBounds*>(floats + bounds_offset())[i] = bounds_of_weights(totals, dtype());
       }
     });
   }
@@ -76,7 +88,8 @@ class Convolution final : public Kernel {
   }
 
  private:
-  // Packed weights are [block of columns][slice], and each slice is a block of taps or its Planes.
+  // Packed weights are a block of FilterMatrix for each block of columns. With Points, the Planes of each
+  // [block of columns][slice] follow. The FilterBounds of each block of columns come last.
   enum class Packing : uint8_t { None, Taps, Points };
 
   // Where things lie in a thread's scratch memory, after the transformed patches.
@@ -99,7 +112,8 @@ class Convolution final : public Kernel {
           patches_{scratch, kernel.blocking_.block_tiles, kernel.blocking_.slice},
           sums_(scratch + kernel.scratch_.sums),
           weights_(scratch + kernel.scratch_.weights),
-          room_(scratch + kernel.scratch_.room) {
+          room_(scratch + kernel.scratch_.room),
+          guard_(kernel.reader_, launch.inputs[0], kernel.is_gradient_) {
       // The points that small tiles leave out still pass through the transform, and stray denormals would slow it.
       if (kernel.grid_.has_small_tiles()) std::fill(sums_, weights_, 0.0F);
     }
@@ -110,18 +124,65 @@ class Convolution final : public Kernel {
         std::swap(block_, next_);
         has_weights_ = tile > tiles_.begin && kernel_.blocking_.weights == Weights::Whole;
         next_.assign(kernel_.grid_, piece_of(tiles_, tile + block_.size(), patches_.tiles));
+        guard_.start(block_);
+        const bool needs_points = !is_all_direct();
         for (int64_t column = columns_.begin; column < columns_.end; column += kBlockColumns) {
           const Range columns = piece_of(columns_, column, kBlockColumns);
           const Planes sums = Planes::of(sums_, block_.size(), columns.size());
-          for (int64_t c = 0; c < kernel_.channels_.end; c += patches_.width) multiply(slice_from(c), columns, sums);
-          finish(columns, sums);
+          for (int64_t c = 0; needs_points && c < kernel_.channels_.end; c += patches_.width) {
+            multiply(slice_from(c), columns, sums);
+          }
+          if (!has_bounds(column)) bounds_.push_back(bounds_of_weights(totals_, kernel_.dtype()));
+          finish(columns, sums, needs_points);
         }
       }
     }
 
    private:
-    float* packed(int64_t channel, Range columns) const {
-      return const_cast<float*>(static_cast<const float*>(launch_.packed)) + kernel_.packed_offset(channel, columns);
+    float* packed(int64_t offset) const {
+      return const_cast<float*>(static_cast<const float*>(launch_.packed)) + offset;
+    }
+    float* packed_taps(int64_t channel, Range columns) const { return packed(kernel_.taps_offset(channel, columns)); }
+
+    // Weights that are not packed get their bounds during the first block of tiles.
+    bool has_bounds(int64_t column) const {
+      return kernel_.packing_ != Packing::None || column < columns_.begin + std::ssize(bounds_) * kBlockColumns;
+    }
+
+    const FilterBounds& bounds_of(int64_t column) const {
+      if (kernel_.packing_ == Packing::None) return bounds_[(column - columns_.begin) / kBlockColumns];
+      return reinterpret_cast<const FilterBounds*>(packed(kernel_.bounds_offset()))[column / kBlockColumns];
+    }
+
+    bool is_all_direct() const {
+      for (int64_t column = columns_.begin; column < columns_.end; column += kBlockColumns) {
+        const int64_t count = piece_of(columns_, column, kBlockColumns).size();
+        if (!has_bounds(column) || !is_always_direct(bounds_of(column), count)) return false;
+      }
+      return true;
+    }
+
+    // The block of FilterMatrix with all rows of these columns.
+    const float* all_taps(Range columns) {
+      if (kernel_.packing_ != Packing::None) return packed_taps(0, columns);
+      float* const taps = taps_.reserve(kernel_.channels_.size() * kTaps * round_up(columns.size(), kLanes<float>));
+      if (std::exchange(taps_column_, columns.begin) != columns.begin) {
+        kernel_.filter_.read(launch_.inputs[1], kernel_.channels_, columns, taps);
+      }
+      return taps;
+    }
+
+    void read_taps(Range channels, Range columns, float* to) {
+      kernel_.filter_.read(launch_.inputs[1], channels, columns, to);
+      if (!has_bounds(columns.begin)) add_taps(to, channels, columns, totals_);
+    }
+
+    void transform_weights(Range channels, Range columns, const Planes& to) {
+      for (int64_t c = channels.begin; c < channels.end; c += kChunkRows) {
+        const Range rows = piece_of(channels, c, kChunkRows);
+        read_taps(rows, columns, room_);
+        kernel_.transform_taps(room_, rows.size(), {to.row(c - channels.begin), to.pitch, to.stride});
+      }
     }
 
     Range slice_from(int64_t channel) const { return piece_of(kernel_.channels_, channel, patches_.width); }
@@ -131,15 +192,16 @@ class Convolution final : public Kernel {
       const Product product{patches_.of(channels), sums,
                             block_.users(),        channels.size(),
                             channels.begin > 0,    is_first_use && channels.end < kernel_.channels_.end};
-      if (is_first_use) kernel_.reader_.read(launch_.inputs[0], block_, channels, product.left, room_);
+      if (is_first_use) kernel_.reader_.read(launch_.inputs[0], block_, channels, product.left, room_, guard_);
       wish_next(channels, columns);
       const Packing packing = kernel_.packing_;
       if (packing == Packing::Points) {
-        return multiply_weights(product, kernel_.weight_planes(packed(channels.begin, columns), columns), wishes_);
+        float* const points = packed(kernel_.points_offset(channels.begin, columns));
+        return multiply_weights(product, kernel_.weight_planes(points, columns), wishes_);
       }
       if (kernel_.blocking_.weights == Weights::InRegisters) {
-        if (packing == Packing::None) kernel_.filter_.read(launch_.inputs[1], channels, columns, weights_);
-        return multiply_few_tiles(product, packing == Packing::None ? weights_ : packed(channels.begin, columns),
+        if (packing == Packing::None) read_taps(channels, columns, weights_);
+        return multiply_few_tiles(product, packing == Packing::None ? weights_ : packed_taps(channels.begin, columns),
                                   kernel_.is_gradient_, wishes_);
       }
       const int64_t block =
@@ -147,9 +209,9 @@ class Convolution final : public Kernel {
       const int64_t place = kernel_.blocking_.weights == Weights::Whole ? block * kernel_.weight_planes_size() : 0;
       const Planes weights = kernel_.weight_planes(weights_ + place, columns);
       if (packing == Packing::Taps) {
-        kernel_.transform_taps(packed(channels.begin, columns), channels.size(), weights);
+        kernel_.transform_taps(packed_taps(channels.begin, columns), channels.size(), weights);
       } else if (!has_weights_) {
-        kernel_.transform_weights(launch_.inputs[1], channels, columns, weights, room_);
+        transform_weights(channels, columns, weights);
       }
       multiply_weights(product, weights, wishes_);
     }
@@ -187,32 +249,40 @@ class Convolution final : public Kernel {
     void wish_weights(int64_t channel, int64_t column) {
       const Range columns = piece_of(columns_, column, kBlockColumns);
       if (kernel_.packing_ == Packing::Taps) {
-        wishes_.add(packed(channel, columns), 1, kernel_.packed_slice_size(columns.size()) * kFloatBytes, 0);
+        wishes_.add(packed_taps(channel, columns), 1,
+                    patches_.width * kTaps * round_up(columns.size(), kLanes<float>) * kFloatBytes, 0);
       } else if (kernel_.packing_ == Packing::None && !has_weights_) {
         kernel_.filter_.wish(launch_.inputs[1], slice_from(channel), columns, wishes_);
       }
     }
 
-    void finish(Range columns, const Planes& sums) const {
-      const int64_t full_width = kernel_.grid_.across.size;
+    void interpolate_band(const TileBlock::Band& band, const Planes& sums, const BandResult& result) const {
       float* const nowhere = room_;  // takes the pixels that a small tile lacks, and with them the unused points
+      for (const TileBlock::Tile& tile : band.tiles) {
+        float* const corner = result.first + (tile.columns.begin - band.columns.begin) * result.pixel_stride;
+        std::array<float*, kTileSide * kTileSide> pixels;
+        for (int64_t r = 0; r < kTileSide; ++r) {
+          for (int64_t c = 0; c < kTileSide; ++c) {
+            const bool is_inside = r < band.rows.size() && c < tile.columns.size();
+            pixels[r * kTileSide + c] = is_inside ? corner + r * result.line_stride + c * result.pixel_stride : nowhere;
+          }
+        }
+        interpolate<kTileSide>(sums.row(tile.plane_row), sums.stride, result.columns, pixels.data(), 0);
+      }
+    }
+
+    void finish(Range columns, const Planes& sums, bool has_points) {
+      const int64_t full_width = kernel_.grid_.across.size;
+      const FilterBounds& bounds = bounds_of(columns.begin);
       for (const TileBlock::Band& band : block_.bands()) {
         float* const home = home_of(band, columns);
         float* const first = home != nullptr ? home : room_ + kBlockColumns;
         const int64_t width = band.columns.size();
         const int64_t pixel_stride = home != nullptr ? launch_.sink->home_stride : sums.pitch;
         const int64_t line_stride = (home != nullptr ? full_width : width) * pixel_stride;
-        for (const TileBlock::Tile& tile : band.tiles) {
-          float* const corner = first + (tile.columns.begin - band.columns.begin) * pixel_stride;
-          std::array<float*, kTileSide * kTileSide> pixels;
-          for (int64_t r = 0; r < kTileSide; ++r) {
-            for (int64_t c = 0; c < kTileSide; ++c) {
-              const bool is_inside = r < band.rows.size() && c < tile.columns.size();
-              pixels[r * kTileSide + c] = is_inside ? corner + r * line_stride + c * pixel_stride : nowhere;
-            }
-          }
-          interpolate<kTileSide>(sums.row(tile.plane_row), sums.stride, columns.size(), pixels.data(), 0);
-        }
+        const BandResult result{first, line_stride, pixel_stride, columns.size()};
+        if (has_points) interpolate_band(band, sums, result);
+        if (!guard_.clears(band, bounds, columns.size())) guard_.repair(band, bounds, all_taps(columns), result);
         const int64_t lines_at_once = width == full_width ? band.rows.size() : 1;
         for (int64_t r = 0; r < band.rows.size(); r += lines_at_once) {
           const int64_t row = first_row(band) + r * full_width;
@@ -235,8 +305,22 @@ class Convolution final : public Kernel {
     float* room_;               // for one transform at a time
     bool has_weights_ = false;  // whole, from the first block of tiles
     Wishlist wishes_;
+    ConvolutionGuard guard_;
+    // These serve weights that are not packed.
+    FilterTotals totals_;
+    std::vector<FilterBounds> bounds_;
+    GrowingBuffer<float> taps_;
+    int64_t taps_column_ = -1;
   };
 
+  static void add_taps(const float* block, Range channels, Range columns, FilterTotals& totals) {
+    if (channels.begin == 0) {
+      totals.start(block, channels.size() * kTaps, round_up(columns.size(), kLanes<float>), columns.size());
+    }
+    totals.add_block(block, channels.size(), columns.size());
+  }
+
+  DType dtype() const { return reader_.image().dtype; }
   int64_t slices() const { return ceil_div(channels_.size(), blocking_.slice); }
   int64_t column_blocks() const { return ceil_div(filter_.columns(), kBlockColumns); }
   Planes weight_planes(float* data, Range columns) const { return Planes::of(data, blocking_.slice, columns.size()); }
@@ -257,14 +341,24 @@ class Convolution final : public Kernel {
     return scratch;
   }
 
-  int64_t packed_slice_size(int64_t columns) const {
-    return packing_ == Packing::Points ? Planes::size(blocking_.slice, columns)
-                                       : blocking_.slice * kTaps * round_up(columns, kLanes<float>);
+  // These count floats from the start of the packed weights.
+  int64_t taps_offset(int64_t channel, Range columns) const {
+    return (columns.begin * channels_.size() + channel * round_up(columns.size(), kLanes<float>)) * kTaps;
   }
 
-  int64_t packed_offset(int64_t channel, Range columns) const {
-    return columns.begin / kBlockColumns * slices() * packed_slice_size(kBlockColumns) +
-           channel / blocking_.slice * packed_slice_size(columns.size());
+  int64_t taps_end() const {
+    return round_up(channels_.size() * kTaps * round_up(filter_.columns(), kLanes<float>), kCacheLine / kFloatBytes);
+  }
+
+  int64_t points_offset(int64_t channel, Range columns) const {
+    return taps_end() + columns.begin / kBlockColumns * slices() * Planes::size(blocking_.slice, kBlockColumns) +
+           channel / blocking_.slice * Planes::size(blocking_.slice, columns.size());
+  }
+
+  int64_t bounds_offset() const {
+    if (packing_ != Packing::Points) return taps_end();
+    const Range last = piece_of({0, filter_.columns()}, (column_blocks() - 1) * kBlockColumns, kBlockColumns);
+    return points_offset(slices() * blocking_.slice, last);
   }
 
   void transform_taps(const float* block, int64_t channels, const Planes& to) const {
@@ -272,14 +366,6 @@ class Convolution final : public Kernel {
     for (int64_t tap = 0; tap < kTaps; ++tap) taps[is_gradient_ ? kTaps - 1 - tap : tap] = block + tap * to.pitch;
     for (int64_t c = 0; c < channels; ++c) {
       evaluate<kFilterSide>(taps.data(), c * kTaps * to.pitch, to.pitch, to.row(c), to.stride);
-    }
-  }
-
-  void transform_weights(const void* weight, Range channels, Range columns, const Planes& to, float* chunk) const {
-    for (int64_t c = channels.begin; c < channels.end; c += kChunkRows) {
-      const Range rows = piece_of(channels, c, kChunkRows);
-      filter_.read(weight, rows, columns, chunk);
-      transform_taps(chunk, rows.size(), {to.row(c - channels.begin), to.pitch, to.stride});
     }
   }
 

@@ -67,8 +67,8 @@ auto TileReader<kSide>::patch_of(const void* data, const TileBlock::Band& band, 
 }
 
 template <int kSide>
-void TileReader<kSide>::read(const void* data, const TileBlock& block, Range channels, const Planes& to,
-                             float* room) const {
+void TileReader<kSide>::read(const void* data, const TileBlock& block, Range channels, const Planes& to, float* room,
+                             BandWatcher& watcher) const {
   const float* const zeros = room;
   std::fill_n(room, channels.size(), 0.0F);
   const int64_t pixel_stride = reads_in_place_ ? image_.strides[3] : odd_pitch<float>(channels.size());
@@ -98,6 +98,14 @@ void TileReader<kSide>::read(const void* data, const TileBlock& block, Range cha
       constexpr auto kTransform = kSide == kPatchSide ? expand : evaluate<kTileSide>;
       kTransform(pixels.data(), 0, channels.size(), to.row(tile.plane_row), to.stride);
     }
+    watcher.watch({band,
+                   &band - block.bands().data(),
+                   {patch.rows.begin - top_, patch.rows.end - top_},
+                   {patch.columns.begin - left_, patch.columns.end - left_},
+                   channels,
+                   first,
+                   row_stride,
+                   pixel_stride});
   }
 }
 

@@ -73,6 +73,29 @@ struct Slices {
   Planes of(Range channels) const { return Planes::of(data + size(channels.begin), tiles, width); }
 };
 
+// The pixels of the image that a band reads, as floats. Rows and columns count from the first tile's square.
+struct BandPixels {
+  const TileBlock::Band& band;
+  int64_t band_index;
+  Range rows;
+  Range columns;
+  Range channels;
+  const float* first;
+  int64_t row_stride;
+  int64_t pixel_stride;
+
+  const float* at(int64_t row, int64_t column) const {
+    return first + (row - rows.begin) * row_stride + (column - columns.begin) * pixel_stride;
+  }
+};
+
+// Is shown each band that is read, while it is in cache.
+class BandWatcher {
+ public:
+  virtual ~BandWatcher() = default;
+  virtual void watch(const BandPixels& pixels) = 0;
+};
+
 // Transforms the square of an image that belongs to each tile: a patch is expanded, and a bare tile is evaluated.
 template <int kSide>
 class TileReader {
@@ -80,8 +103,12 @@ class TileReader {
   // The first tile's square starts at pixel (top, left). Pixels outside the image are zero.
   TileReader(const Image& image, int64_t top, int64_t left);
 
+  const Image& image() const { return image_; }
+  Position origin() const { return {0, 0, top_, left_}; }
+
   int64_t room_size(int64_t channels) const;
-  void read(const void* data, const TileBlock& block, Range channels, const Planes& to, float* room) const;
+  void read(const void* data, const TileBlock& block, Range channels, const Planes& to, float* room,
+            BandWatcher& watcher) const;
   // Adds what read() will need, if the channels or the lines are dense.
   void wish(const void* data, const TileBlock& block, Range channels, Wishlist& wishes) const;
 

@@ -2,11 +2,15 @@
 // taken at the points, before interpolating.
 #include <algorithm>
 #include <array>
+#include <atomic>
+#include <memory>
+#include <vector>
 
 #include "core/scratch.h"
 #include "devices/cpu/kernels/simd.h"
 #include "devices/cpu/kernels/winograd.h"
 #include "devices/cpu/kernels/winograd_filter.h"
+#include "devices/cpu/kernels/winograd_weight_guard.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE::winograd {
@@ -25,7 +29,8 @@ class WeightGradient final : public Kernel {
         dy_(dy, 0, 0),
         blocking_(blocking),
         channels_{0, filter_.rows()},
-        scratch_(plan_scratch()) {}
+        scratch_(plan_scratch()),
+        direct_(make_conv_weight_grad(request)) {}
 
   std::string name() const override { return name_of(blocking_.weights); }
 
@@ -34,12 +39,17 @@ class WeightGradient final : public Kernel {
         blocking_.tile_parts > 1 || (blocking_.weights != Weights::Whole && blocking_.block_tiles < grid_.count());
     const Storage storage = has_partials ? allocate(blocking_.tile_parts * partial_size() * kFloatBytes) : nullptr;
     auto* const partials = static_cast<float*>(storage.get());
+    std::vector<std::unique_ptr<Norms>> norms(blocking_.parts());
+    std::atomic<bool> needs_direct = false;
     launch.threads.run(blocking_.parts(), [&](int part) HWY_ATTR {
       const Storage scratch = allocate_scratch(scratch_.size * kFloatBytes);
       float* const partial = has_partials ? partials + part / blocking_.column_parts * partial_size() : nullptr;
-      Part(*this, launch, part, static_cast<float*>(scratch.get()), partial).run();
+      norms[part] = std::make_unique<Norms>(
+          Norms{{x_.image(), grid_}, {dy_.image(), launch.inputs[1], blocking_.columns_of(part, filter_.columns())}});
+      Part(*this, launch, part, static_cast<float*>(scratch.get()), partial, *norms[part], needs_direct).run();
     });
-    if (blocking_.tile_parts > 1) add_partials(launch, partials);
+    if (blocking_.tile_parts > 1) add_partials(launch, partials, merge(norms), needs_direct);
+    if (needs_direct) direct_->run(launch);
   }
 
  private:
@@ -51,10 +61,16 @@ class WeightGradient final : public Kernel {
     int64_t size;
   };
 
+  struct Norms {
+    SourceNorms x;
+    GradientNorms dy;
+  };
+
   // One thread's share of one run.
   class Part {
    public:
-    Part(const WeightGradient& kernel, const Launch& launch, int index, float* scratch, float* partial)
+    Part(const WeightGradient& kernel, const Launch& launch, int index, float* scratch, float* partial, Norms& norms,
+         std::atomic<bool>& needs_direct)
         : kernel_(kernel),
           launch_(launch),
           keeps_points_(kernel.blocking_.weights == Weights::Whole),
@@ -64,7 +80,10 @@ class WeightGradient final : public Kernel {
           partial_(partial),
           filters_(scratch + kernel.scratch_.filters),
           sums_(scratch + kernel.scratch_.sums),
-          room_(scratch + kernel.scratch_.room) {}
+          room_(scratch + kernel.scratch_.room),
+          norms_(norms),
+          needs_direct_(needs_direct),
+          guard_(kernel.x_, kernel.dy_.image(), launch.inputs) {}
 
     void run() {
       next_.assign(kernel_.grid_, piece_of(tiles_, tiles_.begin, patches_.tiles));
@@ -76,7 +95,8 @@ class WeightGradient final : public Kernel {
         for (int64_t column = columns_.begin; column < columns_.end; column += kBlockColumns) {
           const Range columns = piece_of(columns_, column, kBlockColumns);
           const Planes filters = Planes::of(filters_, tiles.size(), columns.size());
-          kernel_.dy_.read(launch_.inputs[1], block_, columns, filters, room_);
+          kernel_.dy_.read(launch_.inputs[1], block_, columns, filters, room_, norms_.dy);
+          if (is_final_after(tiles)) bounds_ = norms_.dy.of(columns);
           for (Range channels = slice_from(0); channels.size() > 0; channels = slice_from(channels.end)) {
             const bool is_first_use = column == columns_.begin;
             const Product product{patches_.of(channels),
@@ -86,7 +106,7 @@ class WeightGradient final : public Kernel {
                                   keeps_points_ && tile > tiles_.begin,
                                   is_first_use && channels.end < kernel_.channels_.end};
             if (keeps_points_) next_sums += kernel_.sums_size();
-            if (is_first_use) kernel_.x_.read(launch_.inputs[0], block_, channels, product.left, room_);
+            if (is_first_use) kernel_.x_.read(launch_.inputs[0], block_, channels, product.left, room_, norms_.x);
             wish_next(tiles, channels, columns);
             multiply_over_tiles(product, filters, wishes_);
             if (interpolates_after(tiles)) finish(tiles, channels, columns, product.sums);
@@ -119,7 +139,7 @@ class WeightGradient final : public Kernel {
       }
     }
 
-    void finish(Range tiles, Range channels, Range columns, const Planes& sums) const {
+    void finish(Range tiles, Range channels, Range columns, const Planes& sums) {
       std::array<float*, kTaps> taps;
       for (int64_t tap = 0; tap < kTaps; ++tap) taps[tap] = room_ + tap * sums.pitch;
       for (int64_t first = channels.begin; first < channels.end; first += kChunkRows) {
@@ -132,6 +152,7 @@ class WeightGradient final : public Kernel {
         const int64_t offset = kernel_.partial_offset(first, columns);
         if (has_partial_before(tiles)) add_to(room_, partial_ + offset, size);
         if (is_final_after(tiles)) {
+          if (!needs_direct_ && !guard_.review(norms_.x, bounds_, rows, columns, room_)) needs_direct_ = true;
           kernel_.filter_.write(room_, launch_.outputs[0], rows, columns);
         } else {
           std::copy_n(room_, size, partial_ + offset);
@@ -152,6 +173,10 @@ class WeightGradient final : public Kernel {
     float* sums_;
     float* room_;  // for one transform at a time
     Wishlist wishes_;
+    Norms& norms_;
+    std::atomic<bool>& needs_direct_;
+    WeightGuard guard_;
+    FilterBounds bounds_{};  // of the columns in hand, once all their tiles are read
   };
 
   int64_t block_columns() const { return std::min(filter_.columns(), kBlockColumns); }
@@ -176,11 +201,23 @@ class WeightGradient final : public Kernel {
     return (columns.begin * channels_.size() + channel * round_up(columns.size(), kLanes<float>)) * kTaps;
   }
 
-  void add_partials(const Launch& launch, float* partials) const {
+  const Norms& merge(std::vector<std::unique_ptr<Norms>>& parts) const {
+    Norms& all = *parts[0];
+    for (int part = 1; part < blocking_.parts(); ++part) {
+      // The parts that share their tiles have all seen the same x.
+      if (part % blocking_.column_parts == 0) all.x.merge(parts[part]->x);
+      all.dy.merge(parts[part]->dy);
+    }
+    return all;
+  }
+
+  void add_partials(const Launch& launch, float* partials, const Norms& norms, std::atomic<bool>& needs_direct) const {
     const int64_t chunks = ceil_div(channels_.size(), kChunkRows);
     const int64_t total = chunks * ceil_div(filter_.columns(), kBlockColumns);
     launch.threads.run(blocking_.parts(), [&](int part) HWY_ATTR {
       const Range mine = share(total, blocking_.parts(), part);
+      WeightGuard guard(x_, dy_.image(), launch.inputs);
+      FilterBounds bounds{};
       for (int64_t i = mine.begin; i < mine.end; ++i) {
         const Range columns = piece_of({0, filter_.columns()}, i / chunks * kBlockColumns, kBlockColumns);
         const Range rows = piece_of(channels_, i % chunks * kChunkRows, kChunkRows);
@@ -188,6 +225,8 @@ class WeightGradient final : public Kernel {
         for (int other = 1; other < blocking_.tile_parts; ++other) {
           add_to(sums, sums + other * partial_size(), rows.size() * kTaps * round_up(columns.size(), kLanes<float>));
         }
+        if (i == mine.begin || rows.begin == 0) bounds = norms.dy.of(columns);
+        if (!needs_direct && !guard.review(norms.x, bounds, rows, columns, sums)) needs_direct = true;
         filter_.write(sums, launch.outputs[0], rows, columns);
       }
     });
@@ -200,6 +239,7 @@ class WeightGradient final : public Kernel {
   Blocking blocking_;
   Range channels_;  // of x
   Scratch scratch_;
+  std::unique_ptr<Kernel> direct_;  // for operands that are not finite, or may overflow
 };
 
 }  // namespace
