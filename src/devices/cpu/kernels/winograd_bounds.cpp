@@ -10,8 +10,12 @@ namespace weft::cpu::HWY_NAMESPACE::winograd {
 namespace {
 
 // Of the mean magnitude. Few ordinary weights lie below it.
-constexpr float kLevelShare = 1.0F / 12;
+constexpr float kLevelShare = 1.0F / 64;
 constexpr float kLargestSquareShare = 1.0F / 32;
+// Standard deviations below its mean that a sum of magnitudes is unlikely to fall.
+constexpr float kDeviations = 3;
+// The squared mean of a normal variable's magnitude, over its mean square.
+constexpr float kNormalEvenness = 0.64F;
 // Underflow costs a sum of this size nothing, even where subnormals are flushed to zero.
 constexpr float kLeastSum = 0x1p-100F;
 
@@ -28,7 +32,7 @@ void FilterTotals::start(const float* samples, int64_t count, int64_t pitch, int
   }
 }
 
-template <class Read>
+template <bool kByTap, class Read>
 HWY_INLINE void FilterTotals::add(int64_t column, int64_t squares, int64_t taps, const Read& read) {
   const Vec<float> inverse_level = load(&inverse_level_[column]);
   const Vec<float> zero = splat(0.0F);
@@ -45,6 +49,7 @@ HWY_INLINE void FilterTotals::add(int64_t column, int64_t squares, int64_t taps,
       const Vec<float> size = hn::Abs(read(square, tap));
       const Vec<float> gap = hn::Max(hn::NegMulAdd(size, inverse_level, splat(1.0F)), zero);
       norm = hn::Add(norm, size);
+      if constexpr (kByTap) store(hn::Add(load(&tap_sums_[tap][column]), size), &tap_sums_[tap][column]);
       gaps = hn::MulAdd(gap, gap, gaps);
     }
     shortfall = hn::Add(shortfall, gaps);
@@ -62,24 +67,32 @@ HWY_INLINE void FilterTotals::add(int64_t column, int64_t squares, int64_t taps,
 
 void FilterTotals::add_block(const float* block, int64_t rows, int64_t columns) {
   const int64_t pitch = round_up(columns, kLanes<float>);
+  has_blocks_ = true;
+  squares_ += rows;
+  taps_ += rows * kTaps;
   for (int64_t column = 0; column < columns; column += kLanes<float>) {
-    add(column, rows, kTaps,
-        [&](int64_t row, int64_t tap) HWY_ATTR { return load(block + (row * kTaps + tap) * pitch + column); });
+    add<true>(column, rows, kTaps,
+              [&](int64_t row, int64_t tap) HWY_ATTR { return load(block + (row * kTaps + tap) * pitch + column); });
   }
 }
 
 void FilterTotals::add_square(std::span<const float* const> taps, int64_t columns) {
+  ++squares_;
+  taps_ += std::ssize(taps);
   int64_t column = 0;
   for (; column + kLanes<float> <= columns; column += kLanes<float>) {
-    add(column, 1, std::ssize(taps),
-        [&](int64_t /*square*/, int64_t tap) HWY_ATTR { return load(taps[tap] + column); });
+    add<false>(column, 1, std::ssize(taps),
+               [&](int64_t /*square*/, int64_t tap) HWY_ATTR { return load(taps[tap] + column); });
   }
   if (column == columns) return;
-  add(column, 1, std::ssize(taps),
-      [&](int64_t /*square*/, int64_t tap) HWY_ATTR { return load_first(taps[tap] + column, columns - column); });
+  add<false>(column, 1, std::ssize(taps), [&](int64_t /*square*/, int64_t tap) HWY_ATTR {
+    return load_first(taps[tap] + column, columns - column);
+  });
 }
 
 void FilterTotals::merge(const FilterTotals& other) {
+  squares_ += other.squares_;
+  taps_ += other.taps_;
   for (int64_t k = 0; k < kBlockColumns; ++k) {
     level_[k] = std::max(level_[k], other.level_[k]);
     shortfall_[k] += other.shortfall_[k];
@@ -102,6 +115,15 @@ FilterBounds FilterTotals::bounds(DType dtype, float norm_share) const {
     bounds.floor[k] = kLeastSum;
     bounds.level[k] = level_[k];
     bounds.shortfall[k] = std::sqrt(shortfall_[k]);
+    const auto squares = static_cast<float>(squares_);
+    const auto taps = static_cast<float>(taps_);
+    bounds.mean[k] = sum_[k] / taps;
+    for (int64_t tap = 0; has_blocks_ && tap < kTaps; ++tap) {
+      bounds.mean[k] = std::min(bounds.mean[k], tap_sums_[tap][k] / squares);
+    }
+    bounds.density[k] = std::max(1.0F, taps - shortfall_[k]) / taps;
+    const float evenness = std::min(bounds.density[k], sum_[k] / norm * (sum_[k] / norm) / squares);
+    bounds.deviation[k] = kDeviations / std::sqrt(kNormalEvenness * evenness);
     if (has_few_bits(bits_[k], dtype)) bounds.few_bits |= uint64_t{1} << k;
     if (may_overflow) bounds.may_overflow |= uint64_t{1} << k;
   }

@@ -26,6 +26,10 @@ inline constexpr float kGreatestNorm = 0x1p45F;
 // output that came from the same points.
 inline constexpr float kNeighbourShare = 1.0F / 16;
 
+// Showing that an output's terms reach the threshold takes too long for trained networks. Where the norms say that they
+// very likely do, it is enough to show this share of it.
+inline constexpr float kLikelyShare = 1.0F / 32;
+
 // Whether sums with these bits, joined by OR, may all be sums of small integers times a power of two.
 inline bool has_few_bits(uint32_t bits, DType dtype) { return (bits & (dtype == DType::BF16 ? 0x3ffU : 0xffU)) == 0; }
 
@@ -40,6 +44,10 @@ struct FilterBounds {
   // Cauchy-Schwarz for the amounts by which weights fall short of the level.
   PerColumn level;
   PerColumn shortfall;
+  // If x is independent of the weights, that sum is very likely above mean * (the 1-norm - deviation * the 2-norm).
+  PerColumn mean;  // of the weakest tap
+  PerColumn deviation;
+  PerColumn density;  // about the share of the weights that are not zero
   // One bit for each column.
   uint64_t few_bits;
   uint64_t may_overflow;  // or is not finite
@@ -59,9 +67,13 @@ class FilterTotals {
   FilterBounds bounds(DType dtype, float norm_share) const;
 
  private:
-  template <class Read>
+  template <bool kByTap, class Read>
   void add(int64_t column, int64_t squares, int64_t taps, const Read& read);
 
+  int64_t squares_ = 0;
+  int64_t taps_ = 0;
+  std::array<PerColumn, kTaps> tap_sums_{};  // only of blocks
+  bool has_blocks_ = false;
   PerColumn level_{};
   PerColumn inverse_level_{};
   PerColumn shortfall_{};

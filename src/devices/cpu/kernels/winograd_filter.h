@@ -16,6 +16,7 @@ class FilterMatrix {
  public:
   FilterMatrix(const OperandSpec& spec, bool columns_are_outputs);
 
+  const Filter& layout() const { return filter_; }
   int64_t rows() const { return rows_; }
   int64_t columns() const { return columns_; }
 

@@ -105,14 +105,26 @@ class ConvolutionGuard::Review {
     return hn::AllTrue(Tag<float>(), hn::Lt(threshold(column), splat(kUnbounded)));
   }
 
+  // The share of the threshold that an output must be shown to reach.
+  HWY_INLINE Floats share(int64_t column) const {
+    const auto is_likely = hn::Ge(least_sum(filters_.mean, filters_.deviation, column), threshold(column));
+    return hn::IfThenElse(is_likely, splat(kLikelyShare), splat(1.0F));
+  }
+
   // A NaN fails, and so does an unbounded threshold.
   HWY_INLINE bool is_cleared(int64_t column) const {
-    const Floats share = hn::NegMulAdd(splat(tile_.spread), load(&filters_.shortfall[column]), splat(1.0F));
-    const Floats least = hn::Mul(hn::Mul(splat(tile_.least_sum), load(&filters_.level[column])), share);
-    return hn::AllTrue(Tag<float>(), hn::Ge(hn::Sub(least, threshold(column)), splat(0.0F)));
+    const Floats spare =
+        hn::NegMulAdd(share(column), threshold(column), least_sum(filters_.level, filters_.shortfall, column));
+    return hn::AllTrue(Tag<float>(), hn::Ge(spare, splat(0.0F)));
   }
 
  private:
+  // At most size * (the 1-norm - loss * the 2-norm) for each of the tile's windows, or else negative.
+  HWY_INLINE Floats least_sum(const PerColumn& size, const PerColumn& loss, int64_t column) const {
+    const Floats kept = hn::NegMulAdd(splat(tile_.spread), load(&loss[column]), splat(1.0F));
+    return hn::Mul(hn::Mul(splat(tile_.least_sum), load(&size[column])), kept);
+  }
+
   const TileBounds& tile_;
   const FilterBounds& filters_;
 };
@@ -219,7 +231,6 @@ void ConvolutionGuard::repair(const TileBlock::Band& band, const FilterBounds& f
   const auto tried = std::span(kCentreFirst).first(std::clamp<int64_t>(192 / channels, 3, kTaps));
   const auto is_sound = [&](int64_t from, int64_t to, int64_t column, Floats threshold) HWY_ATTR {
     const auto is_large = hn::Ge(hn::Abs(load(result.first + to + column)), threshold);
-    if (hn::AllTrue(Tag<float>(), is_large)) return true;
     Floats sum = hn::IfThenElseZero(is_large, threshold);
     for (const int64_t tap : tried) {
       const float* const pixel = window.data + from + offsets[tap];
@@ -250,11 +261,18 @@ void ConvolutionGuard::repair(const TileBlock::Band& band, const FilterBounds& f
       }
       for (int64_t column = first; column < end && failed != all; column += kLanes<float>) {
         if (review.is_cleared(column)) continue;
+        const float* const outputs = result.first + column;
         Floats largest = splat(0.0F);
-        for (int64_t i = 0; i < count; ++i) largest = hn::Max(largest, hn::Abs(load(result.first + to[i] + column)));
-        const Floats threshold = hn::Max(review.threshold(column), hn::Mul(largest, splat(kNeighbourShare)));
+        for (int64_t i = 0; i < count; ++i) largest = hn::Max(largest, hn::Abs(load(outputs + to[i])));
+        const Floats threshold =
+            hn::Mul(review.share(column), hn::Max(review.threshold(column), hn::Mul(largest, splat(kNeighbourShare))));
+        uint32_t small = 0;
         for (int64_t i = 0; i < count; ++i) {
-          if ((failed >> i & 1) == 0 && !is_sound(from[i], to[i], column, threshold)) failed |= 1U << i;
+          small |= (hn::AllTrue(Tag<float>(), hn::Ge(hn::Abs(load(outputs + to[i])), threshold)) ? 0U : 1U) << i;
+        }
+        for (small &= ~failed; small != 0; small &= small - 1) {
+          const int i = std::countr_zero(small);
+          if (!is_sound(from[i], to[i], column, threshold)) failed |= 1U << i;
         }
       }
       Redo& redo = redo_[first / kPanelWidth<float>];

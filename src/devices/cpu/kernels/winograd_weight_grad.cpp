@@ -2,7 +2,6 @@
 // taken at the points, before interpolating.
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <memory>
 #include <vector>
 
@@ -40,16 +39,22 @@ class WeightGradient final : public Kernel {
     const Storage storage = has_partials ? allocate(blocking_.tile_parts * partial_size() * kFloatBytes) : nullptr;
     auto* const partials = static_cast<float*>(storage.get());
     std::vector<std::unique_ptr<Norms>> norms(blocking_.parts());
-    std::atomic<bool> needs_direct = false;
+    Findings findings{{filter_.rows(), filter_.columns()}};
     launch.threads.run(blocking_.parts(), [&](int part) HWY_ATTR {
       const Storage scratch = allocate_scratch(scratch_.size * kFloatBytes);
       float* const partial = has_partials ? partials + part / blocking_.column_parts * partial_size() : nullptr;
       norms[part] = std::make_unique<Norms>(
           Norms{{x_.image(), grid_}, {dy_.image(), launch.inputs[1], blocking_.columns_of(part, filter_.columns())}});
-      Part(*this, launch, part, static_cast<float*>(scratch.get()), partial, *norms[part], needs_direct).run();
+      Part(*this, launch, part, static_cast<float*>(scratch.get()), partial, *norms[part], findings).run();
     });
-    if (blocking_.tile_parts > 1) add_partials(launch, partials, merge(norms), needs_direct);
-    if (needs_direct) direct_->run(launch);
+    const Norms& all = merge(norms);
+    if (blocking_.tile_parts > 1) add_partials(launch, partials, all, findings);
+    if (findings.needs_direct) return direct_->run(launch);
+    if (findings.failed.is_empty()) return;
+    const PairSet by_dy = take_pairs_for_dy(findings.failed, all.x, all.dy, filter_.columns());
+    auto* const gradient = static_cast<float*>(launch.outputs[0]);
+    compute_pairs(pairing(launch, true), findings.failed, filter_.layout(), gradient, launch.threads);
+    compute_pairs(pairing(launch, false), by_dy, filter_.layout(), gradient, launch.threads);
   }
 
  private:
@@ -70,7 +75,7 @@ class WeightGradient final : public Kernel {
   class Part {
    public:
     Part(const WeightGradient& kernel, const Launch& launch, int index, float* scratch, float* partial, Norms& norms,
-         std::atomic<bool>& needs_direct)
+         Findings& findings)
         : kernel_(kernel),
           launch_(launch),
           keeps_points_(kernel.blocking_.weights == Weights::Whole),
@@ -82,8 +87,7 @@ class WeightGradient final : public Kernel {
           sums_(scratch + kernel.scratch_.sums),
           room_(scratch + kernel.scratch_.room),
           norms_(norms),
-          needs_direct_(needs_direct),
-          guard_(kernel.x_, kernel.dy_.image(), launch.inputs) {}
+          guard_(kernel.pairing(launch, true), findings) {}
 
     void run() {
       next_.assign(kernel_.grid_, piece_of(tiles_, tiles_.begin, patches_.tiles));
@@ -152,7 +156,7 @@ class WeightGradient final : public Kernel {
         const int64_t offset = kernel_.partial_offset(first, columns);
         if (has_partial_before(tiles)) add_to(room_, partial_ + offset, size);
         if (is_final_after(tiles)) {
-          if (!needs_direct_ && !guard_.review(norms_.x, bounds_, rows, columns, room_)) needs_direct_ = true;
+          guard_.review(norms_.x, bounds_, rows, columns, room_);
           kernel_.filter_.write(room_, launch_.outputs[0], rows, columns);
         } else {
           std::copy_n(room_, size, partial_ + offset);
@@ -174,10 +178,13 @@ class WeightGradient final : public Kernel {
     float* room_;  // for one transform at a time
     Wishlist wishes_;
     Norms& norms_;
-    std::atomic<bool>& needs_direct_;
     WeightGuard guard_;
     FilterBounds bounds_{};  // of the columns in hand, once all their tiles are read
   };
+
+  Pairing pairing(const Launch& launch, bool lists_x) const {
+    return Pairing::of(x_.image(), dy_.image(), x_.origin(), launch.inputs, lists_x);
+  }
 
   int64_t block_columns() const { return std::min(filter_.columns(), kBlockColumns); }
   // For one slice and one block of columns.
@@ -211,12 +218,12 @@ class WeightGradient final : public Kernel {
     return all;
   }
 
-  void add_partials(const Launch& launch, float* partials, const Norms& norms, std::atomic<bool>& needs_direct) const {
+  void add_partials(const Launch& launch, float* partials, const Norms& norms, Findings& findings) const {
     const int64_t chunks = ceil_div(channels_.size(), kChunkRows);
     const int64_t total = chunks * ceil_div(filter_.columns(), kBlockColumns);
     launch.threads.run(blocking_.parts(), [&](int part) HWY_ATTR {
       const Range mine = share(total, blocking_.parts(), part);
-      WeightGuard guard(x_, dy_.image(), launch.inputs);
+      WeightGuard guard(pairing(launch, true), findings);
       FilterBounds bounds{};
       for (int64_t i = mine.begin; i < mine.end; ++i) {
         const Range columns = piece_of({0, filter_.columns()}, i / chunks * kBlockColumns, kBlockColumns);
@@ -226,7 +233,7 @@ class WeightGradient final : public Kernel {
           add_to(sums, sums + other * partial_size(), rows.size() * kTaps * round_up(columns.size(), kLanes<float>));
         }
         if (i == mine.begin || rows.begin == 0) bounds = norms.dy.of(columns);
-        if (!needs_direct && !guard.review(norms.x, bounds, rows, columns, sums)) needs_direct = true;
+        guard.review(norms.x, bounds, rows, columns, sums);
         filter_.write(sums, launch.outputs[0], rows, columns);
       }
     });

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <numeric>
 #include <utility>
 
 #include "devices/cpu/kernels/simd.h"
@@ -19,87 +18,18 @@ constexpr float kPlaceShare = 1.0F / 3;
 // Less than for the weights, since the sum over the tiles is long and its errors largely cancel.
 constexpr float kGradientNormShare = 1.0F / 1024;
 
-// In pixels of x.
 constexpr int64_t kSearchedBox = 64;
-constexpr int64_t kComputedBox = 256;
 
-// Steps of this length visit all of `count` places, and spread any few of them evenly.
-int64_t scattering_step(int64_t count) {
-  int64_t step = count * 3 / 8 + 1;
-  while (std::gcd(step, count) != 1) ++step;
-  return step;
-}
-
-template <bool kIsWhole>
-HWY_INLINE Floats load_columns(const float* from, int64_t lanes) {
-  return kIsWhole ? load(from) : load_first(from, lanes);
-}
-
-// The taps of one channel of x and one vector of columns.
-struct TapVectors {
-  float* first;
-  int64_t pitch;
-  const float* dy;
-  int64_t line_stride;  // of dy
-  int64_t pixel_stride;
-  int64_t lanes;
-
-  // The window of dy has the taps in reverse order.
-  int64_t offset(int tap) const {
-    return (kFilterSide - 1 - tap / kFilterSide) * line_stride + (kFilterSide - 1 - tap % kFilterSide) * pixel_stride;
-  }
-};
-
-#define WEFT_EACH_TAP _Pragma("GCC unroll 9") for (int tap = 0; tap < kTaps; ++tap)
-
-// Takes |terms| from what the taps lack. True as soon as they lack nothing.
-template <bool kIsWhole, class Term>
-bool make_up(const TapVectors& taps, std::span<const Term> terms) {
-  constexpr size_t kRun = 4;
-  Floats lack[kTaps];
-  WEFT_EACH_TAP lack[tap] = load(taps.first + tap * taps.pitch);
-  for (size_t first = 0; first < terms.size(); first += kRun) {
-    for (const Term& term : terms.subspan(first, std::min(kRun, terms.size() - first))) {
-      const Floats size = splat(std::abs(term.value));
-      WEFT_EACH_TAP {
-        const Floats other = load_columns<kIsWhole>(taps.dy + term.offset + taps.offset(tap), taps.lanes);
-        lack[tap] = hn::NegMulAdd(size, hn::Abs(other), lack[tap]);
-      }
-    }
-    Floats most = splat(0.0F);
-    WEFT_EACH_TAP most = hn::Max(most, lack[tap]);
-    if (hn::AllTrue(Tag<float>(), hn::Le(most, splat(0.0F)))) return true;
-  }
-  WEFT_EACH_TAP store(lack[tap], taps.first + tap * taps.pitch);
-  return false;
-}
-
-template <bool kIsWhole, class Term>
-void add_terms(const TapVectors& taps, std::span<const Term> terms) {
-  Floats sums[kTaps];
-  WEFT_EACH_TAP sums[tap] = splat(0.0F);
-  for (const Term& term : terms) {
-    const Floats value = splat(term.value);
-    WEFT_EACH_TAP {
-      sums[tap] =
-          hn::MulAdd(value, load_columns<kIsWhole>(taps.dy + term.offset + taps.offset(tap), taps.lanes), sums[tap]);
-    }
-  }
-  WEFT_EACH_TAP store(hn::Add(sums[tap], load(taps.first + tap * taps.pitch)), taps.first + tap * taps.pitch);
-}
-
-#undef WEFT_EACH_TAP
-
-TapVectors taps_at(float* block, int64_t row, int64_t column, int64_t columns, const Window<float>& dy) {
-  const int64_t pitch = round_up(columns, kLanes<float>);
-  return {block + row * kTaps * pitch + column,     pitch, dy.data + column, dy.tap_strides[2], dy.tap_strides[3],
-          std::min(kLanes<float>, columns - column)};
+HWY_INLINE uint16_t lanes_of(hn::Mask<Tag<float>> mask) {
+  std::array<uint8_t, 8> bytes{};
+  hn::StoreMaskBits(Tag<float>(), mask, bytes.data());
+  return bytes[0] | bytes[1] << 8;
 }
 
 }  // namespace
 
 SourceNorms::SourceNorms(const Image& x, const TileGrid& grid)
-    : dtype_(x.dtype), height_(grid.down.size), width_(grid.across.size) {
+    : dtype_(x.dtype), pixels_(static_cast<float>(volume(x.sizes))), height_(grid.down.size), width_(grid.across.size) {
   const size_t size = round_up(x.channels, kLanes<float>);
   inner_ = border_ = {std::vector<float>(size), std::vector<float>(size), std::vector<uint32_t>(size)};
 }
@@ -165,18 +95,23 @@ void SourceNorms::merge(const SourceNorms& other) {
 
 SourceNorms::Channel SourceNorms::of(int64_t channel) const {
   const float norm = std::sqrt(inner_.squares[channel] + border_.squares[channel]);
-  const bool is_zero = inner_.sums[channel] + border_.sums[channel] == 0;
-  // Squares that vanished must not sharpen the bound.
+  const float sum = inner_.sums[channel] + border_.sums[channel];
+  const bool has_norm = norm >= kLeastNorm;
+  // Squares that vanished must not sharpen the bounds.
   const float inner_norm = std::max(std::sqrt(inner_.squares[channel]), kLeastNorm);
-  return {is_zero || norm >= kLeastNorm ? norm : kUnbounded, inner_.sums[channel], inner_norm,
-          has_few_bits(inner_.bits[channel] | border_.bits[channel], dtype_), !(norm <= kGreatestNorm)};
+  return {has_norm || sum == 0 ? norm : kUnbounded,
+          inner_.sums[channel],
+          inner_norm,
+          has_norm ? std::min(1.0F, 2 * (sum / norm) * (sum / norm) / pixels_) : 1,
+          has_few_bits(inner_.bits[channel] | border_.bits[channel], dtype_),
+          !(norm <= kGreatestNorm)};
 }
 
 GradientNorms::GradientNorms(const Image& dy, const void* data, Range columns)
     : dtype_(dy.dtype), blocks_(ceil_div(dy.channels, kBlockColumns)) {
   constexpr int64_t kSamples = 32;
   const int64_t pixels = volume(dy.sizes);
-  const int64_t step = scattering_step(pixels) + pixels / (8 * kSamples);
+  const int64_t step = scattering_step(pixels);
   for (int64_t first = columns.begin; first < columns.end; first += kBlockColumns) {
     const int64_t count = std::min(kBlockColumns, columns.end - first);
     std::array<float, kSamples * kBlockColumns> samples{};
@@ -208,137 +143,122 @@ FilterBounds GradientNorms::of(Range columns) const {
   return blocks_[columns.begin / kBlockColumns].bounds(dtype_, kGradientNormShare);
 }
 
-WeightGuard::WeightGuard(const TileReader<kPatchSide>& x, const Image& dy, std::span<void* const> inputs)
-    : x_(x.image()),
-      dy_(dy),
-      inputs_(inputs),
-      sweep_{{0, 0, 1 - kFilterSide - x.origin()[2], 1 - kFilterSide - x.origin()[3]},
-             {1, 1, 1, 1},
-             {1, 1, 1, 1},
-             {1, 1, kFilterSide, kFilterSide}} {}
+WeightGuard::WeightGuard(const Pairing& pairing, Findings& findings)
+    : findings_(findings),
+      // Beyond this, computing the sums is the quicker way.
+      most_terms_(std::max(kSearchedBox / 2, volume(pairing.listed.sizes) / 32)),
+      walk_(pairing, kSearchedBox) {}
 
-bool WeightGuard::review(const SourceNorms& norms, const FilterBounds& filters, Range rows, Range columns,
-                         float* block) {
-  if (filters.may_overflow != 0) return false;
+void WeightGuard::review(const SourceNorms& norms, const FilterBounds& filters, Range rows, Range columns,
+                         const float* block) {
+  if (filters.may_overflow != 0) findings_.needs_direct = true;
   const Tag<float> d;
   const int64_t pitch = round_up(columns.size(), kLanes<float>);
   float* const lack = lack_.reserve(kChunkSize);
   Vectors doubtful{};
-  Vectors failed{};
   for (int64_t row = 0; row < rows.size(); ++row) {
     const SourceNorms::Channel x = norms.of(rows.begin + row);
-    if (x.may_overflow) return false;
-    if (x.norm == 0) continue;
-    for (int64_t column = 0; column < pitch; column += kLanes<float>) {
-      const uint32_t bit = 1U << (column / kLanes<float>);
-      Floats threshold =
-          hn::MulAdd(splat(x.norm * kPlaceShare), load(&filters.scale[column]), load(&filters.floor[column]));
-      const bool must_be_exact = x.has_few_bits && (filters.few_bits >> column & ((1U << kLanes<float>)-1)) != 0;
-      if (must_be_exact || !hn::AllTrue(d, hn::Lt(threshold, splat(kUnbounded)))) {
-        failed[row] |= bit;
-        continue;
+    if (x.may_overflow) findings_.needs_direct = true;
+    if (findings_.needs_direct) return;
+    for (int64_t column = 0; x.norm > 0 && column < pitch; column += kLanes<float>) {
+      const auto least_sum = [&](const PerColumn& size, const PerColumn& loss) HWY_ATTR {
+        return hn::Mul(load(&size[column]),
+                       hn::NegMulAdd(splat(x.inner_norm), load(&loss[column]), splat(x.inner_sum)));
+      };
+      const Floats scale = load(&filters.scale[column]);
+      const Floats by_norms = hn::IfThenElseZero(
+          hn::Gt(scale, splat(0.0F)), hn::MulAdd(splat(x.norm * kPlaceShare), scale, load(&filters.floor[column])));
+      const auto is_likely = hn::Ge(least_sum(filters.mean, filters.deviation), by_norms);
+      const Floats share = hn::IfThenElse(is_likely, splat(kLikelyShare), splat(1.0F));
+      const auto is_cleared = hn::Ge(least_sum(filters.level, filters.shortfall), hn::Mul(share, by_norms));
+      // Only a direct sum keeps small integers exact.
+      uint16_t failed = x.has_few_bits ? filters.few_bits >> column & ((1U << kLanes<float>)-1) : 0;
+      if (!hn::AllTrue(d, is_cleared)) {
+        const int64_t first = row * kTaps * pitch + column;
+        Floats largest = splat(0.0F);
+        Floats least = splat(kUnbounded);
+        for (int64_t tap = 0; tap < kTaps; ++tap) {
+          largest = hn::Max(largest, hn::Abs(load(block + first + tap * pitch)));
+          least = hn::Min(least, hn::Abs(load(block + first + tap * pitch)));
+        }
+        // Where little cancels, a tap is not small by chance.
+        const auto cancels =
+            hn::Lt(hn::Add(largest, largest), hn::Mul(splat(x.inner_sum), load(&filters.mean[column])));
+        const Floats by_taps =
+            hn::Mul(hn::IfThenElse(cancels, hn::Mul(share, largest), largest), splat(kNeighbourShare));
+        const Floats threshold = hn::Max(hn::Mul(share, by_norms), by_taps);
+        const auto is_small = hn::AndNot(is_cleared, hn::Lt(least, threshold));
+        failed |= lanes_of(hn::AndNot(is_likely, is_small));
+        if (const auto is_sought = hn::And(is_small, is_likely); !hn::AllFalse(d, is_sought)) {
+          doubtful[row] |= 1U << (column / kLanes<float>);
+          for (int64_t at = first; at < first + kTaps * pitch; at += pitch) {
+            store(hn::IfThenElseZero(hn::And(is_sought, hn::Lt(hn::Abs(load(block + at)), threshold)), threshold),
+                  lack + at);
+          }
+        }
       }
-      const Floats sum = hn::NegMulAdd(splat(x.inner_norm), load(&filters.shortfall[column]), splat(x.inner_sum));
-      if (hn::AllTrue(d, hn::Ge(hn::Mul(sum, load(&filters.level[column])), threshold))) continue;
-
-      const int64_t first = row * kTaps * pitch + column;
-      for (int64_t tap = 0; tap < kTaps; ++tap) {
-        threshold = hn::Max(threshold, hn::Mul(hn::Abs(load(block + first + tap * pitch)), splat(kNeighbourShare)));
-      }
-      for (int64_t tap = 0; tap < kTaps; ++tap) {
-        const auto is_small = hn::Lt(hn::Abs(load(block + first + tap * pitch)), threshold);
-        store(hn::IfThenElseZero(is_small, threshold), lack + first + tap * pitch);
-        doubtful[row] |= hn::AllFalse(d, is_small) ? 0 : bit;
-      }
+      findings_.failed.at(rows.begin + row, (columns.begin + column) / kLanes<float>) = failed;
     }
   }
-  const Vectors unproved = search(doubtful, rows, columns, lack);
-  for (int64_t row = 0; row < rows.size(); ++row) failed[row] |= unproved[row];
-  compute_directly(failed, rows, columns, block);
-  return true;
+  search(doubtful, rows, columns, lack);
 }
 
-// Calls visit(row, its terms, the window of dy) for boxes that cover x, for as long as any vector is still `wanted`.
-template <class Visit>
-void WeightGuard::for_each_box(int64_t box_size, Range rows, Range columns, const Vectors& wanted, const Visit& visit) {
-  if (wanted == Vectors{}) return;
-  constexpr Position kOnes{1, 1, 1, 1};
-  constexpr Sweep kPixels{{}, kOnes, kOnes, kOnes};
-  const Position largest = box_sizes(x_.sizes, box_size);
-  Position boxes{};
-  for (int axis = 0; axis < kImageAxes; ++axis) boxes[axis] = ceil_div(x_.sizes[axis], largest[axis]);
-  float* const x_room = x_room_.reserve(window_size(kPixels, largest, rows.size()));
-  float* const dy_room = dy_room_.reserve(window_size(sweep_, largest, columns.size()));
-  std::array<int64_t, kComputedBox> x_offsets;
-  std::array<int64_t, kComputedBox> dy_offsets;
-  std::array<Term, kComputedBox> terms;
-  const int64_t count = volume(boxes);
-  const int64_t step = scattering_step(count);
-  for (int64_t done = 0, index = 0; done < count && wanted != Vectors{}; ++done, index = (index + step) % count) {
-    Box box{position_of(index, boxes), {}};
-    for (int axis = 0; axis < kImageAxes; ++axis) {
-      box.first[axis] *= largest[axis];
-      box.sizes[axis] = std::min(largest[axis], x_.sizes[axis] - box.first[axis]);
-    }
-    const Window<float> x = open_window(x_, inputs_[0], kPixels, box, rows, WindowOrder::ChannelsLast, x_room);
-    list_offsets(box.sizes, x.strides, 0, x_offsets.data());
-    Window<float> dy{};  // opened only if there is a term
-    for (int64_t row = 0; row < rows.size(); ++row) {
-      if (wanted[row] == 0) continue;
-      size_t found = 0;
-      for (int64_t i = 0; i < volume(box.sizes); ++i) {
-        terms[found] = {x.data[x_offsets[i] + row], i};
-        found += terms[found].value != 0 ? 1 : 0;
-      }
-      if (found == 0) continue;
-      if (dy.data == nullptr) {
-        dy = open_window(dy_, inputs_[1], sweep_, box, columns, WindowOrder::ChannelsLast, dy_room);
-        list_offsets(box.sizes, dy.strides, 0, dy_offsets.data());
-      }
-      for (size_t i = 0; i < found; ++i) terms[i].offset = dy_offsets[terms[i].offset];
-      visit(row, std::span<const Term>(terms.data(), found), dy);
-    }
-  }
-}
-
-WeightGuard::Vectors WeightGuard::search(Vectors doubtful, Range rows, Range columns, float* lack) {
-  // Beyond this, computing the sums is the quicker way.
-  const int64_t most_terms = std::max(kSearchedBox, volume(x_.sizes) / 8);
-  std::array<int64_t, kChunkRows> read{};
-  Vectors abandoned{};
-  for_each_box(kSearchedBox, rows, columns, doubtful,
-               [&](int64_t row, std::span<const Term> terms, const Window<float>& dy) HWY_ATTR {
-                 for (uint32_t rest = doubtful[row]; rest != 0; rest &= rest - 1) {
-                   const int vector = std::countr_zero(rest);
-                   const TapVectors taps = taps_at(lack, row, vector * kLanes<float>, columns.size(), dy);
-                   if (taps.lanes == kLanes<float> ? make_up<true>(taps, terms) : make_up<false>(taps, terms)) {
-                     doubtful[row] &= ~(1U << vector);
-                   }
-                 }
-                 read[row] += std::ssize(terms);
-                 if (read[row] >= most_terms) abandoned[row] = std::exchange(doubtful[row], 0);
-               });
-  for (int64_t row = 0; row < rows.size(); ++row) abandoned[row] |= doubtful[row];
-  return abandoned;
-}
-
-// Leaving out the zeros of x, and multiplying by those around dy, is right because both are finite.
-void WeightGuard::compute_directly(const Vectors& wanted, Range rows, Range columns, float* block) {
+void WeightGuard::search(Vectors doubtful, Range rows, Range columns, float* lack) {
   const int64_t pitch = round_up(columns.size(), kLanes<float>);
-  for (int64_t row = 0; row < rows.size(); ++row) {
-    for (uint32_t rest = wanted[row]; rest != 0; rest &= rest - 1) {
-      float* const first = block + row * kTaps * pitch + std::countr_zero(rest) * kLanes<float>;
-      for (int64_t tap = 0; tap < kTaps; ++tap) store(splat(0.0F), first + tap * pitch);
+  std::array<int64_t, kChunkRows> read{};
+  for (int64_t box = 0; box < walk_.boxes(); ++box) {
+    std::array<int64_t, kChunkRows> channels;
+    int64_t count = 0;
+    for (int64_t row = 0; row < rows.size(); ++row) {
+      if (doubtful[row] != 0 && read[row] < most_terms_) channels[count++] = rows.begin + row;
+    }
+    if (count == 0) break;
+    walk_.open(box, std::span(channels).first(count));
+    bool has_met = false;
+    for (int64_t place = 0; place < count; ++place) {
+      if (walk_.count(place) == 0) continue;
+      if (!std::exchange(has_met, true)) walk_.meet(columns);
+      const int64_t row = channels[place] - rows.begin;
+      read[row] += walk_.count(place);
+      for (uint32_t rest = doubtful[row]; rest != 0; rest &= rest - 1) {
+        const int vector = std::countr_zero(rest);
+        const int64_t column = vector * kLanes<float>;
+        if (walk_.make_up(place, column, lack + row * kTaps * pitch + column, pitch)) doubtful[row] &= ~(1U << vector);
+      }
     }
   }
-  for_each_box(kComputedBox, rows, columns, wanted,
-               [&](int64_t row, std::span<const Term> terms, const Window<float>& dy) HWY_ATTR {
-                 for (uint32_t rest = wanted[row]; rest != 0; rest &= rest - 1) {
-                   const TapVectors taps =
-                       taps_at(block, row, std::countr_zero(rest) * kLanes<float>, columns.size(), dy);
-                   taps.lanes == kLanes<float> ? add_terms<true>(taps, terms) : add_terms<false>(taps, terms);
-                 }
-               });
+  for (int64_t row = 0; row < rows.size(); ++row) {
+    for (uint32_t rest = doubtful[row]; rest != 0; rest &= rest - 1) {
+      const int64_t column = std::countr_zero(rest) * kLanes<float>;
+      Floats most = splat(0.0F);
+      for (int64_t tap = 0; tap < kTaps; ++tap) most = hn::Max(most, load(lack + (row * kTaps + tap) * pitch + column));
+      findings_.failed.at(rows.begin + row, (columns.begin + column) / kLanes<float>) |=
+          lanes_of(hn::Gt(most, splat(0.0F)));
+    }
+  }
+}
+
+// A vector of pairs costs the density of its listed channel. The sparser side shares that among more pairs too.
+PairSet take_pairs_for_dy(PairSet& pairs, const SourceNorms& x, const GradientNorms& dy, int64_t columns) {
+  PairSet taken(columns, pairs.channels());
+  std::vector<float> densities(pairs.channels());
+  for (int64_t c = 0; c < pairs.channels(); ++c) densities[c] = x.of(c).density;
+  for (int64_t first = 0; first < columns; first += kBlockColumns) {
+    const Range block{first, std::min(columns, first + kBlockColumns)};
+    const FilterBounds filters = dy.of(block);
+    for (int64_t column = first; column < block.end; column += kLanes<float>) {
+      for (int64_t c = 0; c < pairs.channels(); ++c) {
+        uint16_t& lanes = pairs.at(c, column / kLanes<float>);
+        for (uint32_t rest = lanes; rest != 0; rest &= rest - 1) {
+          const int lane = std::countr_zero(rest);
+          if (filters.density[column - first + lane] >= densities[c]) continue;
+          lanes &= ~(1U << lane);
+          taken.at(column + lane, c / kLanes<float>) |= 1U << (c % kLanes<float>);
+        }
+      }
+    }
+  }
+  return taken;
 }
 
 }  // namespace weft::cpu::HWY_NAMESPACE::winograd

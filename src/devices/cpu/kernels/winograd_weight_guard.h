@@ -1,11 +1,12 @@
 // Holds each element of Winograd's ConvWeightGrad to its own terms. See winograd_bounds.h.
 #pragma once
 
+#include <atomic>
 #include <vector>
 
-#include "devices/cpu/kernels/patch.h"
 #include "devices/cpu/kernels/winograd_bounds.h"
 #include "devices/cpu/kernels/winograd_filter.h"
+#include "devices/cpu/kernels/winograd_sparse.h"
 #include "devices/cpu/kernels/winograd_tiles.h"
 
 namespace weft::cpu::HWY_NAMESPACE::winograd {
@@ -18,6 +19,7 @@ class SourceNorms final : public BandWatcher {
     // Of the pixels that every tap reads.
     float inner_sum;
     float inner_norm;
+    float density;  // about the share of the pixels that are not zero
     bool has_few_bits;
     bool may_overflow;  // or is not finite
   };
@@ -38,6 +40,7 @@ class SourceNorms final : public BandWatcher {
   };
 
   DType dtype_;
+  float pixels_;
   int64_t height_;  // of dy
   int64_t width_;
   Totals inner_;
@@ -58,38 +61,36 @@ class GradientNorms final : public BandWatcher {
   std::vector<FilterTotals> blocks_;
 };
 
+// What the guards of one run have found.
+struct Findings {
+  PairSet failed;  // by channel of x
+  // An operand is not finite or may overflow, so the direct kernel must take over.
+  std::atomic<bool> needs_direct = false;
+};
+
 // One thread's guard.
 class WeightGuard {
  public:
-  WeightGuard(const TileReader<kPatchSide>& x, const Image& dy, std::span<void* const> inputs);
+  // The pairing lists x.
+  WeightGuard(const Pairing& pairing, Findings& findings);
 
-  // Looks at a finished block of FilterMatrix, of at most kChunkRows, and computes again what it cannot vouch for.
-  // False if the operands are not finite or may overflow, so that the direct kernel must take over.
-  bool review(const SourceNorms& norms, const FilterBounds& filters, Range rows, Range columns, float* block);
+  // Looks at a finished block of FilterMatrix, of at most kChunkRows.
+  void review(const SourceNorms& norms, const FilterBounds& filters, Range rows, Range columns, const float* block);
 
  private:
   // For each row, one bit for each vector of columns.
   using Vectors = std::array<uint32_t, kChunkRows>;
 
-  // An element of x that is not zero, and where its taps begin in a window of dy.
-  struct Term {
-    float value;
-    int64_t offset;
-  };
+  // Looks for the |terms| that these vectors `lack`.
+  void search(Vectors doubtful, Range rows, Range columns, float* lack);
 
-  template <class Visit>
-  void for_each_box(int64_t box_size, Range rows, Range columns, const Vectors& wanted, const Visit& visit);
-  // Gives the vectors whose |terms| were not seen to make up what they `lack`.
-  Vectors search(Vectors doubtful, Range rows, Range columns, float* lack);
-  void compute_directly(const Vectors& wanted, Range rows, Range columns, float* block);
-
-  const Image& x_;
-  const Image& dy_;
-  std::span<void* const> inputs_;
-  Sweep sweep_;  // over dy, for a pixel of x, with the taps in reverse order
+  Findings& findings_;
+  int64_t most_terms_;
+  TermWalk walk_;
   GrowingBuffer<float> lack_;
-  GrowingBuffer<float> x_room_;
-  GrowingBuffer<float> dy_room_;
 };
+
+// Moves the pairs that are computed sooner from the channels of dy into a set by those channels.
+PairSet take_pairs_for_dy(PairSet& pairs, const SourceNorms& x, const GradientNorms& dy, int64_t columns);
 
 }  // namespace weft::cpu::HWY_NAMESPACE::winograd
