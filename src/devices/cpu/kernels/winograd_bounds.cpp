@@ -13,7 +13,7 @@ namespace {
 constexpr float kLevelShare = 1.0F / 64;
 constexpr float kLargestSquareShare = 1.0F / 32;
 // Standard deviations below its mean that a sum of magnitudes is unlikely to fall.
-constexpr float kDeviations = 3;
+constexpr float kDeviations = 2.5F;
 // The squared mean of a normal variable's magnitude, over its mean square.
 constexpr float kNormalEvenness = 0.64F;
 // Underflow costs a sum of this size nothing, even where subnormals are flushed to zero.
@@ -32,68 +32,101 @@ void FilterTotals::start(const float* samples, int64_t count, int64_t pitch, int
   }
 }
 
-template <bool kByTap, class Read>
-HWY_INLINE void FilterTotals::add(int64_t column, int64_t squares, int64_t taps, const Read& read) {
-  const Vec<float> inverse_level = load(&inverse_level_[column]);
-  const Vec<float> zero = splat(0.0F);
-  Vec<float> shortfall = load(&shortfall_[column]);
-  Vec<float> sum = load(&sum_[column]);
-  Vec<float> sum_of_squares = load(&sum_of_squares_[column]);
-  Vec<float> largest = load(&largest_[column]);
-  Vec<uint32_t> bits = load(&bits_[column]);
-  for (int64_t square = 0; square < squares; ++square) {
-    Vec<float> norm = zero;
-    Vec<float> gaps = zero;
-#pragma GCC unroll 9
-    for (int64_t tap = 0; tap < taps; ++tap) {
-      const Vec<float> size = hn::Abs(read(square, tap));
-      const Vec<float> gap = hn::Max(hn::NegMulAdd(size, inverse_level, splat(1.0F)), zero);
-      norm = hn::Add(norm, size);
-      if constexpr (kByTap) store(hn::Add(load(&tap_sums_[tap][column]), size), &tap_sums_[tap][column]);
-      gaps = hn::MulAdd(gap, gap, gaps);
-    }
+// The totals of one vector of columns, in registers.
+struct FilterTotals::Running {
+  HWY_INLINE Vec<float> add_tap(Vec<float> tap) {
+    const Vec<float> size = hn::Abs(tap);
+    const Vec<float> gap = hn::Max(hn::NegMulAdd(size, inverse_level, splat(1.0F)), splat(0.0F));
+    norm = hn::Add(norm, size);
+    gaps = hn::MulAdd(gap, gap, gaps);
+    return size;
+  }
+
+  HWY_INLINE void end_square() {
     shortfall = hn::Add(shortfall, gaps);
     sum = hn::Add(sum, norm);
     sum_of_squares = hn::MulAdd(norm, norm, sum_of_squares);
     largest = hn::Max(largest, norm);
     bits = hn::Or(bits, hn::BitCast(Tag<uint32_t>(), norm));
+    norm = gaps = splat(0.0F);
   }
-  store(shortfall, &shortfall_[column]);
-  store(sum, &sum_[column]);
-  store(sum_of_squares, &sum_of_squares_[column]);
-  store(largest, &largest_[column]);
-  store(bits, &bits_[column]);
+
+  Vec<float> inverse_level;
+  Vec<float> shortfall;
+  Vec<float> sum;
+  Vec<float> sum_of_squares;
+  Vec<float> largest;
+  Vec<uint32_t> bits;
+  // Of the square in hand.
+  Vec<float> norm;
+  Vec<float> gaps;
+};
+
+HWY_INLINE FilterTotals::Running FilterTotals::resume(int64_t column) const {
+  return {load(&inverse_level_[column]), load(&shortfall_[column]), load(&sum_[column]), load(&sum_of_squares_[column]),
+          load(&largest_[column]),       load(&bits_[column]),      splat(0.0F),         splat(0.0F)};
+}
+
+HWY_INLINE void FilterTotals::keep(const Running& running, int64_t column) {
+  store(running.shortfall, &shortfall_[column]);
+  store(running.sum, &sum_[column]);
+  store(running.sum_of_squares, &sum_of_squares_[column]);
+  store(running.largest, &largest_[column]);
+  store(running.bits, &bits_[column]);
 }
 
 void FilterTotals::add_block(const float* block, int64_t rows, int64_t columns) {
   const int64_t pitch = round_up(columns, kLanes<float>);
-  has_blocks_ = true;
   squares_ += rows;
   taps_ += rows * kTaps;
+  groups_ = kTaps;
+  group_size_ += rows;
   for (int64_t column = 0; column < columns; column += kLanes<float>) {
-    add<true>(column, rows, kTaps,
-              [&](int64_t row, int64_t tap) HWY_ATTR { return load(block + (row * kTaps + tap) * pitch + column); });
+    Running running = resume(column);
+    Vec<float> sums[kTaps];
+    WEFT_EACH_TAP sums[tap] = load(&group_sums_[tap][column]);
+    for (int64_t row = 0; row < rows; ++row) {
+      const float* const square = block + row * kTaps * pitch + column;
+      WEFT_EACH_TAP sums[tap] = hn::Add(sums[tap], running.add_tap(load(square + tap * pitch)));
+      running.end_square();
+    }
+    WEFT_EACH_TAP store(sums[tap], &group_sums_[tap][column]);
+    keep(running, column);
   }
 }
 
-void FilterTotals::add_square(std::span<const float* const> taps, int64_t columns) {
+void FilterTotals::add_tile(std::span<const float* const> pixels, int64_t inner, int64_t columns) {
   ++squares_;
-  taps_ += std::ssize(taps);
+  taps_ += std::ssize(pixels);
+  groups_ = 1;
+  group_size_ += inner;
+  const auto add = [&](int64_t column, const auto& read) HWY_ATTR {
+    Running running = resume(column);
+    if (inner == kTileSide * kTileSide) {  // the usual case, unrolled
+#pragma GCC unroll 16
+      for (int i = 0; i < kTileSide * kTileSide; ++i) running.add_tap(read(pixels[i] + column));
+    } else {
+      for (const float* const pixel : pixels.first(inner)) running.add_tap(read(pixel + column));
+    }
+    store(hn::Add(load(&group_sums_[0][column]), running.norm), &group_sums_[0][column]);
+    for (const float* const pixel : pixels.subspan(inner)) running.add_tap(read(pixel + column));
+    running.end_square();
+    keep(running, column);
+  };
   int64_t column = 0;
   for (; column + kLanes<float> <= columns; column += kLanes<float>) {
-    add<false>(column, 1, std::ssize(taps),
-               [&](int64_t /*square*/, int64_t tap) HWY_ATTR { return load(taps[tap] + column); });
+    add(column, [](const float* from) HWY_ATTR { return load(from); });
   }
-  if (column == columns) return;
-  add<false>(column, 1, std::ssize(taps), [&](int64_t /*square*/, int64_t tap) HWY_ATTR {
-    return load_first(taps[tap] + column, columns - column);
-  });
+  if (column < columns) add(column, [&](const float* from) HWY_ATTR { return load_first(from, columns - column); });
 }
 
 void FilterTotals::merge(const FilterTotals& other) {
   squares_ += other.squares_;
   taps_ += other.taps_;
+  groups_ = std::max(groups_, other.groups_);
+  group_size_ += other.group_size_;
   for (int64_t k = 0; k < kBlockColumns; ++k) {
+    for (int64_t group = 0; group < groups_; ++group) group_sums_[group][k] += other.group_sums_[group][k];
     level_[k] = std::max(level_[k], other.level_[k]);
     shortfall_[k] += other.shortfall_[k];
     sum_[k] += other.sum_[k];
@@ -118,8 +151,9 @@ FilterBounds FilterTotals::bounds(DType dtype, float norm_share) const {
     const auto squares = static_cast<float>(squares_);
     const auto taps = static_cast<float>(taps_);
     bounds.mean[k] = sum_[k] / taps;
-    for (int64_t tap = 0; has_blocks_ && tap < kTaps; ++tap) {
-      bounds.mean[k] = std::min(bounds.mean[k], tap_sums_[tap][k] / squares);
+    for (int64_t group = 0; group < groups_; ++group) {
+      bounds.mean[k] =
+          std::min(bounds.mean[k], group_sums_[group][k] / static_cast<float>(std::max<int64_t>(group_size_, 1)));
     }
     bounds.density[k] = std::max(1.0F, taps - shortfall_[k]) / taps;
     const float evenness = std::min(bounds.density[k], sum_[k] / norm * (sum_[k] / norm) / squares);

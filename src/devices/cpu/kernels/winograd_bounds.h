@@ -27,7 +27,8 @@ inline constexpr float kGreatestNorm = 0x1p45F;
 inline constexpr float kNeighbourShare = 1.0F / 16;
 
 // Showing that an output's terms reach the threshold takes too long for trained networks. Where the norms say that they
-// very likely do, it is enough to show this share of it.
+// very likely reach the first of these shares of it, it is enough to show the second.
+inline constexpr float kExpectedShare = 1.0F / 2;
 inline constexpr float kLikelyShare = 1.0F / 32;
 
 // Whether sums with these bits, joined by OR, may all be sums of small integers times a power of two.
@@ -45,7 +46,7 @@ struct FilterBounds {
   PerColumn level;
   PerColumn shortfall;
   // If x is independent of the weights, that sum is very likely above mean * (the 1-norm - deviation * the 2-norm).
-  PerColumn mean;  // of the weakest tap
+  PerColumn mean;  // of the weakest tap, or of the inner pixels of dy
   PerColumn deviation;
   PerColumn density;  // about the share of the weights that are not zero
   // One bit for each column.
@@ -60,20 +61,25 @@ class FilterTotals {
   void start(const float* samples, int64_t count, int64_t pitch, int64_t columns);
   // For `rows` of a block of FilterMatrix.
   void add_block(const float* block, int64_t rows, int64_t columns);
-  void add_square(std::span<const float* const> taps, int64_t columns);
+  // For the pixels of a tile of dy. The first `inner` of them meet no padding.
+  void add_tile(std::span<const float* const> pixels, int64_t inner, int64_t columns);
   // The other must have the same level, or none.
   void merge(const FilterTotals& other);
   // The scale is a share of the largest square's 1-norm, or `norm_share` of the 2-norm of all those, if that is more.
   FilterBounds bounds(DType dtype, float norm_share) const;
 
  private:
-  template <bool kByTap, class Read>
-  void add(int64_t column, int64_t squares, int64_t taps, const Read& read);
+  struct Running;
+
+  Running resume(int64_t column) const;
+  void keep(const Running& running, int64_t column);
 
   int64_t squares_ = 0;
   int64_t taps_ = 0;
-  std::array<PerColumn, kTaps> tap_sums_{};  // only of blocks
-  bool has_blocks_ = false;
+  // The mean is the least of these groups': the nine taps, or the inner pixels.
+  int64_t groups_ = 0;
+  int64_t group_size_ = 0;
+  std::array<PerColumn, kTaps> group_sums_{};
   PerColumn level_{};
   PerColumn inverse_level_{};
   PerColumn shortfall_{};

@@ -107,7 +107,8 @@ class ConvolutionGuard::Review {
 
   // The share of the threshold that an output must be shown to reach.
   HWY_INLINE Floats share(int64_t column) const {
-    const auto is_likely = hn::Ge(least_sum(filters_.mean, filters_.deviation, column), threshold(column));
+    const auto is_likely =
+        hn::Ge(least_sum(filters_.mean, filters_.deviation, column), hn::Mul(threshold(column), splat(kExpectedShare)));
     return hn::IfThenElse(is_likely, splat(kLikelyShare), splat(1.0F));
   }
 
@@ -136,6 +137,7 @@ ConvolutionGuard::ConvolutionGuard(const TileReader<kPatchSide>& reader, const v
       turned_(turned) {}
 
 void ConvolutionGuard::start(const TileBlock& block) {
+  bands_ = block.bands().data();
   int64_t widest = 0;
   for (const TileBlock::Band& band : block.bands()) widest = std::max(widest, band.columns.size());
   pitch_ = round_up(widest + kHalo, kLanes<float>) + 4;
@@ -206,6 +208,16 @@ void ConvolutionGuard::bound_tiles(const TileBlock::Band& band, const float* sum
   }
 }
 
+auto ConvolutionGuard::window_bounds(int64_t band_index, int64_t row, int64_t column, float norm) const -> TileBounds {
+  const auto total = [&](int64_t first_row) {
+    const float* const first = &norms_[(band_index * 2 * kPatchSide + first_row) * pitch_ + column];
+    const auto line = [&](int64_t r) { return first[r * pitch_] + first[r * pitch_ + 1] + first[r * pitch_ + 2]; };
+    return line(0) + line(1) + line(2);
+  };
+  const float sum = total(row);
+  return {norm, sum, std::sqrt(total(kPatchSide + row)) / sum};
+}
+
 bool ConvolutionGuard::clears(const TileBlock::Band& band, const FilterBounds& filters, int64_t columns) const {
   bool is_cleared = true;
   for (const TileBlock::Tile& tile : band.tiles) {
@@ -218,6 +230,7 @@ bool ConvolutionGuard::clears(const TileBlock::Band& band, const FilterBounds& f
 void ConvolutionGuard::repair(const TileBlock::Band& band, const FilterBounds& filters, const float* taps,
                               const BandResult& result) {
   const int64_t channels = image_.channels;
+  const int64_t band_index = &band - bands_;
   const int64_t pitch = round_up(result.columns, kLanes<float>);
   const Box box{{band.image, 0, band.rows.begin, band.columns.begin}, {1, 1, band.rows.size(), band.columns.size()}};
   const Window<float> window = open_window(image_, source_, sweep_, box, {0, channels}, WindowOrder::ChannelsLast,
@@ -231,6 +244,7 @@ void ConvolutionGuard::repair(const TileBlock::Band& band, const FilterBounds& f
   const auto tried = std::span(kCentreFirst).first(std::clamp<int64_t>(192 / channels, 3, kTaps));
   const auto is_sound = [&](int64_t from, int64_t to, int64_t column, Floats threshold) HWY_ATTR {
     const auto is_large = hn::Ge(hn::Abs(load(result.first + to + column)), threshold);
+    if (hn::AllTrue(Tag<float>(), is_large)) return true;
     Floats sum = hn::IfThenElseZero(is_large, threshold);
     for (const int64_t tap : tried) {
       const float* const pixel = window.data + from + offsets[tap];
@@ -244,7 +258,8 @@ void ConvolutionGuard::repair(const TileBlock::Band& band, const FilterBounds& f
     redo.results.clear();
   }
   for (const TileBlock::Tile& tile : band.tiles) {
-    const Review review(tiles_[tile.plane_row], filters);
+    const TileBounds& bounds = tiles_[tile.plane_row];
+    const Review review(bounds, filters);
     const Position sizes{1, 1, band.rows.size(), tile.columns.size()};
     const int64_t count = volume(sizes);
     const int64_t left = tile.columns.begin - band.columns.begin;
@@ -264,15 +279,17 @@ void ConvolutionGuard::repair(const TileBlock::Band& band, const FilterBounds& f
         const float* const outputs = result.first + column;
         Floats largest = splat(0.0F);
         for (int64_t i = 0; i < count; ++i) largest = hn::Max(largest, hn::Abs(load(outputs + to[i])));
-        const Floats threshold =
-            hn::Mul(review.share(column), hn::Max(review.threshold(column), hn::Mul(largest, splat(kNeighbourShare))));
+        const Floats whole = hn::Max(review.threshold(column), hn::Mul(largest, splat(kNeighbourShare)));
+        const Floats threshold = hn::Mul(review.share(column), whole);
         uint32_t small = 0;
         for (int64_t i = 0; i < count; ++i) {
           small |= (hn::AllTrue(Tag<float>(), hn::Ge(hn::Abs(load(outputs + to[i])), threshold)) ? 0U : 1U) << i;
         }
         for (small &= ~failed; small != 0; small &= small - 1) {
           const int i = std::countr_zero(small);
-          if (!is_sound(from[i], to[i], column, threshold)) failed |= 1U << i;
+          // One faint window need not raise the share of the others.
+          const TileBounds own = window_bounds(band_index, i / sizes[3], left + i % sizes[3], bounds.norm);
+          if (!is_sound(from[i], to[i], column, hn::Mul(Review(own, filters).share(column), whole))) failed |= 1U << i;
         }
       }
       Redo& redo = redo_[first / kPanelWidth<float>];

@@ -58,6 +58,8 @@ class ConvolutionGuard final : public BandWatcher {
   class Review;
 
   void bound_tiles(const TileBlock::Band& band, const float* sums, const float* squares);
+  // As if the window with this corner were all of a tile whose norm is given.
+  TileBounds window_bounds(int64_t band_index, int64_t row, int64_t column, float norm) const;
   void compute_directly(const Window<float>& window, const std::array<int64_t, kTaps>& offsets, const float* taps,
                         const BandResult& result) const;
 
@@ -65,6 +67,7 @@ class ConvolutionGuard final : public BandWatcher {
   const void* source_;
   Sweep sweep_;
   bool turned_;
+  const TileBlock::Band* bands_ = nullptr;
   int64_t pitch_ = 0;
   std::vector<float> norms_;       // [band][sums of |x|, of squares][row of the patch][pitch_]
   std::vector<TileBounds> tiles_;  // by plane row

@@ -7,8 +7,6 @@
 
 #include "devices/cpu/kernels/simd.h"
 
-#define WEFT_EACH_TAP _Pragma("GCC unroll 9") for (int tap = 0; tap < kTaps; ++tap)
-
 HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE::winograd {
 namespace {
@@ -230,5 +228,3 @@ void compute_pairs(const Pairing& pairing, const PairSet& pairs, const Filter& f
 
 }  // namespace weft::cpu::HWY_NAMESPACE::winograd
 HWY_AFTER_NAMESPACE();
-
-#undef WEFT_EACH_TAP

@@ -8,6 +8,9 @@
 
 #include "devices/cpu/kernels/simd.h"
 
+// Unrolled, so that an array of nine vectors stays in registers.
+#define WEFT_EACH_TAP _Pragma("GCC unroll 9") for (int tap = 0; tap < kTaps; ++tap)
+
 namespace weft::cpu::HWY_NAMESPACE::winograd {
 
 inline constexpr int kFilterSide = 3;

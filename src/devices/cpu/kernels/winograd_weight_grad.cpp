@@ -44,7 +44,7 @@ class WeightGradient final : public Kernel {
       const Storage scratch = allocate_scratch(scratch_.size * kFloatBytes);
       float* const partial = has_partials ? partials + part / blocking_.column_parts * partial_size() : nullptr;
       norms[part] = std::make_unique<Norms>(
-          Norms{{x_.image(), grid_}, {dy_.image(), launch.inputs[1], blocking_.columns_of(part, filter_.columns())}});
+          Norms{{x_.image(), grid_}, {pairing(launch, false), blocking_.columns_of(part, filter_.columns())}});
       Part(*this, launch, part, static_cast<float*>(scratch.get()), partial, *norms[part], findings).run();
     });
     const Norms& all = merge(norms);

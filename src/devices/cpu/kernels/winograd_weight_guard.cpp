@@ -26,6 +26,11 @@ HWY_INLINE uint16_t lanes_of(hn::Mask<Tag<float>> mask) {
   return bytes[0] | bytes[1] << 8;
 }
 
+Range inner_range(const Pairing& pairing, int axis) {
+  const int64_t origin = pairing.sweep.origin[axis];
+  return {-origin, pairing.dense.sizes[axis] - origin - (kFilterSide - 1)};
+}
+
 }  // namespace
 
 SourceNorms::SourceNorms(const Image& x, const TileGrid& grid)
@@ -107,8 +112,12 @@ SourceNorms::Channel SourceNorms::of(int64_t channel) const {
           !(norm <= kGreatestNorm)};
 }
 
-GradientNorms::GradientNorms(const Image& dy, const void* data, Range columns)
-    : dtype_(dy.dtype), blocks_(ceil_div(dy.channels, kBlockColumns)) {
+GradientNorms::GradientNorms(const Pairing& pairing, Range columns)
+    : dtype_(pairing.listed.dtype),
+      inner_rows_(inner_range(pairing, 2)),
+      inner_columns_(inner_range(pairing, 3)),
+      blocks_(ceil_div(pairing.listed.channels, kBlockColumns)) {
+  const Image& dy = pairing.listed;
   constexpr int64_t kSamples = 32;
   const int64_t pixels = volume(dy.sizes);
   const int64_t step = scattering_step(pixels);
@@ -117,8 +126,8 @@ GradientNorms::GradientNorms(const Image& dy, const void* data, Range columns)
     std::array<float, kSamples * kBlockColumns> samples{};
     for (int64_t i = 0; i < kSamples; ++i) {
       const int64_t offset = dot(position_of(i * step % pixels, dy.sizes), dy.strides) + first * dy.channel_stride;
-      read_block(element_at(data, dy.dtype, offset), dy.dtype, {0, dy.channel_stride}, &samples[i * kBlockColumns],
-                 kBlockColumns, 1, count);
+      read_block(element_at(pairing.listed_data, dy.dtype, offset), dy.dtype, {0, dy.channel_stride},
+                 &samples[i * kBlockColumns], kBlockColumns, 1, count);
     }
     blocks_[first / kBlockColumns].start(samples.data(), kSamples, kBlockColumns, count);
   }
@@ -126,12 +135,18 @@ GradientNorms::GradientNorms(const Image& dy, const void* data, Range columns)
 
 void GradientNorms::watch(const BandPixels& pixels) {
   for (const TileBlock::Tile& tile : pixels.band.tiles) {
-    std::array<const float*, kTileSide * kTileSide> taps;
-    size_t count = 0;
+    std::array<const float*, kTileSide * kTileSide> sorted;
+    const int64_t count = pixels.rows.size() * tile.columns.size();
+    int64_t inner = 0;
+    int64_t outer = count;
     for (int64_t r = pixels.rows.begin; r < pixels.rows.end; ++r) {
-      for (int64_t c = tile.columns.begin; c < tile.columns.end; ++c) taps[count++] = pixels.at(r, c);
+      const int64_t end = r >= inner_rows_.begin && r < inner_rows_.end ? inner_columns_.end : 0;
+      for (int64_t c = tile.columns.begin; c < tile.columns.end; ++c) {
+        sorted[c >= inner_columns_.begin && c < end ? inner++ : --outer] = pixels.at(r, c);
+      }
     }
-    blocks_[pixels.channels.begin / kBlockColumns].add_square({taps.data(), count}, pixels.channels.size());
+    blocks_[pixels.channels.begin / kBlockColumns].add_tile(std::span(sorted).first(count), inner,
+                                                            pixels.channels.size());
   }
 }
 
@@ -168,7 +183,8 @@ void WeightGuard::review(const SourceNorms& norms, const FilterBounds& filters, 
       const Floats scale = load(&filters.scale[column]);
       const Floats by_norms = hn::IfThenElseZero(
           hn::Gt(scale, splat(0.0F)), hn::MulAdd(splat(x.norm * kPlaceShare), scale, load(&filters.floor[column])));
-      const auto is_likely = hn::Ge(least_sum(filters.mean, filters.deviation), by_norms);
+      const auto is_likely =
+          hn::Ge(least_sum(filters.mean, filters.deviation), hn::Mul(by_norms, splat(kExpectedShare)));
       const Floats share = hn::IfThenElse(is_likely, splat(kLikelyShare), splat(1.0F));
       const auto is_cleared = hn::Ge(least_sum(filters.level, filters.shortfall), hn::Mul(share, by_norms));
       // Only a direct sum keeps small integers exact.

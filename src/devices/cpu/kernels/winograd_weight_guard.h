@@ -50,7 +50,8 @@ class SourceNorms final : public BandWatcher {
 // The totals of some blocks of dy's channels, over the tiles that it has watched.
 class GradientNorms final : public BandWatcher {
  public:
-  GradientNorms(const Image& dy, const void* data, Range columns);
+  // The pairing lists dy.
+  GradientNorms(const Pairing& pairing, Range columns);
 
   void watch(const BandPixels& pixels) override;
   void merge(const GradientNorms& other);
@@ -58,6 +59,9 @@ class GradientNorms final : public BandWatcher {
 
  private:
   DType dtype_;
+  // Of the pixels that meet no padding.
+  Range inner_rows_;
+  Range inner_columns_;
   std::vector<FilterTotals> blocks_;
 };
 
