@@ -1,6 +1,8 @@
 // Direct convolution. The shapes keep clear of those that the depthwise and Winograd kernels take.
 #include <gtest/gtest.h>
 
+#include <cmath>
+
 #include "core/error.h"
 #include "devices/devices.h"
 #include "kernel_harness.h"
@@ -134,6 +136,22 @@ TEST(Conv, InputGradientOfAnySize) {
                                 {blank_tensor(rng, DType::F32, {2, 5, 1, side, side})},
                                 "direct"});
     }
+  }
+}
+
+// The zeros around dy are not terms of the gradient, so they make no NaN of the weight.
+TEST(Conv, AnInfiniteWeightReachesOnlyTheInputsThatItMet) {
+  for (uint64_t seed = 0; seed < 60 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(text("seed ", seed));
+    Rng rng(seed);
+    const Shape shape = seed < 2 ? square(1, 150, 170, 5, 3, 2) : random_shape(rng);
+    const DType dtype = rng.pick({DType::F32, DType::F32, DType::F64, DType::BF16});
+    std::vector<double> weights = values_of(random_tensor(rng, dtype, shape.weight()));
+    weights[rng.integer(0, std::ssize(weights) - 1)] = rng.pick({INFINITY, -INFINITY, NAN});
+    expect_matches_reference({prim::ConvInputGrad{shape.geometry},
+                              {random_tensor(rng, dtype, shape.y()), tensor_of(dtype, shape.weight(), weights)},
+                              {blank_tensor(rng, lane_type(dtype), shape.x)},
+                              "direct"});
   }
 }
 

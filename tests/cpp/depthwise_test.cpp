@@ -139,6 +139,24 @@ TEST(NarrowGroups, PixelsAPowerOfTwoApart) {
   }
 }
 
+// Lines of these lengths end in a short block, whose missing pixels must form no products.
+TEST(Depthwise, AnInfinityReachesOnlyTheTapsThatReadIt) {
+  Rng rng(7);
+  for (const int64_t width : {1, 2}) {
+    for (const auto& [side, stride] : {std::pair<int64_t, int64_t>{7, 1}, {13, 1}, {10, 2}}) {
+      const Shape shape = square(1, 20, side, 3, stride, width);
+      std::vector<double> x = values_of(random_tensor(rng, DType::F32, shape.x));
+      for (int64_t column = 0; column < side; ++column) x[(column * side + 2) * side + column] = INFINITY;
+      const int64_t outputs = ceil_div(side, stride);
+      expect_matches_reference(
+          {prim::ConvWeightGrad{shape.geometry},
+           {tensor_of(DType::F32, shape.x, x), random_tensor(rng, DType::F32, {1, 20, 1, outputs, outputs})},
+           {blank_tensor(rng, DType::F32, {20, width, 1, 3, 3})},
+           kernel_for(width, DType::F32)});
+    }
+  }
+}
+
 TEST(NarrowGroups, NanStaysInItsGroup) {
   Rng rng(6);
   for (const int64_t width : {2, 4, 8}) {

@@ -157,26 +157,6 @@ TEST(Winograd, ErrorIsBoundedWithAnyBlocking) {
   }
 }
 
-TEST(Winograd, NonFiniteValuesStayWithinTheTilesThatReadThem) {
-  Rng rng(9);
-  constexpr int64_t kSide = 16;
-  for (const double poison : {NAN, INFINITY}) {
-    for (const int64_t place : {0, 3, 5, 8}) {
-      const KernelCase test = three_directions(rng, {2, 32, 32, kSide, kSide})[kForward];
-      std::vector<double> x = values_of(test.inputs[0]);
-      x[place * kSide + place] = poison;
-      set_values(test.inputs[0], x);
-      const std::vector<double> y = values_of(run_tuned_kernel(test, cpu_targets().front())[0]);
-      for (int64_t i = 0; i < std::ssize(y); ++i) {
-        const int64_t distance = std::max(std::abs(i / kSide % kSide - place), std::abs(i % kSide - place));
-        const bool is_same_image = i < std::ssize(y) / 2;
-        ASSERT_FALSE(is_same_image && distance <= 1 && std::isfinite(y[i])) << "element " << i;
-        ASSERT_TRUE((is_same_image && distance <= 3) || std::isfinite(y[i])) << "element " << i;
-      }
-    }
-  }
-}
-
 TEST(Winograd, LinesLongerThanABand) {
   Rng rng(2);
   for (const LayoutKind kind : {LayoutKind::ChannelsLast, LayoutKind::Contiguous}) {

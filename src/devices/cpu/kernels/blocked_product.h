@@ -35,6 +35,9 @@ struct ProductScratch {
   T* values;
   int64_t* offsets;
   Lookaheads ahead;
+  // The last block of the right operand that a product has looked through, and whether it was finite.
+  std::array<int64_t, 3> checked_block{-1, -1, -1};
+  bool is_finite = true;
 };
 
 // The deepest slice worth taking of a product with so many columns.

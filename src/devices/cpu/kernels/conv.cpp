@@ -1,6 +1,8 @@
 // Conv and ConvInputGrad as products of [positions, taps * channels] and [taps * channels, result channels].
 #include <algorithm>
+#include <array>
 #include <numeric>
+#include <vector>
 
 #include "core/error.h"
 #include "devices/cpu/kernels/blocked_product.h"
@@ -62,6 +64,8 @@ class Conv final : public BlockedProduct<T> {
     period_ = is_gradient_ ? forward.stride : Position{1, 1, 1, 1};
     has_gaps_ = !covers_all_positions();
 
+    reads_beyond_edges_ =
+        is_gradient_ && std::ranges::any_of(phases_, [&](const Phase& phase) { return leaves_source(phase); });
     taps_ = volume(filter_.taps);
     channels_ = source_.channels / geometry.groups;
     const int64_t columns = result[1] / geometry.groups;
@@ -102,6 +106,18 @@ class Conv final : public BlockedProduct<T> {
     auto phases = static_cast<int64_t>(phases_.size());
     for (const int64_t period : period_) phases /= period;
     return phases == 1;
+  }
+
+  // For a phase of the gradient.
+  bool leaves_source(const Phase& phase) const {
+    const Sweep& sweep = phase.sweep;
+    const Box all = part_of({{}, sizes_}, phase);
+    for (int axis = 1; axis < kImageAxes; ++axis) {
+      const int64_t first = sweep.origin[axis] + all.first[axis];
+      const int64_t span = all.sizes[axis] + (sweep.taps[axis] - 1) * sweep.dilation[axis];
+      if (first < 0 || first + span > source_.sizes[axis]) return true;
+    }
+    return false;
   }
 
   void plan_blocks() {
@@ -232,6 +248,54 @@ class Conv final : public BlockedProduct<T> {
     }
   }
 
+  bool is_finite(const RightBlock& block, const Panels<T>& panels, ProductScratch<T>& scratch) const {
+    const std::array key{block.group, block.slice, block.columns.begin};
+    if (key == scratch.checked_block) return scratch.is_finite;
+    const int64_t depth = taps_ * channels_of(block).size();
+    auto bits = splat(T{0});
+    for (int64_t column = 0; column < block.columns.size(); column += kPanelWidth<T>) {
+      const int64_t width = std::min(kPanelWidth<T>, block.columns.size() - column);
+      const T* row = panels.data + column / kPanelWidth<T> * panels.panel_stride;
+      for (int64_t k = 0; k < depth; ++k, row += panels.step) {
+        for (int64_t i = 0; i < width; i += kLanes<T>) bits = hn::Or(bits, hn::Mul(load(row + i), splat(T{0})));
+      }
+    }
+    scratch.checked_block = key;
+    return scratch.is_finite = hn::AllTrue(Tag<T>(), hn::Eq(bits, bits));
+  }
+
+  // A gradient has no terms beyond the edges of dy, so the zeros there must not meet a weight that is not finite. They
+  // meet zeros instead.
+  void multiply_by_taps(const Sweep& sweep, const Box& part, const Left<T>& left, const Panels<T>& right,
+                        const Sums<T>& sums, const Extent& extent, Lookaheads& ahead) const {
+    static constexpr std::array<T, kPanelWidth<T>> kZeros{};
+    const int64_t taps = volume(sweep.taps);
+    const int64_t channels = extent.depth / taps;
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      const Position place = position_of(tap, sweep.taps);
+      std::array<std::vector<int64_t>, 2> windows;  // outside and inside
+      std::array<std::vector<int64_t>, 2> results;
+      for (int64_t row = 0; row < extent.rows; ++row) {
+        const Position at = position_of(row, part.sizes);
+        bool is_inside = true;
+        for (int axis = 1; axis < kImageAxes; ++axis) {
+          const int64_t input = sweep.origin[axis] + part.first[axis] + at[axis] + place[axis] * sweep.dilation[axis];
+          is_inside = is_inside && input >= 0 && input < source_.sizes[axis];
+        }
+        windows[is_inside].push_back(left.rows[row]);
+        results[is_inside].push_back(sums.rows[row]);
+      }
+      for (const bool inside : {false, true}) {
+        const Panels<T> weights{right.data + tap * channels * right.step, right.step, right.panel_stride};
+        multiply<T>({left.data, windows[inside].data(), left.steps + tap * channels},
+                    inside ? weights : Panels<T>{kZeros.data(), 0, 0},
+                    {sums.data, sums.stride, sums.accumulate || tap > 0, results[inside].data(),
+                     tap + 1 == taps ? sums.finish : nullptr},
+                    {std::ssize(results[inside]), extent.columns, channels}, ahead);
+      }
+    }
+  }
+
   void multiply_block(const void* source, Range rows, const RightBlock& block, const Panels<T>& panels,
                       const Sums<T>& sums, ProductScratch<T>& scratch) const override {
     if (has_gaps_ && !sums.accumulate) {
@@ -242,6 +306,7 @@ class Conv final : public BlockedProduct<T> {
     int64_t* const window_rows = scratch.offsets;
     int64_t* const result_rows = window_rows + rows.size();
     int64_t* const steps = result_rows + rows.size();
+    const bool avoids_edges = reads_beyond_edges_ && !is_finite(block, panels, scratch);
     Panels<T> right = panels;
     for (const Phase& phase : phases_) {
       const Box part = part_of(box, phase);
@@ -251,10 +316,15 @@ class Conv final : public BlockedProduct<T> {
         list_offsets(part.sizes, window.strides, 0, window_rows);
         list_steps(window, phase.sweep.taps, channels.size(), steps);
         const bool is_scattered = extent.rows < rows.size();
-        if (is_scattered) list_result_rows(box, part, phase, result_rows);
-        multiply<T>({window.data, window_rows, steps}, right,
-                    {sums.data, sums.stride, sums.accumulate, is_scattered ? result_rows : nullptr, sums.finish},
-                    extent, scratch.ahead);
+        if (is_scattered || avoids_edges) list_result_rows(box, part, phase, result_rows);
+        const Left<T> left{window.data, window_rows, steps};
+        const Sums<T> out{sums.data, sums.stride, sums.accumulate, is_scattered || avoids_edges ? result_rows : nullptr,
+                          sums.finish};
+        if (avoids_edges) {
+          multiply_by_taps(phase.sweep, part, left, right, out, extent, scratch.ahead);
+        } else {
+          multiply<T>(left, right, out, extent, scratch.ahead);
+        }
       }
       right.data += extent.depth * kPanelWidth<T>;
     }
@@ -289,7 +359,8 @@ class Conv final : public BlockedProduct<T> {
   Position sizes_{};  // of the result
   Position period_{};
   std::vector<Phase> phases_;
-  bool has_gaps_;  // positions that belong to no phase
+  bool has_gaps_;            // positions that belong to no phase
+  bool reads_beyond_edges_;  // of dy, in a gradient
   int64_t taps_;
   int64_t channels_;  // of one group of the source
   int64_t slice_channels_;

@@ -1,6 +1,7 @@
 // Convolution whose groups have one channel, or a few that fit in a vector, in all three directions, vectorised over
 // channels.
 #include <algorithm>
+#include <atomic>
 #include <numeric>
 #include <vector>
 
@@ -34,10 +35,10 @@ struct LineLoops {
 
 // The widest loops that fit a filter row whose pixels are `advance` apart. Single taps fit any.
 template <class T>
-LineLoops<T> choose_loops(const Taps& taps, int64_t advance, bool grouped) {
+LineLoops<T> choose_loops(const Taps& taps, int64_t advance, bool grouped, bool single_taps) {
   using L = LineLoops<T>;
   const auto fits = [&](const L& loops) {
-    return taps.source_step == 1 && loops.advance == advance && taps.count % loops.taps == 0;
+    return !single_taps && taps.source_step == 1 && loops.advance == advance && taps.count % loops.taps == 0;
   };
   if constexpr (std::is_same_v<T, float>) {
     static constexpr std::array kSingle{L::template of<7, 1, false>(), L::template of<5, 1, false>(),
@@ -60,8 +61,8 @@ LineLoops<T> choose_loops(const Taps& taps, int64_t advance, bool grouped) {
 template <class T>
 class LineWalker {
  public:
-  LineWalker(const SlidingPlan& plan, const PackedFilter<T>& filter)
-      : plan_(plan), turn_size_(filter.turn_size()), turns_(filter.group_width()) {}
+  LineWalker(const SlidingPlan& plan, const PackedFilter<T>& filter, bool single_taps = false)
+      : plan_(plan), turn_size_(filter.turn_size()), turns_(filter.group_width()), single_taps_(single_taps) {}
 
   // What is added to this is fetched during the next walk.
   Prefetcher& ahead() { return ahead_; }
@@ -81,7 +82,7 @@ class LineWalker {
     filter += tile.channels.begin / kLanes<T> * turns_ * turn_size_;
     for (int64_t w = columns.begin; w < std::min(columns.end, columns.begin + period); ++w) {
       const Taps taps = across.all_taps(w);
-      const LineLoops<T> loops = choose_loops<T>(taps, advance, turns_ > 1);
+      const LineLoops<T> loops = choose_loops<T>(taps, advance, turns_ > 1, single_taps_);
       const int64_t column_spacing = loops.taps == 1 ? advance : 1;
       row_groups_.clear();
       for (int64_t t = 0; t < taps.count; t += loops.taps) {
@@ -129,6 +130,7 @@ class LineWalker {
   const SlidingPlan& plan_;
   int64_t turn_size_;
   int64_t turns_;
+  bool single_taps_;
   std::vector<TapGroup> row_groups_;
   std::vector<TapGroup> groups_;
   GrowingBuffer<T> room_;
@@ -225,13 +227,22 @@ class DepthwiseWeightGrad final : public Kernel {
 
   std::string name() const override { return name_of(filter_.group_width()) + " weight gradient"; }
 
+  // Loops over several taps fill up a short block of dy with zeros, which make a NaN of an infinity in x, in a tap that
+  // may not even read it. Loops over single taps are slower, but form no such product.
   void run(const Launch& launch) const override {
+    if (!sum(launch, false)) sum(launch, true);
+  }
+
+ private:
+  // Whether the result is free of NaNs.
+  bool sum(const Launch& launch, bool single_taps) const {
     const int parts = plan_.parts();
     const int64_t part_size = round_up(2 * filter_.size(), kAlignment);
     GrowingBuffer<T> buffer;
     T* const sums = buffer.reserve(parts * part_size);
-    launch.threads.run(parts, [&](int part) { sum_part(launch, part, sums + part * part_size); });
+    launch.threads.run(parts, [&](int part) { sum_part(launch, part, sums + part * part_size, single_taps); });
 
+    std::atomic<bool> has_nan = false;
     const int adders = parts_for((kFilterMoveCost + parts) * static_cast<double>(filter_.size()), parts);
     launch.threads.run(adders, [&](int adder) {
       GrowingBuffer<T> room;
@@ -239,12 +250,20 @@ class DepthwiseWeightGrad final : public Kernel {
       for (int64_t v = vectors.begin; v < vectors.end; ++v) {
         T* const total = sums + v * filter_.vector_size();
         for (int part = 1; part < parts; ++part) drain(total + part * part_size, total, filter_.vector_size());
+        if (holds_nan(total, filter_.vector_size())) has_nan = true;
         filter_.unpack(v, total, launch.outputs[0], room);
       }
     });
+    return !has_nan;
   }
 
- private:
+  static bool holds_nan(const T* values, int64_t count) {
+    for (int64_t i = 0; i < count; i += kLanes<T>) {
+      if (!hn::AllTrue(Tag<T>(), hn::Eq(load(values + i), load(values + i)))) return true;
+    }
+    return false;
+  }
+
   static void drain(T* from, T* to, int64_t count) {
     for (int64_t i = 0; i < count; i += kLanes<T>) {
       store(hn::Add(load(to + i), load(from + i)), to + i);
@@ -253,13 +272,13 @@ class DepthwiseWeightGrad final : public Kernel {
   }
 
   // Sums in two levels, so that the rounding error stays small over millions of pixels.
-  void sum_part(const Launch& launch, int part, T* total) const {
+  void sum_part(const Launch& launch, int part, T* total, bool single_taps) const {
     constexpr int64_t kPixelsPerLevel = 2048;
     T* const recent = total + filter_.size();
     std::fill_n(total, 2 * filter_.size(), T{});
     TileStage<T> x(x_, launch.inputs[0]);
     TileStage<T> dy(dy_, launch.inputs[1]);
-    LineWalker<T> walker(plan_, filter_);
+    LineWalker<T> walker(plan_, filter_, single_taps);
     int64_t elements = 0;
     plan_.for_each_tile(part, [&](const ImageTile& tile, const ImageTile* next) {
       if (next != nullptr) {

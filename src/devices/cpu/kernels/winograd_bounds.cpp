@@ -12,6 +12,8 @@ namespace {
 // Of the mean magnitude. Few ordinary weights lie below it.
 constexpr float kLevelShare = 1.0F / 64;
 constexpr float kLargestSquareShare = 1.0F / 32;
+// Where weights have one sign, the sums at the points do not cancel, and nor do their errors.
+constexpr float kOneSignGrowth = 8;
 // Standard deviations below its mean that a sum of magnitudes is unlikely to fall.
 constexpr float kDeviations = 2.5F;
 // The squared mean of a normal variable's magnitude, over its mean square.
@@ -25,7 +27,14 @@ void FilterTotals::start(const float* samples, int64_t count, int64_t pitch, int
   *this = {};
   for (int64_t column = 0; column < columns; column += kLanes<float>) {
     Vec<float> sum = splat(0.0F);
-    for (int64_t i = 0; i < count; ++i) sum = hn::Add(sum, hn::Abs(load(samples + i * pitch + column)));
+    Vec<float> signed_sum = sum;
+    for (int64_t i = 0; i < count; ++i) {
+      const Vec<float> sample = load(samples + i * pitch + column);
+      sum = hn::Add(sum, hn::Abs(sample));
+      signed_sum = hn::Add(signed_sum, sample);
+    }
+    const auto has_one_sign = hn::Gt(hn::Abs(signed_sum), hn::Mul(sum, splat(0.9F)));
+    store(hn::IfThenElse(has_one_sign, splat(kOneSignGrowth), splat(1.0F)), &growth_[column]);
     const Vec<float> level = hn::MulAdd(sum, splat(kLevelShare / static_cast<float>(count)), splat(0x1p-120F));
     store(level, &level_[column]);
     store(hn::Div(splat(1.0F), level), &inverse_level_[column]);
@@ -128,6 +137,7 @@ void FilterTotals::merge(const FilterTotals& other) {
   for (int64_t k = 0; k < kBlockColumns; ++k) {
     for (int64_t group = 0; group < groups_; ++group) group_sums_[group][k] += other.group_sums_[group][k];
     level_[k] = std::max(level_[k], other.level_[k]);
+    growth_[k] = std::max(growth_[k], other.growth_[k]);
     shortfall_[k] += other.shortfall_[k];
     sum_[k] += other.sum_[k];
     sum_of_squares_[k] += other.sum_of_squares_[k];
@@ -143,8 +153,9 @@ FilterBounds FilterTotals::bounds(DType dtype, float norm_share) const {
     const float largest = largest_[k];
     const bool may_overflow = !std::isfinite(sum_[k]) || largest > kGreatestNorm;
     const float norm = largest >= kLeastNorm ? std::sqrt(sum_of_squares_[k]) : std::sqrt(largest) * std::sqrt(sum_[k]);
-    bounds.scale[k] =
-        may_overflow || largest < kLeastSum ? kUnbounded : std::max(largest * kLargestSquareShare, norm * norm_share);
+    bounds.scale[k] = may_overflow || largest < kLeastSum
+                          ? kUnbounded
+                          : std::max(largest * kLargestSquareShare, norm * norm_share * growth_[k]);
     bounds.floor[k] = kLeastSum;
     bounds.level[k] = level_[k];
     bounds.shortfall[k] = std::sqrt(shortfall_[k]);

@@ -57,7 +57,7 @@ struct FilterBounds {
 // Gathers FilterBounds from one square of taps after another.
 class FilterTotals {
  public:
-  // Starts again. The `count` rows at `samples` set the level, which decides only how sharp the bounds are.
+  // Starts again. The `count` rows at `samples` show the usual size and sign of a weight.
   void start(const float* samples, int64_t count, int64_t pitch, int64_t columns);
   // For `rows` of a block of FilterMatrix.
   void add_block(const float* block, int64_t rows, int64_t columns);
@@ -66,6 +66,7 @@ class FilterTotals {
   // The other must have the same level, or none.
   void merge(const FilterTotals& other);
   // The scale is a share of the largest square's 1-norm, or `norm_share` of the 2-norm of all those, if that is more.
+  // That share is raised for a column whose samples have one sign.
   FilterBounds bounds(DType dtype, float norm_share) const;
 
  private:
@@ -82,6 +83,7 @@ class FilterTotals {
   std::array<PerColumn, kTaps> group_sums_{};
   PerColumn level_{};
   PerColumn inverse_level_{};
+  PerColumn growth_{};
   PerColumn shortfall_{};
   // Of the squares' 1-norms.
   PerColumn sum_{};

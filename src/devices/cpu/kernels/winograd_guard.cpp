@@ -299,7 +299,39 @@ void ConvolutionGuard::repair(const TileBlock::Band& band, const FilterBounds& f
       }
     }
   }
+  if (turned_ && filters.may_overflow != 0) return compute_by_taps(band, window, taps, result);
   compute_directly(window, offsets, taps, result);
+}
+
+// A gradient has no terms beyond the edges of dy, so the zeros there must not meet a weight that is not finite.
+void ConvolutionGuard::compute_by_taps(const TileBlock::Band& band, const Window<float>& window, const float* taps,
+                                       const BandResult& result) const {
+  const int64_t pitch = round_up(result.columns, kLanes<float>);
+  std::vector<int64_t> steps(image_.channels);
+  fill_offsets(steps.data(), image_.channels, 1);
+  Lookaheads none{};
+  for (int64_t column = 0; column < pitch; column += kPanelWidth<float>) {
+    const Redo& redo = redo_[column / kPanelWidth<float>];
+    const int64_t width = std::min(kPanelWidth<float>, pitch - column);
+    for (const int64_t to : redo.results) std::fill_n(result.first + to + column, width, 0.0F);
+    for (int64_t tap = 0; tap < kTaps; ++tap) {
+      const Position place = position_of(kTaps - 1 - tap, sweep_.taps);
+      Redo inside;
+      for (size_t i = 0; i < redo.results.size(); ++i) {
+        const int64_t to = redo.results[i];
+        const int64_t r = sweep_.origin[2] + place[2] + band.rows.begin + to / result.line_stride;
+        const int64_t c =
+            sweep_.origin[3] + place[3] + band.columns.begin + to % result.line_stride / result.pixel_stride;
+        if (r < 0 || r >= image_.sizes[2] || c < 0 || c >= image_.sizes[3]) continue;
+        inside.windows.push_back(redo.windows[i] + dot(place, window.tap_strides));
+        inside.results.push_back(to);
+      }
+      multiply<float>({window.data, inside.windows.data(), steps.data()},
+                      {taps + tap * pitch + column, kTaps * pitch, 0},
+                      {result.first + column, 1, true, inside.results.data()},
+                      {std::ssize(inside.results), width, image_.channels}, none);
+    }
+  }
 }
 
 void ConvolutionGuard::compute_directly(const Window<float>& window, const std::array<int64_t, kTaps>& offsets,

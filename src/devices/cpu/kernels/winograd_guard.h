@@ -63,6 +63,9 @@ class ConvolutionGuard final : public BandWatcher {
   void compute_directly(const Window<float>& window, const std::array<int64_t, kTaps>& offsets, const float* taps,
                         const BandResult& result) const;
 
+  void compute_by_taps(const TileBlock::Band& band, const Window<float>& window, const float* taps,
+                       const BandResult& result) const;
+
   const Image& image_;
   const void* source_;
   Sweep sweep_;

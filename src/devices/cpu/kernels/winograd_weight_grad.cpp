@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "core/scratch.h"
@@ -14,6 +15,9 @@
 HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE::winograd {
 namespace {
+
+// Beyond this share of its work, the direct kernel is quicker than compute_pairs().
+constexpr double kMostSparseWork = 0.5;
 
 void add_to(float* sums, const float* terms, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes<float>) store(hn::Add(load(sums + i), load(terms + i)), sums + i);
@@ -51,10 +55,11 @@ class WeightGradient final : public Kernel {
     if (blocking_.tile_parts > 1) add_partials(launch, partials, all, findings);
     if (findings.needs_direct) return direct_->run(launch);
     if (findings.failed.is_empty()) return;
-    const PairSet by_dy = take_pairs_for_dy(findings.failed, all.x, all.dy, filter_.columns());
+    const SortedPairs pairs = sort_pairs(std::move(findings.failed), all.x, all.dy, filter_.columns());
+    if (pairs.work > kMostSparseWork) return direct_->run(launch);
     auto* const gradient = static_cast<float*>(launch.outputs[0]);
-    compute_pairs(pairing(launch, true), findings.failed, filter_.layout(), gradient, launch.threads);
-    compute_pairs(pairing(launch, false), by_dy, filter_.layout(), gradient, launch.threads);
+    compute_pairs(pairing(launch, true), pairs.by_x, filter_.layout(), gradient, launch.threads);
+    compute_pairs(pairing(launch, false), pairs.by_dy, filter_.layout(), gradient, launch.threads);
   }
 
  private:
@@ -246,7 +251,7 @@ class WeightGradient final : public Kernel {
   Blocking blocking_;
   Range channels_;  // of x
   Scratch scratch_;
-  std::unique_ptr<Kernel> direct_;  // for operands that are not finite, or may overflow
+  std::unique_ptr<Kernel> direct_;  // takes over where few of the sums can be kept
 };
 
 }  // namespace

@@ -19,6 +19,7 @@ constexpr float kPlaceShare = 1.0F / 3;
 constexpr float kGradientNormShare = 1.0F / 1024;
 
 constexpr int64_t kSearchedBox = 64;
+constexpr float kSparse = 0.25F;
 
 HWY_INLINE uint16_t lanes_of(hn::Mask<Tag<float>> mask) {
   std::array<uint8_t, 8> bytes{};
@@ -254,27 +255,39 @@ void WeightGuard::search(Vectors doubtful, Range rows, Range columns, float* lac
   }
 }
 
-// A vector of pairs costs the density of its listed channel. The sparser side shares that among more pairs too.
-PairSet take_pairs_for_dy(PairSet& pairs, const SourceNorms& x, const GradientNorms& dy, int64_t columns) {
-  PairSet taken(columns, pairs.channels());
-  std::vector<float> densities(pairs.channels());
-  for (int64_t c = 0; c < pairs.channels(); ++c) densities[c] = x.of(c).density;
+SortedPairs sort_pairs(PairSet failed, const SourceNorms& x, const GradientNorms& dy, int64_t columns) {
+  PairSet by_dy(columns, failed.channels());
+  PairSet by_x = std::move(failed);
+  double work = 0;
+  std::vector<float> densities(by_x.channels());
+  for (int64_t c = 0; c < by_x.channels(); ++c) densities[c] = x.of(c).density;
   for (int64_t first = 0; first < columns; first += kBlockColumns) {
     const Range block{first, std::min(columns, first + kBlockColumns)};
     const FilterBounds filters = dy.of(block);
-    for (int64_t column = first; column < block.end; column += kLanes<float>) {
-      for (int64_t c = 0; c < pairs.channels(); ++c) {
-        uint16_t& lanes = pairs.at(c, column / kLanes<float>);
+    for (int64_t c = 0; c < by_x.channels(); ++c) {
+      for (int64_t column = first; column < block.end; column += kLanes<float>) {
+        uint16_t& lanes = by_x.at(c, column / kLanes<float>);
+        if (lanes == 0) continue;
+        const float* const others = &filters.density[column - first];
+        // One vector serves all its pairs, and a sparse one costs little.
+        if ((lanes & ~lanes_of(hn::Lt(load(others), splat(densities[c])))) != 0 && densities[c] < kSparse) {
+          work += densities[c];
+          continue;
+        }
         for (uint32_t rest = lanes; rest != 0; rest &= rest - 1) {
           const int lane = std::countr_zero(rest);
-          if (filters.density[column - first + lane] >= densities[c]) continue;
+          if (others[lane] >= densities[c]) continue;
           lanes &= ~(1U << lane);
-          taken.at(column + lane, c / kLanes<float>) |= 1U << (c % kLanes<float>);
+          uint16_t& moved = by_dy.at(column + lane, c / kLanes<float>);
+          if (moved == 0) work += others[lane];
+          moved |= 1U << (c % kLanes<float>);
         }
+        if (lanes != 0) work += densities[c];
       }
     }
   }
-  return taken;
+  work /= static_cast<double>(by_x.channels() * by_x.vectors());
+  return {std::move(by_x), std::move(by_dy), work};
 }
 
 }  // namespace weft::cpu::HWY_NAMESPACE::winograd

@@ -94,7 +94,13 @@ class WeightGuard {
   GrowingBuffer<float> lack_;
 };
 
-// Moves the pairs that are computed sooner from the channels of dy into a set by those channels.
-PairSet take_pairs_for_dy(PairSet& pairs, const SourceNorms& x, const GradientNorms& dy, int64_t columns);
+// The failed pairs, each under its sparser channel.
+struct SortedPairs {
+  PairSet by_x;
+  PairSet by_dy;
+  double work = 0;  // of computing them, as a share of the direct kernel's multiply-adds
+};
+
+SortedPairs sort_pairs(PairSet failed, const SourceNorms& x, const GradientNorms& dy, int64_t columns);
 
 }  // namespace weft::cpu::HWY_NAMESPACE::winograd
