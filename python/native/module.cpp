@@ -11,6 +11,7 @@
 #include "devices/offered.h"
 #include "openmp.h"
 #include "ops/table.h"
+#include "overlaps.h"
 #include "passes/decompose.h"
 #include "runtime/fallbacks.h"
 #include "runtime/plan_cache.h"
@@ -146,6 +147,9 @@ void bind_runs(nb::module_& module) {
       .def("run", run, "slots"_a, "spent"_a, "seed"_a, "constants"_a.none(), "profiler"_a.none() = nb::none())
       .def("frozen_identity", &Segment::frozen_identity);
 
+  module.def("overlapping_pairs", [](const nb::tuple& items, const Slots& tensors, const Slots& written) {
+    return overlapping_pairs(items, tensors.indices, written.indices);
+  });
   module.def("stats", stats);
   module.def("reset_stats", reset_stats);
   module.def("count_layout_copies", count_layout_copies);

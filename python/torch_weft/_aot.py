@@ -4,6 +4,7 @@ import sys
 from types import FrameType
 from typing import Any
 
+import torch
 from torch._functorch._aot_autograd import schemas
 from torch._guards import TracingContext
 
@@ -28,6 +29,11 @@ def _metadata() -> list[Any]:
         frame = frame.f_back
     found.append(frame.f_locals.get("fw_metadata") if frame else None)
     return [metadata for metadata in found if metadata is not None]
+
+
+def autograd_functions() -> set[Any]:
+    """The classes that AOTAutograd has made, one for each graph with a backward pass."""
+    return {function for function in torch.autograd.Function.__subclasses__() if hasattr(function, "compiled_fw")}
 
 
 def keep_saved_tensors() -> None:

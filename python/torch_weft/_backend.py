@@ -1,20 +1,26 @@
 """The entry point behind `torch.compile(backend="weft")`."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch._functorch.config
+import torch._inductor.config
 from torch._dynamo.utils import counters, flatten_graph_inputs
 from torch._functorch.aot_autograd import aot_module_simplified
-from torch._functorch.partitioners import default_partition
+from torch.autograd import forward_ad
 from torch.fx import GraphModule, Node
 
 from . import _aot, _cuda, _foreach, _native
+from ._eager import has_tangent, run_eagerly, with_eager_cases
 from ._guards import guard_storage_offsets
 from ._lowering import AS_EAGER, Want, lower
+from ._mending import mend
 from ._nodes import hints, is_tangent, is_tensor, placeholders, results, value_of
-from ._partition import partition
+from ._overlaps import InputOverlaps, untraceable_write, written_inputs
+from ._partition import partition, partition_in_pytorch
+from ._second_order import refuse_second_derivatives
 from ._strides import axis_order
 
 
@@ -36,12 +42,28 @@ def compile_graph(
     if any(isinstance(example, (list, tuple, dict)) for example in example_inputs):
         return flatten_graph_inputs(module, example_inputs, lambda *flat: compile_graph(*flat, options=options))
 
+    if not isinstance(module, GraphModule):
+        return _through_aot_autograd(module, example_inputs, _Compiler(module, example_inputs, freeze))
+    if fallback := untraceable_write(module):
+        return functools.partial(run_eagerly, module, fallback)
+    mend(module)
     compiler = _Compiler(module, example_inputs, freeze)
+    compiled = _through_aot_autograd(module, example_inputs, compiler)
+    overlaps = InputOverlaps(module, example_inputs, compiler.written) if compiler.written else None
+    return with_eager_cases(compiled, module, example_inputs, overlaps)
+
+
+def _through_aot_autograd(module: Any, example_inputs: Sequence[Any], compiler: "_Compiler") -> Callable[..., Any]:
     # By this DistributedDataParallel's graph splitter tells that a back end goes through AOTAutograd.
     counters["aot_autograd"]["total"] += 1
-    # That cache's key knows nothing of Weft, its version or its options.
-    with torch._functorch.config.patch(force_autograd_cache=False):
-        return aot_module_simplified(
+    earlier = _aot.autograd_functions()
+    with (
+        # That cache's key knows nothing of Weft, its version or its options.
+        torch._functorch.config.patch(force_autograd_cache=False),
+        # Otherwise a draw that nothing reads is dropped, and all later ones shift.
+        torch._inductor.config.patch(fallback_random=True),
+    ):
+        compiled = aot_module_simplified(
             module,
             example_inputs,
             fw_compiler=compiler.forward,
@@ -51,6 +73,9 @@ def compile_graph(
             decompositions=_foreach.decompositions(),
             keep_inference_input_mutations=True,
         )
+    for function in _aot.autograd_functions() - earlier:
+        refuse_second_derivatives(function)
+    return compiled
 
 
 def _read_freeze(options: Mapping[str, Any]) -> bool:
@@ -71,6 +96,7 @@ class _Compiler:
     """What AOTAutograd calls back for one of Dynamo's graphs."""
 
     def __init__(self, module: GraphModule, example_inputs: Sequence[Any], freeze: bool) -> None:
+        self.written: dict[int, bool] = {}
         self._freeze = freeze
         self._ending = getattr(module, "compile_subgraph_reason", None)
         self._parameters = {index for index, item in enumerate(example_inputs) if isinstance(item, torch.nn.Parameter)}
@@ -99,6 +125,7 @@ class _Compiler:
         )
 
     def inference(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
+        self.written |= written_inputs(gm.graph)
         _cuda.unify_attention(gm.graph)
         frozen = list(filter(self._is_weight, gm.graph.nodes)) if self._freeze else []
         return lower(gm, [AS_EAGER] * len(results(gm.graph)), frozen, ending=self._ending)
@@ -107,12 +134,13 @@ class _Compiler:
         self, joint: GraphModule, examples: Any, *, num_fwd_outputs: int, **settings: Any
     ) -> tuple[GraphModule, GraphModule]:
         self._visible_outputs = num_fwd_outputs
+        self.written |= written_inputs(joint.graph)
         halves = None
         # The graph of a higher-order op has no descriptors, and is run by PyTorch.
         if not self._is_retraced and all("desc" in node.meta for node in placeholders(joint.graph)):
             _cuda.unify_attention(joint.graph)
-            halves = partition(joint, num_fwd_outputs, self._is_parameter)
-        return halves or default_partition(joint, examples, num_fwd_outputs=num_fwd_outputs, **settings)
+            halves = partition(joint, num_fwd_outputs)
+        return halves or partition_in_pytorch(joint, examples, num_fwd_outputs=num_fwd_outputs, **settings)
 
     def forward(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
         _aot.keep_saved_tensors()
@@ -133,6 +161,11 @@ class _Compiler:
         copies = sum(map(is_tangent, placeholders(gm.graph))) if self._copies_tangents else 0
 
         def run(args: list[Any]) -> list[Any]:
+            if forward_ad._current_level >= 0 and any(map(has_tangent, args)):
+                raise NotImplementedError(
+                    "Weft's backward pass got a dual tensor, expected a plain one; forward-mode differentiation "
+                    "of a gradient needs dual inputs to the forward pass too"
+                )
             _native.count_layout_copies(copies)
             return program(args)
 

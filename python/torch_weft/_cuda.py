@@ -15,16 +15,6 @@ _BACKWARD_OF = {
     aten._scaled_dot_product_efficient_attention.default: aten._scaled_dot_product_efficient_attention_backward.default,
     aten._scaled_dot_product_cudnn_attention.default: aten._scaled_dot_product_cudnn_attention_backward.default,
 }
-# A generator's offset moves in fours.
-_OFFSET_STEP = 4
-_ODD_MULTIPLIER = 0x9E3779B97F4A7C15
-
-
-def draw_seed(generator: torch.Generator) -> int:
-    """From a CUDA generator's state, which is on the host. Drawing a number would wait for the GPU."""
-    offset = generator.get_offset()
-    generator.set_offset(offset + _OFFSET_STEP)
-    return (generator.initial_seed() + offset * _ODD_MULTIPLIER) % 2**64
 
 
 def unify_attention(graph: Graph) -> None:

@@ -25,6 +25,7 @@ from ._nodes import (
     is_mutation,
     is_number,
     is_tensor,
+    is_view,
     source,
     tensors_in,
     updates_input,
@@ -102,6 +103,12 @@ def _is_plain(argument: Any) -> bool:
     return argument is None or isinstance(argument, (float, str, torch.device, torch.layout, torch.memory_format))
 
 
+def _default_dtype(node: Node) -> torch.dtype:
+    """As it was when the node was traced, if its result tells. A backward graph is compiled later."""
+    floats = (tensor.dtype for tensor in tensors_in(value_of(node)) if tensor.is_floating_point())
+    return next(floats, torch.get_default_dtype())
+
+
 def _uses_default_dtype(node: Node, operands: list[torch.Tensor]) -> bool:
     """Integers become floats of the default dtype here, which in the engine is always float32."""
     if not operands or any(tensor.is_floating_point() for tensor in operands) or node.target is _CONVERT:
@@ -150,8 +157,8 @@ def obstacle(node: Node) -> str | None:
             return reason
     if len({tensor.device for tensor in tensors_in(value_of(node))}) > 1:
         return "its results are on several devices"
-    if torch.get_default_dtype() != torch.float32 and _uses_default_dtype(node, operands):
-        return f"the default dtype is {torch.get_default_dtype()}"
+    if (default := _default_dtype(node)) != torch.float32 and _uses_default_dtype(node, operands):
+        return f"the default dtype is {default}"
     if node.target in _STRIDED and not _has_known_strides(node):
         return "its operand's strides change between calls"
     return None
@@ -172,8 +179,13 @@ class Importer:
         self._has_guessed_sizes = False
 
     def ref(self, node: Node) -> NodeRef:
-        if node not in self._refs:
-            self._refs[node] = self._add_op(node) if node in self._members else self._add_input(node)
+        # From the base upwards, since a chain of views may be longer than Python's stack.
+        chain = [node]
+        while chain[-1] not in self._refs and self._is_view_of_member(chain[-1]):
+            chain.append(source(chain[-1]))
+        for link in reversed(chain):
+            if link not in self._refs:
+                self._refs[link] = self._add_op(link) if link in self._members else self._add_input(link)
         return self._refs[node]
 
     def overwrite(self, copy: Node) -> None:
@@ -191,6 +203,9 @@ class Importer:
             return None
         node = self.origins[failure.node]
         return source(node) if is_getitem(node) else node, failure.message
+
+    def _is_view_of_member(self, node: Node) -> bool:
+        return node in self._members and is_view(node) and source(node) in self._members
 
     def _add_input(self, node: Node) -> NodeRef:
         value = value_of(node)
@@ -249,7 +264,8 @@ class Importer:
             return self._emit(node, op, [*map(self._convert, node.args)])
         named = arguments(node)
         # A schema gives its default dtype as a number, and a factory without one follows a global setting.
-        dtype, is_factory = named.get("dtype"), not any(map(is_tensor, node.all_input_nodes))
+        dtype = named.get("dtype")
+        is_factory = not any(map(is_tensor, node.all_input_nodes)) or ("device" in named and "self" not in named)
         if isinstance(dtype, int) or (dtype is None and "dtype" in named and is_factory):
             named["dtype"] = value_of(node).dtype
         return self._emit(node, op, [None if name in _PLACEMENT else self._convert(named[name]) for name in named])

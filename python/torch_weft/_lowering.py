@@ -6,31 +6,37 @@ to alias something, is replayed on its base, and the base is given the strides t
 
 import collections
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
+from ._draws import is_dropout_or_draw, separate_draws
 from ._importer import Importer
 from ._nodes import (
+    PARTIAL_WRITE,
     aten,
     base_of,
     is_absent,
     is_bookkeeping,
+    is_eager_by_design,
     is_mutation,
     is_on_weft,
-    is_random,
     is_tangent,
     is_tensor,
+    is_token,
     placeholders,
     results,
+    size_inputs,
     source,
     tensors_in,
     value_of,
 )
+from ._partial_writes import has_partial_writes, write_in_place
 from ._program import EngineStep, Program, PythonStep, Slot, Step, Trace
 from ._schedule import Schedule
 from ._strides import Restride, axis_order, is_dense, static_strides
@@ -64,13 +70,30 @@ def lower(
     """`wants` has an entry for each output. `frozen` are the inputs that are promised not to change."""
     for node in module.graph.find_nodes(op="get_attr"):
         node.meta.setdefault("val", operator.attrgetter(node.target)(module))
-    schedule = Schedule(module.graph)
-    trace = Trace(module, wants, frozen, is_backward, schedule.obstacles, ending)
+    graph, copies = _rewritten(module.graph, wants, is_backward)
+    schedule = Schedule(graph)
     while True:
+        traced = {node: schedule.obstacles[copy] for node, copy in copies.items() if copy in schedule.obstacles}
+        trace = Trace(module, wants, frozen, is_backward, schedule.obstacles | traced, ending)
+        lowering = _Lowering(module, graph, schedule, [copies.get(node, node) for node in frozen], is_backward)
         try:
-            return _Lowering(module, schedule, frozen, is_backward).program(trace)
+            return lowering.program(trace)
         except _Rejected as rejected:
             schedule.reject(*rejected.args)
+
+
+def _rewritten(traced: Graph, wants: Sequence[Want], is_backward: bool) -> tuple[Graph, dict[Node, Node]]:
+    """The graph that runs, and each traced node's copy in it. The traced graph stays as it is, for check."""
+    if not any(map(is_dropout_or_draw, traced.nodes)) and not has_partial_writes(traced, is_backward):
+        return traced, {}
+    graph = Graph()
+    copies: dict[Node, Node] = {}
+    graph.graph_copy(traced, copies)
+    graph.output(map_arg(tuple(results(traced)), copies.__getitem__))
+    separate_draws(graph)
+    saved = [node for node, want in zip(results(graph), wants, strict=True) if not want.as_eager]
+    write_in_place(graph, is_backward, saved)
+    return graph, copies
 
 
 class _Rejected(Exception):
@@ -79,6 +102,8 @@ class _Rejected(Exception):
 
 def _is_fallback(node: Node) -> bool:
     """False for bookkeeping, such as arithmetic on sizes and checks of it."""
+    if is_eager_by_design(node):
+        return False
     if is_on_weft(node):
         return False  # PyTorch hands it to the device, which runs it or counts it
     operands = [value_of(operand) for operand in node.all_input_nodes]
@@ -86,28 +111,29 @@ def _is_fallback(node: Node) -> bool:
 
 
 class _Lowering:
-    def __init__(self, module: GraphModule, schedule: Schedule, frozen: Collection[Node], is_backward: bool) -> None:
-        self._graph = module.graph
+    def __init__(
+        self, module: GraphModule, graph: Graph, schedule: Schedule, frozen: Collection[Node], is_backward: bool
+    ) -> None:
+        self._graph = graph
         self._schedule = schedule
         self._is_backward = is_backward
-        self._inputs = placeholders(module.graph)
+        self._inputs = placeholders(graph)
         self._slots = {node: Slot(index) for index, node in enumerate(self._inputs)}
         self._initial: list[Any] = []
         self._steps: list[Step] = []
         self._exports: dict[Node, Want] = {}
         self._in_python: dict[tuple[Node, bool], Slot] = {}
-        self._symbols = {
-            value_of(node).node.expr: node for node in self._inputs if isinstance(value_of(node), torch.SymInt)
-        }
-        for node in module.graph.find_nodes(op="get_attr"):
+        self._symbols = size_inputs(graph)
+        for node in graph.find_nodes(op="get_attr"):
             self._slots[node] = self._new_slot(operator.attrgetter(node.target)(module))
 
-        mutations = [node for node in module.graph.nodes if is_mutation(node) and node.all_input_nodes]
-        self._frozen = set(frozen) - {base_of(node.all_input_nodes[0]) for node in mutations}
+        mutations = [node for node in graph.nodes if is_mutation(node) and node.all_input_nodes]
+        self._written = {base_of(node.all_input_nodes[0]) for node in mutations}
+        self._frozen = set(frozen) - self._written
         # After `x.add_(1)` the graph's new value of x is x itself, as far as aliases go.
         self._new_values: dict[Any, Node] = {}
         for node in mutations:
-            if node.target is aten.copy_.default:
+            if node.target is aten.copy_.default and not node.meta.get(PARTIAL_WRITE):
                 self._new_values[node] = self._new_values[node.args[1]] = source(node)
 
     def program(self, trace: Trace) -> Program:
@@ -119,7 +145,8 @@ class _Lowering:
                 positions[stage] = len(self._steps)
                 continue
             for node in nodes:
-                self._slots[node] = self._call(node, node.target, lambda operand: self._value(operand, exact=True))
+                operand_slot = functools.partial(self._value, exact=not node.meta.get(PARTIAL_WRITE))
+                self._slots[node] = self._call(node, node.target, operand_slot)
         outputs = self._outputs(results(self._graph), trace.wants)
 
         # From the last, since each one asks the earlier ones for its inputs.
@@ -149,10 +176,15 @@ class _Lowering:
 
     def _value(self, node: Node, exact: bool) -> Slot:
         """The slot where Python finds a node's value: with the traced strides if `exact`, else in any layout."""
-        exact = exact or node.target is aten.as_strided.default
-        if (node, exact) not in self._in_python:
-            self._in_python[node, exact] = self._fetch(node, exact)
-        return self._in_python[node, exact]
+        # From the base upwards, since a chain of views may be longer than Python's stack.
+        chain = [(node, exact or node.target is aten.as_strided.default)]
+        while chain[-1] not in self._in_python and chain[-1][0] in self._schedule.views:
+            below = source(chain[-1][0])
+            chain.append((below, chain[-1][1] or below.target is aten.as_strided.default))
+        for link in reversed(chain):
+            if link not in self._in_python:
+                self._in_python[link] = self._fetch(*link)
+        return self._in_python[chain[0]]
 
     def _fetch(self, node: Node, exact: bool) -> Slot:
         if is_absent(node):
@@ -167,7 +199,7 @@ class _Lowering:
             may_differ = is_tensor(node) and not (is_dense(traced) and str(traced.storage_offset()) == "0")
         else:
             slot = self._slots[node]
-            may_differ = self._is_backward and node.op == "placeholder" and is_tensor(node)
+            may_differ = self._is_backward and node.op == "placeholder" and is_tensor(node) and not is_token(node)
         if not (exact and may_differ and traced.layout == torch.strided):
             return slot
         restride = Restride(traced, self._symbols)
@@ -180,9 +212,15 @@ class _Lowering:
 
     def _alias(self, node: Node) -> Slot:
         """A view of an input that the graph has written to."""
-        if node in self._new_values:
-            return self._slots[self._new_values[node]]
-        return self._replay(node, lambda item: self._alias(item) if item is source(node) else self._value(item, True))
+        views = []
+        while node not in self._new_values:
+            views.append(node)
+            node = source(node)
+        slots = {node: self._slots[self._new_values[node]]}
+        for view in reversed(views):
+            slots[view] = self._replay(view, lambda item: slots.get(item) or self._value(item, True))
+            node = view
+        return slots[node]
 
     def _base(self, node: Node) -> Node:
         while node in self._schedule.views:
@@ -201,7 +239,8 @@ class _Lowering:
             if want.as_eager and base_of(node, stop=self._new_values) in self._new_values:
                 return self._alias(node)
             base = self._base(node)
-            if base not in self._schedule.native or stage_of[base] != stage_of[node] or not is_tensor(node):
+            is_final = base in self._schedule.native and base not in self._written
+            if not is_final or stage_of[base] != stage_of[node] or not is_tensor(node):
                 return self._value(node, exact=want.as_eager)
             if base not in exposed:
                 return self._export(node, want)
@@ -245,7 +284,6 @@ class _Lowering:
             unguarded=slots(node for node in importer.inputs if is_tangent(node) and is_tensor(node)),
             traced_strides=traced_strides,
             origins=importer.origins,
-            is_random=any(map(is_random, nodes)),
         )
 
     def _engine_input(self, node: Node) -> Slot:

@@ -80,6 +80,9 @@ class Segment:
     ) -> None: ...
     def frozen_identity(self, slots: list[Any], versions: bool, /) -> bytes: ...
 
+def overlapping_pairs(items: tuple[Any, ...], tensors: Slots, written: Slots, /) -> list[tuple[int, int]]:
+    """The places of the tensors that may share memory, where one of the two is written."""
+
 class BufferProfile:
     id: int
     bytes: int

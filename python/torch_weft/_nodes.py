@@ -13,6 +13,9 @@ aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # Stands for a size that depends on the data.
 _GUESSED_SIZE = 16
+# Keys of a node's meta. These nodes run as eager ops by design, and so are no fall-backs.
+DRAW = "weft_draw"
+PARTIAL_WRITE = "weft_partial_write"
 
 
 def value_of(node: Node) -> Any:
@@ -81,11 +84,22 @@ def is_random(node: Node) -> bool:
     if not isinstance(node.target, OpOverload) or torch.Tag.nondeterministic_seeded not in node.target.tags:
         return False
     named = arguments(node)
-    return named.get("dropout_p") != 0 and named.get("train") is not False
+    # The device's generator moves with each of these ops, even one that turns out to need no numbers.
+    is_off = False in (named.get("train"), named.get("training")) and not is_on_weft(node)
+    return named.get("dropout_p") != 0 and not is_off
+
+
+def is_eager_by_design(node: Node) -> bool:
+    return bool(node.meta.get(DRAW) or node.meta.get(PARTIAL_WRITE))
 
 
 def is_tangent(node: Node) -> bool:
     return node.op == "placeholder" and "tangents" in str(node.target)
+
+
+def is_token(node: Node) -> bool:
+    """It only keeps the backward pass's effects in order. It is traced as a tensor, but may be passed as None."""
+    return node.op == "placeholder" and str(node.target).startswith("tangents_token")
 
 
 def by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -103,6 +117,11 @@ def arguments(node: Node) -> dict[str, Any]:
 
 def placeholders(graph: Graph) -> list[Node]:
     return list(graph.find_nodes(op="placeholder"))
+
+
+def size_inputs(graph: Graph) -> dict[Any, Node]:
+    """The inputs that are sizes, by their symbols."""
+    return {value_of(node).node.expr: node for node in placeholders(graph) if isinstance(value_of(node), torch.SymInt)}
 
 
 def results(graph: Graph) -> list[Any]:

@@ -4,10 +4,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
+from torch._functorch.partitioners import default_partition
 from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _make_graph_module
 from torch.fx.node import map_arg
+from torch.utils.checkpoint import CheckpointPolicy
 
+from ._calls import memory_of
 from ._importer import obstacle
 from ._nodes import (
     SYMBOLIC,
@@ -15,9 +18,11 @@ from ._nodes import (
     aten,
     base_of,
     has_effect,
+    is_bookkeeping,
     is_getitem,
     is_mutation,
     is_number,
+    is_random,
     is_tangent,
     is_tensor,
     is_view,
@@ -26,15 +31,15 @@ from ._nodes import (
     source,
     value_of,
 )
+from ._overlaps import written_afterwards
 from ._saving import Saver
 
 _BATCH_NORMS = (aten._native_batch_norm_legit_functional.default, aten._native_batch_norm_legit.no_stats)
+_FORWARD_TAGS = ("is_forward", "must_be_in_forward")
 _BACKWARD_TAGS = ("is_backward", "must_be_in_backward")
 
 
-def partition(
-    joint: GraphModule, num_fwd_outputs: int, is_parameter: Callable[[Node], bool]
-) -> tuple[GraphModule, GraphModule] | None:
+def partition(joint: GraphModule, num_fwd_outputs: int) -> tuple[GraphModule, GraphModule] | None:
     """None if the graph has what only PyTorch's partitioner knows of: opaque objects, or writes in the backward."""
     graph = joint.graph
     outputs = results(graph)
@@ -46,7 +51,8 @@ def partition(
     if any(map(is_mutation, backward)):
         return None
     _drop_running_statistics(backward)
-    effects = [node for node in graph.nodes if has_effect(node)]
+    # A draw moves the generator, whoever reads it.
+    effects = [node for node in graph.nodes if has_effect(node) or is_random(node)]
     backward_effects = [node for node in effects if node in backward]
     backward &= _ancestors([*gradients, *backward_effects])
     read = {item for node in backward for item in node.all_input_nodes}.union(_nodes_in(gradients)) - backward
@@ -55,10 +61,11 @@ def partition(
 
     primals = [node for node in inputs if not is_tangent(node)]
     written = {base_of(source(node)) for node in effects if is_mutation(node) and isinstance(node.args[0], Node)}
+    written |= _written_afterwards(graph)
     recipes = _batch_norm_recipes(graph)
     exposed = {*primals, *map(base_of, _nodes_in(visible))}
-    parameters = {node for node in primals if is_parameter(node)} - written
-    saved = Saver(recipes, exposed, parameters).choose(filter(is_tensor, read))
+    saver = Saver(recipes, exposed)
+    saved = saver.choose(filter(is_tensor, read))
 
     # The backward graph is built first, since only what it reads has to be saved.
     builder = _Builder(recipes, lambda node: node not in backward and (node in saved or is_number(node)))
@@ -77,12 +84,47 @@ def partition(
     for node in primals:
         builder.add_input(node)
     builder.order_inputs(primals)
-    for node in written.intersection(tensors):
+    for node in sorted((written | saver.copied).intersection(tensors)):
         builder.keep_old_value(node)
     forward_outputs = [*visible, *(builder.old_values.get(node, node) for node in tensors), *numbers]
     forward = _ancestors([*visible, *kept, *(node for node in effects if node not in backward)])
     forward_graph = builder.finish(sorted(forward), forward_outputs)
     return _make_graph_module(joint, forward_graph), _make_graph_module(joint, backward_graph)
+
+
+def partition_in_pytorch(joint: GraphModule, examples: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
+    """With each draw made once, in the pass that makes it in eager mode."""
+    draws = [node for node in joint.graph.nodes if is_random(node)]
+    for node in draws:
+        if _draws_in_backward(node):
+            node.meta["partitioner_tag"] = "must_be_in_backward"
+        elif "recompute" in node.meta:
+            for saved in list(node.users) if isinstance(value_of(node), tuple) else [node]:
+                saved.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    forward, backward = default_partition(joint, examples, **settings)
+    # It keeps each draw in both halves, if both have its operands.
+    drawn = {node.name for node in forward.graph.nodes if is_random(node)}
+    for node in reversed(backward.graph.nodes):
+        is_needed = node.users or has_effect(node) or (is_random(node) and node.name not in drawn)
+        if node.op == "call_function" and not is_needed:
+            backward.graph.erase_node(node)
+    backward.recompile()
+    return forward, backward
+
+
+def _written_afterwards(graph: Graph) -> set[Node]:
+    """The inputs whose version AOTAutograd moves once the forward graph has run, as it writes to their memory."""
+    origins = written_afterwards(graph)
+    inputs = [node for node in placeholders(graph) if is_tensor(node) and value_of(node).layout == torch.strided]
+    memories = {memory_of(value_of(node)) for node in inputs if node.meta.get("desc") in origins}
+    return {node for node in inputs if memory_of(value_of(node)) in memories}
+
+
+def _draws_in_backward(node: Node) -> bool:
+    """The nodes of a custom function's backward have no tag."""
+    is_tagged = "partitioner_tag" in next(iter(node.graph.nodes)).meta
+    return is_random(node) and is_tagged and node.meta.get("partitioner_tag") not in _FORWARD_TAGS
 
 
 def _nodes_in(values: Iterable[Any]) -> list[Node]:
@@ -106,9 +148,9 @@ def _backward_nodes(graph: Graph, visible: list[Any]) -> set[Node]:
         if node in forward or node.op in ("output", "get_attr"):
             continue
         # A view or a size of a forward value is as good as a forward value, whichever pass took it.
-        is_neutral = is_view(node) or is_getitem(node) or (is_number(node) and obstacle(node) is None)
+        is_neutral = is_view(node) or is_bookkeeping(node) or (is_number(node) and obstacle(node) is None)
         is_tagged = node.meta.get("partitioner_tag") in _BACKWARD_TAGS and not is_neutral
-        if is_tangent(node) or is_tagged or not backward.isdisjoint(node.all_input_nodes):
+        if is_tangent(node) or is_tagged or _draws_in_backward(node) or not backward.isdisjoint(node.all_input_nodes):
             backward.add(node)
     return backward
 
@@ -163,7 +205,7 @@ class _Builder:
                 first.prepend(self._copies[node])
 
     def keep_old_value(self, primal: Node) -> None:
-        """For an input that is both written to and saved."""
+        """For a saved input that may be written to before the backward pass."""
         clone = self._graph.call_function(aten.clone.default, (self._copies[primal],))
         with value_of(primal).fake_mode:
             clone.meta["val"] = value_of(primal).clone()

@@ -1,6 +1,5 @@
 """What runs on each call: a few steps that read and write numbered slots of AOTAutograd's argument list."""
 
-import ctypes
 import dataclasses
 import functools
 import threading
@@ -13,7 +12,7 @@ from torch.autograd import profiler as torch_profiler
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
-from . import _cuda, _native, _shim
+from . import _native
 from ._frozen import FrozenWeights
 from ._naming import profiler_event
 
@@ -68,15 +67,6 @@ def _allocate(
     return torch.empty_strided(sizes, traced_strides.get(output, strides), dtype=_TORCH_DTYPES[dtype], device=device)
 
 
-def _draw_seed(device: torch.device) -> int:
-    """From the device's default generator."""
-    if device.type == "weft":
-        return _shim.call("draw_seed", device.index, results=(ctypes.c_uint64,))[0]
-    if device.type == "cuda":
-        return _cuda.draw_seed(torch.cuda.default_generators[device.index])
-    return int(torch.empty((), dtype=torch.int64, device=device).random_())
-
-
 def segment_place(device: torch.device) -> tuple[int | None, int | None]:
     """A Segment's weft_index and cuda_index."""
     return device.index if device.type == "weft" else None, device.index if device.type == "cuda" else None
@@ -107,7 +97,6 @@ class EngineStep:
     # Tangents, which no guard has checked.
     unguarded: list[int]
     traced_strides: dict[int, tuple[int, ...]]
-    is_random: bool
     # Where each of the engine's nodes came from.
     origins: Mapping[int, Node]
 
@@ -125,8 +114,7 @@ class EngineStep:
             profiler = _native.Profiler(functools.partial(profiler_event, self.origins))
         for slot in self.unguarded:
             slots[slot] = readable(slots[slot])
-        seed = _draw_seed(self.device) if self.is_random else 0
-        self._segment.run(slots, self._spent, seed, self._weights.constants(slots) if self._weights else None, profiler)
+        self._segment.run(slots, self._spent, 0, self._weights.constants(slots) if self._weights else None, profiler)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,6 +128,12 @@ class Trace:
     obstacles: Mapping[Node, str]
     # Dynamo's record of why the graph ends where it does.
     ending: Any
+
+
+def announce(fallbacks: list[tuple[str, str]]) -> None:
+    """Counts each op and warns of it once, or raises if fall-backs are errors."""
+    for warning in _native.announce_fallbacks(fallbacks):
+        warnings.warn(warning, stacklevel=1)
 
 
 # By thread: what is called in place of each program, with the program and its arguments.
@@ -174,8 +168,7 @@ class Program:
         if watchers and (watcher := watchers.get(threading.get_ident())):
             return watcher(self, slots)
         if self.fallbacks:
-            for warning in _native.announce_fallbacks(self.fallbacks):
-                warnings.warn(warning, stacklevel=1)
+            announce(self.fallbacks)
         return self.run(slots)
 
     def run(self, slots: list[Any], through: Callable[[Any, list[Any]], None] | None = None) -> list[Any]:

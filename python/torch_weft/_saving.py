@@ -103,10 +103,11 @@ class _Chain:
 class Saver:
     """`recipes` gives another way to compute some nodes. `exposed` are the tensors that the user holds."""
 
-    def __init__(self, recipes: Mapping[Node, Node], exposed: Collection[Node], parameters: Collection[Node]) -> None:
+    def __init__(self, recipes: Mapping[Node, Node], exposed: Collection[Node]) -> None:
+        # Small inputs that eager does not save. The user may write to them before the backward pass, so it gets copies.
+        self.copied: set[Node] = set()
         self._recipes = recipes
         self._exposed = exposed
-        self._parameters = parameters
         self._saved: set[Node] = set()
         self._cheap: dict[Node, bool] = {}
 
@@ -117,6 +118,7 @@ class Saver:
         candidates = [node for node in needed if node not in self._saved]
         for index, node in enumerate(candidates):
             starts = self._starts_if_cheaper(node, candidates[index + 1 : index + 1 + _LONGEST_CHAIN])
+            self.copied.update(start for start in (starts or set()) - self._saved if start in self._exposed)
             self._saved |= {node} if starts is None else starts
         return self._saved
 
@@ -167,9 +169,9 @@ class Saver:
         large = [start for start in chain.starts if _elements(start) * _SMALL_RATIO > _elements(node)]
         if chain.length > _LONGEST_CHAIN or len(large) > 1:
             return None
-        extra = [start for start in chain.starts - self._saved if start not in self._parameters]
-        # Eager does not save these, so the user may write to them before the backward pass.
-        if any(base_of(start) in self._exposed for start in extra):
+        extra = chain.starts - self._saved
+        held = [start for start in extra if base_of(start) in self._exposed]
+        if any(start in large or start.op != "placeholder" for start in held):
             return None
         for start in set(large).intersection(extra):
             is_shared = any(start in self._chain(other, stop=node).starts for other in following)

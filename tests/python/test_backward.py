@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from support import TANGENTS, assert_close, channels_last, check, conv_block, copies_made, moved, weft
@@ -228,3 +229,65 @@ def test_unused_outputs_and_inputs():
     weft(lambda x, y: (x.sin(), x.cos(), y.detach() + 1))(x, unused)[1].sum().backward()
     assert_close(x.grad, -x.sin())
     assert unused.grad is None
+
+
+def test_the_backward_pass_reads_no_parameter_that_eager_does_not_save():
+    def function(x, w, scale, shift, gain):
+        y = F.conv2d(F.batch_norm(F.conv2d(x, w), None, None, scale, shift, True).relu(), w)
+        return y * gain.exp().detach() + x * (x.new_ones(x.shape) + shift[0]).detach()
+
+    def gradients(route):
+        torch.manual_seed(0)
+        inputs = [torch.nn.Parameter(torch.randn(shape)) for shape in [(2, 4, 6, 6), (4, 4, 1, 1), 4, 4, (2, 4, 6, 6)]]
+        loss = route(*inputs).sum()
+        with torch.no_grad():
+            inputs[3].add_(1), inputs[4].add_(1)
+        return torch.autograd.grad(loss, inputs[:4])
+
+    assert_close(gradients(weft(function)), gradients(function))
+
+
+def test_a_second_derivative_is_refused_where_only_intermediates_are_saved():
+    x = torch.randn(3, requires_grad=True)
+    (gradient,) = torch.autograd.grad(weft(lambda x: (x * 2).exp().sum())(x + 1), x, create_graph=True)
+    assert_close(gradient, 2 * (2 * x + 2).exp())
+    with pytest.raises(RuntimeError, match="double backward"):
+        torch.autograd.grad((gradient + x).sum(), x)
+
+
+@pytest.mark.filterwarnings("ignore:Weft cannot run")
+@pytest.mark.parametrize("is_warm", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+def test_forward_mode_tangents_are_kept(allow_fallbacks, is_warm, training):
+    def seeding(x):
+        return forward_ad.make_dual(x, torch.ones(3)).sin()
+
+    run, x = weft(lambda x: x.sin()), torch.randn(3, requires_grad=training)
+    if is_warm:
+        run(x)
+    with forward_ad.dual_level():
+        assert moved("fallbacks", lambda: run(x)) == 0
+        for y in (run(forward_ad.make_dual(x, torch.ones(3))), weft(seeding)(x)):
+            assert_close(forward_ad.unpack_dual(y).tangent, x.cos())
+
+
+def test_a_dual_tangent_is_refused():
+    x = torch.randn(3, requires_grad=True)
+    y = weft(torch.sin)(x)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="dual tensor"):
+        torch.autograd.grad(y, x, forward_ad.make_dual(torch.ones(3), torch.ones(3)))
+
+
+@pytest.mark.filterwarnings("ignore:Weft cannot run")
+def test_a_backward_pass_with_an_ordered_effect(allow_fallbacks):
+    class Solving(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, matrix):
+            context.save_for_backward(matrix)
+            return x + 1
+
+        @staticmethod
+        def backward(context, tangent):
+            return torch.linalg.solve(context.saved_tensors[0], tangent), None
+
+    check(lambda x, matrix: Solving.apply(x, matrix), torch.randn(3, requires_grad=True), torch.eye(3) + 0.2)

@@ -105,27 +105,6 @@ def test_other_attention_stays_pytorchs(cuda_is_named, function, keys):
     assert str(module.graph) == before
 
 
-def test_seeds_follow_the_generators_state():
-    class Generator:
-        def __init__(self, seed):
-            self.initial_seed, self.offset = lambda: seed, 0
-
-        def get_offset(self):
-            return self.offset
-
-        def set_offset(self, offset):
-            assert offset % 4 == 0
-            self.offset = offset
-
-    def draws(seed):
-        generator = Generator(seed)
-        return [_cuda.draw_seed(generator) for _ in range(3)]
-
-    assert draws(1) == draws(1)
-    assert len({*draws(1), *draws(5), *draws(2**64 - 1)}) == 9
-    assert max(draws(2**64 - 1)) < 2**64
-
-
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a CUDA GPU")
 def test_a_missing_gpu_is_explained():
     script = """

@@ -203,3 +203,43 @@ def test_an_explicit_storage_offset_holds_when_the_input_moves():
     for start in (0, 4, 2):
         x = storage[start : start + 20]
         assert torch.equal(compiled(x), function(x))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_batch_norm_of_a_permuted_tensor_has_eagers_strides(training):
+    def function(x, mean, variance):
+        orders = [(1, 0, 2, 3), (3, 0, 1, 2), (1, 0, 3, 2)]
+        results = [F.batch_norm(x.permute(order), mean, variance, training=training).relu() for order in orders]
+        return [*results, F.batch_norm(x[..., 0].permute(2, 0, 1), None, None, training=True)]
+
+    check(function, torch.randn(3, 4, 5, 6, requires_grad=training), torch.zeros(3), torch.ones(3))
+
+
+def test_a_chain_of_views_may_be_longer_than_the_stack():
+    def function(x, y):
+        a, b, c = x, x.exp(), y.add_(1)
+        for _ in range(250):
+            a, b, c = a[1:], b[1:], c[1:]
+        return a * 2, b, c
+
+    check(function, torch.randn(260), torch.randn(260))
+
+
+def test_a_range_between_tensors_has_the_default_dtype():
+    def function(ends):
+        return torch.linspace(ends[0], ends[1], 4), torch.logspace(0, ends[1], 3)
+
+    torch.set_default_dtype(torch.float64)
+    try:
+        check(function, torch.tensor([1, 2], dtype=torch.float32))
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_fake_tensors_give_fake_results():
+    run = weft(lambda x: x @ x.t())
+    run(torch.ones(3, 5))
+    with torch._subclasses.FakeTensorMode():
+        x = torch.ones(3, 5)
+        assert run(x).shape == (3, 3)
+    assert run(x).shape == (3, 3)

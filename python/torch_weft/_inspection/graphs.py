@@ -135,7 +135,8 @@ class _GraphCheck:
             if not isinstance(node.target, OpOverload) or is_view(node) or is_mutation(node):
                 continue
             got = self._values[node]
-            if (node in self._trace.obstacles and not is_on_weft(node)) or not tensors_in(got):
+            is_fallback = node in self._trace.obstacles and not is_on_weft(node) and not is_random(node)
+            if is_fallback or not tensors_in(got):
                 continue
             args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
             if found := self._findings.judge(node.target, args, dict(kwargs), flat(got)):

@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from .. import _native
 from .._naming import Source, nodes_behind, op_name, source_in, source_of
-from .._nodes import devices_of, is_bookkeeping, is_view, tensors_in, value_of
+from .._nodes import devices_of, is_bookkeeping, is_eager_by_design, is_view, tensors_in, value_of
 from .._program import EngineStep, Program, PythonStep
 from .._strides import Restride
 from .trial import watched
@@ -283,6 +283,8 @@ def _python_step(
         return None
     elif event.counted["fallbacks"] or (str(node.target), obstacle) in program.fallbacks:
         kind, reason = FALLBACK, obstacle
+    elif is_eager_by_design(node):
+        kind, reason = "loop", ""
     else:  # the device ran it by itself
         kind, reason = "kernel", ""
     results = tuple(_describe_layout(*result) for result in event.results)
@@ -292,7 +294,7 @@ def _python_step(
         ops,
         _sources([node]),
         results,
-        str(node.target),
+        str(node.target) if hasattr(node.target, "overloadpacket") else ops[0],
         device or torch.device("cpu"),
         start,
         seconds,

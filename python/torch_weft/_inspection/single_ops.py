@@ -82,7 +82,7 @@ def is_repeatable(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def call_on_cpu(op: OpOverload, args: Any, kwargs: dict[str, Any], got: Sequence[Any]) -> Any:
-    """Dropout takes the mask from `got`, since Weft draws other values than PyTorch."""
+    """Dropout takes the mask from `got`, since the generator has moved on."""
     if op is aten.native_dropout.default:
         x, p, train = args
         mask = (got[1] if len(got) > 1 and got[1] is not None else got[0] != 0).cpu()
