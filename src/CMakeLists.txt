@@ -32,8 +32,8 @@ function(weft_use_target name target)
                                              HWY_IS_DEBUG_BUILD=0)
 endfunction()
 
-file(GLOB sources CONFIGURE_DEPENDS core/*.cpp graph/*.cpp ops/*.cpp ops/*/*.cpp passes/*.cpp runtime/*.cpp
-     autodiff/*.cpp devices/*.cpp devices/*/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS core/*.cpp graph/*.cpp ops/*.cpp ops/*/*.cpp passes/*.cpp passes/*/*.cpp
+     runtime/*.cpp autodiff/*.cpp devices/*.cpp devices/*/*.cpp)
 file(GLOB stored_sources CONFIGURE_DEPENDS stored/*.cpp)
 set_property(SOURCE ${stored_sources} APPEND PROPERTY COMPILE_OPTIONS -isystem${PROJECT_BINARY_DIR}/json)
 list(APPEND sources ${stored_sources})

@@ -35,16 +35,6 @@ bool reads_just_before_writing(const Step& step, BufferId input, BufferId output
   });
 }
 
-void rename_buffer(Step& step, BufferId from, BufferId to) {
-  if (step.loop) {
-    for (Place* place : step.loop->places()) place->buffer = place->buffer == from ? to : place->buffer;
-  }
-  if (!step.call) return;
-  for (auto* operands : {&step.call->inputs, &step.call->outputs}) {
-    for (Operand& operand : *operands) operand.buffer = operand.buffer == from ? to : operand.buffer;
-  }
-}
-
 }  // namespace
 
 bool write_directly(const Problem& problem, size_t output, Schedule& schedule) {
@@ -77,8 +67,24 @@ bool write_directly(const Problem& problem, size_t output, Schedule& schedule) {
     steps.erase(steps.begin() + static_cast<std::ptrdiff_t>(opening));
     for (Pipeline& pipeline : schedule.pipelines) pipeline.first_step -= pipeline.first_step > opening ? 1 : 0;
   }
-  for (Step& step : steps) rename_buffer(step, buffer, input);
   return true;
+}
+
+void move_into_inputs(Schedule& schedule, std::span<const Handover> writes) {
+  std::vector<BufferId> input_of(schedule.buffers.count(), kNoBuffer);
+  for (const auto& [input, output] : writes) input_of[output] = input;
+  const auto rename = [&](BufferId& buffer) {
+    if (buffer != kNoBuffer && input_of[buffer] != kNoBuffer) buffer = input_of[buffer];
+  };
+  for (Step& step : schedule.steps) {
+    if (step.loop) {
+      for (Place* place : step.loop->places()) rename(place->buffer);
+    }
+    if (!step.call) continue;
+    for (auto* operands : {&step.call->inputs, &step.call->outputs}) {
+      for (Operand& operand : *operands) rename(operand.buffer);
+    }
+  }
 }
 
 }  // namespace weft

@@ -5,8 +5,11 @@
 
 namespace weft {
 
-// Makes the steps that write this output write the input that it overwrites, if no step would then miss one of the
-// input's old values. The output's buffer must have the input's strides.
+// Whether this output can be made in the input that it overwrites, with no step missing one of the input's old values.
+// If so, it drops the step that starts the output as a copy of the input. The two must have the same strides.
 bool write_directly(const Problem& problem, size_t output, Schedule& schedule);
+
+// Makes the steps use each input (`from`) in place of its output's buffer (`to`).
+void move_into_inputs(Schedule& schedule, std::span<const Handover> writes);
 
 }  // namespace weft

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "ops/reference.h"
+#include "passes/coverage.h"
 
 namespace weft {
 namespace {
@@ -26,6 +27,10 @@ class Folder {
       if (is_map(node, "fma")) folded = scale_into_weights(node);
       if (is_map(node, "le")) folded = compare_before_rectifier(node);
       if (is_map(node, "add")) folded = sum_into_scatter(node);
+      if (folded) {
+        cover(Optimisation::Fold);
+        cover("fold", primitive_name(node.primitive));
+      }
       const std::vector<ValueId> results =
           folded ? std::vector{*folded} : copy_node(old_, node, renamed(node.inputs), new_);
       for (size_t i = 0; i < results.size(); ++i) renamed_[node.outputs[i]] = results[i];
@@ -171,7 +176,6 @@ void remove_dead_code(Problem& problem) {
 }
 
 void fold(Problem& problem) {
-  remove_dead_code(problem);
   problem.program = Folder(problem).run(problem.outputs);
   remove_dead_code(problem);
 }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <memory>
 
+#include "passes/coverage.h"
+
 namespace weft {
 namespace {
 
@@ -28,11 +30,11 @@ bool fits_epilogue(const Loop& loop) {
 
 class Fuser {
  public:
-  explicit Fuser(const std::vector<bool>& for_pipelines) : for_pipelines_(for_pipelines) {}
+  Fuser(const std::vector<bool>& for_pipelines, bool merges) : for_pipelines_(for_pipelines), merges_(merges) {}
 
   void add(Step step) {
     auto entry = std::make_unique<Entry>(Entry{step.use(), std::move(step)});
-    if (!entry->step.call) {
+    if (merges_ && !entry->step.call) {
       for (const bool wants_producer : {true, false}) {
         for (size_t i = order_.size(); i-- > order_.size() - std::min(order_.size(), kWindow);) {
           const BufferUse& use = order_[i]->use;
@@ -89,6 +91,7 @@ class Fuser {
     std::optional<Loop> loop = merged(*host.step.loop, *entry.step.loop);
     if (!loop || loop->body.size() > kLongestBody || (host.step.call && !fits_epilogue(*loop))) return false;
 
+    cover(Optimisation::Fuse);
     host.step.loop = std::move(loop);
     host.use = host.step.use();
     std::ranges::copy(entry.step.for_layout, std::back_inserter(host.step.for_layout));
@@ -102,6 +105,7 @@ class Fuser {
   }
 
   const std::vector<bool>& for_pipelines_;
+  bool merges_;
   std::vector<std::unique_ptr<Entry>> order_;
 };
 
@@ -122,9 +126,10 @@ void remove_unread_stores(std::vector<Step>& steps, const Buffers& buffers) {
 
 }  // namespace
 
-std::vector<Step> fuse(std::vector<Step> steps, const Buffers& buffers, const std::vector<bool>& for_pipelines) {
-  Fuser constant(for_pipelines);
-  Fuser varying(for_pipelines);
+std::vector<Step> fuse(std::vector<Step> steps, const Buffers& buffers, const std::vector<bool>& for_pipelines,
+                       bool merges) {
+  Fuser constant(for_pipelines, merges);
+  Fuser varying(for_pipelines, merges);
   for (Step& step : steps) (step.constant ? constant : varying).add(std::move(step));
   steps.clear();
   constant.move_to(steps);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "passes/coverage.h"
+
 namespace weft {
 namespace {
 
@@ -99,7 +101,10 @@ class Chooser {
 
   const Operand& place(ValueId value) {
     std::optional<Operand>& operand = placement_.values[value];
-    const Layout preferred = dense(value, preferred_order(value));
+    const Dims row_major = identity_order(sizes(value).size());
+    const Dims chosen = problem_.control.allows(Optimisation::Layouts) ? preferred_order(value) : row_major;
+    if (chosen != row_major) cover(Optimisation::Layouts);
+    const Layout preferred = dense(value, chosen);
     const DType dtype = program_.type(value).dtype;
     for (const size_t index : constant_[value] ? std::vector<size_t>{} : outputs_of_[value]) {
       const ValueId output = problem_.outputs[index].value;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "passes/coverage.h"
+
 namespace weft {
 namespace {
 
@@ -47,6 +49,7 @@ void choose_handovers(std::vector<Step>& steps, const Buffers& buffers) {
             buffers[from].role == BufferRole::Temporary && buffers[from].bytes == buffers[to].bytes &&
             reads_only_at(*step.loop, from, store)) {
           step.handover = {from, to};
+          cover(Optimisation::Donation);
         }
       }
     }

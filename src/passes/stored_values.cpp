@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "passes/coverage.h"
+
 namespace weft {
 namespace {
 
@@ -34,6 +36,7 @@ class StorageChooser {
   StorageChooser(const Problem& problem, const std::vector<bool>& constant)
       : program_(problem.program),
         constant_(constant),
+        inlines_(problem.control.allows(Optimisation::Inline)),
         stored_(program_.value_count()),
         reader_(program_.value_count(), kNoReader) {
     int output_reader = program_.value_count();
@@ -52,6 +55,7 @@ class StorageChooser {
       for (const ValueId value : node.outputs) {
         if (!stored_[value]) expressions[value] = expression_of(node, expressions);
         if (is_element_wise(node) && is_worth_storing(value, expressions[value])) stored_[value] = true;
+        if (is_any_of<prim::Map>(node) && !stored_[value] && count_of(program_, value) > 1) cover(Optimisation::Inline);
         if (stored_[value]) expressions[value] = {0, 0, {value}};
       }
     }
@@ -122,7 +126,7 @@ class StorageChooser {
 
   bool is_worth_storing(ValueId value, const Expression& expression) const {
     if (reader_[value] == kNoReader) return false;
-    if (expression.depth > kDeepestChain) return true;
+    if (expression.depth > kDeepestChain || (!inlines_ && count_of(program_, value) > 1)) return true;
     if (reader_[value] != kSeveralReaders) return false;
     return expression.cost > kDearestToRecompute || expression.streams.size() > 1 ||
            (expression.streams.size() == 1 && replaces_product(value, expression.streams[0]));
@@ -130,6 +134,7 @@ class StorageChooser {
 
   const Program& program_;
   const std::vector<bool>& constant_;
+  bool inlines_;
   std::vector<bool> stored_;
   std::vector<int> reader_;
 };

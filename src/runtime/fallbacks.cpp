@@ -29,7 +29,7 @@ Announced& announced() {
 }  // namespace
 
 bool are_fallbacks_errors() {
-  const std::string_view policy = setting("WEFT_FALLBACK");
+  const std::string policy = word_setting("WEFT_FALLBACK");
   check(policy.empty() || policy == "warn" || policy == "error", "WEFT_FALLBACK is '", policy,
         "', expected 'warn' or 'error'");
   return policy == "error";

@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "passes/decompose.h"
 #include "runtime/device.h"
+#include "runtime/verify_tasks.h"
 
 namespace weft {
 namespace {
@@ -26,14 +27,25 @@ void check_overwrite(const TensorType& value, const ProblemInput& input) {
   }
 }
 
+std::string tasks_text(const std::vector<Task>& tasks) {
+  const auto numbers = [](const std::vector<BufferId>& buffers) { return Dims(buffers.begin(), buffers.end()); };
+  std::string lines;
+  for (const Task& task : tasks) {
+    lines += text(task.constant ? "constant " : "", task.description, "\n  reads ", numbers(task.use.reads),
+                  ", writes ", numbers(task.use.writes), "\n");
+  }
+  return lines;
+}
+
 }  // namespace
 
 struct Plan::Bound {
   Problem problem;
   std::vector<std::variant<Scalar, size_t>> results;
 
-  explicit Bound(const PlanKey& key) {
+  Bound(const PlanKey& key, PassControl control) : problem{.control = std::move(control)} {
     const Graph& graph = *key.graph();
+    if (problem.control.dumps()) problem.control.dump("graph.txt", to_text(graph));
     std::vector<InputBinding> bindings;
     for (const RunValue& input : key.inputs()) {
       if (const auto* tensor = std::get_if<Tensor>(&input)) {
@@ -198,7 +210,7 @@ class Plan::Execution {
   int64_t live_bytes_ = 0;  // kept only for a profile
 };
 
-Plan::Plan(const PlanKey& key) : Plan(key, Bound(key)) {}
+Plan::Plan(const PlanKey& key, PassControl control) : Plan(key, Bound(key, std::move(control))) {}
 
 Plan::Plan(const PlanKey& key, Bound bound)
     : device_(&key.device()),
@@ -214,6 +226,8 @@ Plan::Plan(const PlanKey& key, Bound bound)
     bytes_ += task.bytes_held + static_cast<int64_t>(sizeof(Task) + sizeof(Lifetimes) + task.description.size());
   }
   lifetimes_ = plan_lifetimes(uses, lowering_.buffers);
+  if (bound.problem.control.dumps()) bound.problem.control.dump("tasks.txt", tasks_text(tasks));
+  verify_tasks(lowering_, lifetimes_);
   find_kept_constants(bound.problem.program);
 }
 

@@ -14,7 +14,8 @@ namespace weft {
 // A graph made ready for one device and one set of input layouts. It holds no tensor and no address, and never changes.
 class Plan {
  public:
-  explicit Plan(const PlanKey& key);
+  // Raises InvalidPlan if it fails the verifier.
+  Plan(const PlanKey& key, PassControl control);
 
   // `inputs` and `threads` must be those of the key.
   std::vector<RunValue> run(std::span<RunValue> inputs, const Threads& threads, const RunOptions& options) const;

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include "runtime/build_plan.h"
 #include "runtime/settings.h"
 
 namespace weft {
@@ -25,7 +26,7 @@ std::shared_ptr<const Plan> PlanCache::find_or_build(PlanKey key) {
     return plan;
   }
   lock.unlock();  // planning takes milliseconds, and should not hold up hits
-  auto plan = std::make_shared<const Plan>(key);
+  std::shared_ptr<const Plan> plan = build_plan(key);
   lock.lock();
   ++counts_.built;
   if (std::shared_ptr<const Plan> rival = find(key)) return rival;

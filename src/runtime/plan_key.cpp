@@ -7,8 +7,12 @@
 namespace weft {
 
 PlanKey::PlanKey(const Device& device, std::shared_ptr<const Graph> graph, std::span<const RunValue> inputs,
-                 int threads)
-    : device_(&device), graph_(std::move(graph)), threads_(threads), hash_(mix_hash(graph_->hash(), threads)) {
+                 int threads, Optimisations disabled)
+    : device_(&device),
+      graph_(std::move(graph)),
+      threads_(threads),
+      disabled_(disabled),
+      hash_(mix_hash(graph_->hash(), threads)) {
   check(inputs.size() == graph_->inputs().size(), "got ", inputs.size(), " inputs, expected ", graph_->inputs().size());
   words_.reserve(inputs.size() * 8);
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -61,8 +65,8 @@ std::vector<RunValue> PlanKey::inputs() const {
 int64_t PlanKey::bytes() const { return graph_->bytes() + static_cast<int64_t>(words_.capacity() * sizeof(int64_t)); }
 
 bool PlanKey::operator==(const PlanKey& other) const {
-  return device_ == other.device_ && threads_ == other.threads_ && words_ == other.words_ &&
-         (graph_ == other.graph_ || *graph_ == *other.graph_);
+  return device_ == other.device_ && threads_ == other.threads_ && disabled_ == other.disabled_ &&
+         words_ == other.words_ && (graph_ == other.graph_ || *graph_ == *other.graph_);
 }
 
 }  // namespace weft

@@ -1,9 +1,13 @@
 #include "runtime/settings.h"
 
+#include <algorithm>
+#include <cctype>
 #include <charconv>
 #include <cstdlib>
+#include <sstream>
 
 #include "core/error.h"
+#include "passes/optimisations.h"
 
 namespace weft {
 
@@ -12,9 +16,40 @@ std::string_view setting(const char* variable) {
   return value != nullptr ? value : "";
 }
 
+std::string word_setting(const char* variable) {
+  constexpr std::string_view kSpaces = " \t\r\n";
+  std::string word(setting(variable));
+  word.erase(word.find_last_not_of(kSpaces) + 1).erase(0, word.find_first_not_of(kSpaces));
+  for (char& letter : word) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return word;
+}
+
+Optimisations disabled_optimisations() {
+  const std::string winograd = word_setting("WEFT_WINOGRAD");
+  check(winograd.empty() || winograd == "0" || winograd == "1", "WEFT_WINOGRAD: got '", winograd, "', expected 0 or 1");
+  Optimisations disabled = winograd == "0" ? Optimisations{}.with(Optimisation::Winograd) : Optimisations{};
+  std::string names = word_setting("WEFT_DISABLE");
+  if (names.empty()) return disabled;
+  std::ranges::replace(names, ',', ' ');
+  std::istringstream list(names);
+  for (std::string name; list >> name;) {
+    const auto* const found = std::ranges::find(kOptimisationNames, name);
+    if (found != kOptimisationNames.end()) {
+      disabled = disabled.with(static_cast<Optimisation>(found - kOptimisationNames.begin()));
+    } else if (name == "all") {
+      disabled = kAllOptimisations;
+    } else {
+      std::string known;
+      for (const std::string_view other : kOptimisationNames) known += text(other, ", ");
+      fail(ErrorKind::Value, "WEFT_DISABLE: got '", name, "', expected some of ", known, "or all");
+    }
+  }
+  return disabled;
+}
+
 int64_t megabytes_setting(const char* variable, int64_t default_megabytes) {
   constexpr int64_t kMostMegabytes = int64_t{1} << 30;
-  const std::string_view digits = setting(variable);
+  const std::string digits = word_setting(variable);
   int64_t megabytes = default_megabytes;
   if (!digits.empty()) {
     const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), megabytes);

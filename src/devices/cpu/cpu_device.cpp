@@ -9,7 +9,9 @@
 #include "devices/cpu/pipeline_cuts.h"
 #include "devices/cpu/sweeps.h"
 #include "devices/cpu/targets.h"
+#include "devices/cpu/verify_regions.h"
 #include "devices/devices.h"
+#include "passes/coverage.h"
 #include "passes/schedule.h"
 #include "runtime/device.h"
 
@@ -34,21 +36,27 @@ void transpose_product(KernelCall& call) {
   }
 }
 
+void cover_kernel(const Primitive& primitive, const Kernel* kernel) {
+  const std::string name = kernel != nullptr ? kernel->name() : "reference";
+  cover(primitive_name(primitive), name);
+  if (name.starts_with("winograd")) cover(Optimisation::Winograd);
+}
+
 class Lowerer {
  public:
-  Lowerer(std::string_view target_name, Buffers buffers, int threads)
+  Lowerer(std::string_view target_name, Buffers buffers, int threads, const PassControl& control)
       : target_name_(target_name),
         target_(find_target(target_name)),
         threads_(threads),
+        control_(control),
         lowering_{std::move(buffers)} {}
 
-  Lowering run(std::span<Step> steps, const std::vector<Pipeline>& pipelines) {
-    const std::vector<BandChain> chains = find_band_chains(steps, lowering_.buffers, pipelines, threads_);
+  Lowering run(std::span<Step> steps, std::span<const Pipeline> pipelines, std::span<const BandChain> chains,
+               std::span<const RowSweep> sweeps) {
     std::vector<const BandChain*> chain_of(steps.size());
     for (const BandChain& chain : chains) {
       for (const size_t member : chain.steps) chain_of[member] = &chain;
     }
-    const std::vector<RowSweep> sweeps = find_sweeps(steps, lowering_.buffers, pipelines, threads_);
     auto pipeline = pipelines.begin();
     auto sweep = sweeps.begin();
     for (size_t i = 0; i < steps.size();) {
@@ -102,7 +110,9 @@ class Lowerer {
 
   void lower_pipeline(const Pipeline& pipeline, std::span<Step> steps, Task& task) {
     const int threads = pipeline.lanes > 1 ? 1 : threads_;
-    const std::vector<ImageCut> cuts = threads == 1 ? cut_images(steps) : std::vector<ImageCut>{};
+    const std::vector<ImageCut> cuts =
+        threads == 1 && control_.allows(Optimisation::Cuts) ? cut_images(steps) : std::vector<ImageCut>{};
+    if (!cuts.empty()) cover(Optimisation::Cuts);
     BoundPipeline bound{cuts.empty() ? pipeline.turns : extent(steps.back().call.value().inputs[0], 0), pipeline.lanes};
     bound.cuts.resize(std::max<size_t>(cuts.size(), 1));
     for (size_t cut = 0; cut < cuts.size(); ++cut) bound.cuts[cut].loops = cuts[cut].loops;
@@ -205,12 +215,15 @@ class Lowerer {
   std::shared_ptr<const Epilogue> make_epilogue(const Step& step, bool transposed, Finishing finishing) const {
     const KernelCall& call = step.call.value();
     return std::make_shared<const Epilogue>(TileSpace::for_epilogue(step.loop.value(), result_shape(call), transposed),
-                                            call.outputs[0].dtype, finishing, target_.tile_functions());
+                                            call.outputs[0].dtype,
+                                            control_.allows(Optimisation::PostOps) ? finishing : Finishing::None,
+                                            target_.tile_functions(), control_.allows(Optimisation::Chains));
   }
 
   PackedKernel make_kernel(const KernelCall& call, bool reuses_weight, int threads, const Step& step, Task& task) {
-    PackedKernel made{
-        target_.make_kernel({call.primitive, specs_of(call.inputs), specs_of(call.outputs), reuses_weight, threads})};
+    PackedKernel made{target_.make_kernel({call.primitive, specs_of(call.inputs), specs_of(call.outputs), reuses_weight,
+                                           threads, control_.allows(Optimisation::Winograd)})};
+    cover_kernel(call.primitive, made.kernel.get());
     task.bytes_held += kBytesPerKernel;
     if (!made.kernel && step.loop) fail(ErrorKind::Unsupported, step.origin, ": no kernel takes ", step.summary());
     if (made.kernel && made.kernel->packed_bytes() > 0) {
@@ -223,9 +236,9 @@ class Lowerer {
   std::shared_ptr<const TileProgram> bind_loop(const Step& step, Task& task) {
     describe(step, task);
     add_use(step, task);
-    auto program =
-        std::make_shared<const TileProgram>(TileSpace::for_loop(step.loop.value()),
-                                            step.handover ? step.handover->to : kNoBuffer, target_.tile_functions());
+    auto program = std::make_shared<const TileProgram>(TileSpace::for_loop(step.loop.value()),
+                                                       step.handover ? step.handover->to : kNoBuffer,
+                                                       target_.tile_functions(), control_.allows(Optimisation::Chains));
     task.description += text(" | ", program->description);
     return program;
   }
@@ -281,6 +294,7 @@ class Lowerer {
   std::string_view target_name_;
   const Target& target_;
   int threads_;
+  const PassControl& control_;
   Lowering lowering_;
   std::map<std::tuple<BufferId, std::string, const Step*>, BufferId> packings_;
 };
@@ -294,7 +308,16 @@ class CpuDevice final : public Device {
 
   Lowering lower(Problem& problem, int threads) const override {
     Schedule schedule = make_schedule(problem, {cache_sizes().l2, threads});
-    return Lowerer(target_, std::move(schedule.buffers), threads).run(schedule.steps, schedule.pipelines);
+    auto& [buffers, steps, pipelines] = schedule;
+    const PassControl& control = problem.control;
+    std::vector<BandChain> chains;
+    std::vector<RowSweep> sweeps;
+    if (control.allows(Optimisation::Bands)) chains = find_band_chains(steps, buffers, pipelines, threads);
+    if (control.allows(Optimisation::Sweeps)) sweeps = find_sweeps(steps, buffers, pipelines, threads);
+    if (!chains.empty()) cover(Optimisation::Bands);
+    if (!sweeps.empty()) cover(Optimisation::Sweeps);
+    verify_regions(schedule, chains, sweeps);
+    return Lowerer(target_, std::move(buffers), threads, control).run(steps, pipelines, chains, sweeps);
   }
 
  private:

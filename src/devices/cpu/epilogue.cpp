@@ -1,12 +1,16 @@
 #include "devices/cpu/epilogue.h"
 
+#include "passes/coverage.h"
+
 namespace weft::cpu {
 
-Epilogue::Epilogue(TileSpace space, DType lane, Finishing finishing, const TileFunctions& functions)
+Epilogue::Epilogue(TileSpace space, DType lane, Finishing finishing, const TileFunctions& functions, bool joins_chains)
     : lane_(lane),
       finish_(FinishPlan::take_from(space, finishing)),
       home_(take_home(space, lane)),
-      program_(std::move(space), home_.buffer, functions) {}
+      program_(std::move(space), home_.buffer, functions, joins_chains) {
+  if (finish_) cover(Optimisation::PostOps);
+}
 
 std::string Epilogue::description() const {
   if (!finish_) return program_.description;

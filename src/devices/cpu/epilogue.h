@@ -9,7 +9,7 @@ namespace weft::cpu {
 // The loop that takes a product's result.
 class Epilogue {
  public:
-  Epilogue(TileSpace space, DType lane, Finishing finishing, const TileFunctions& functions);
+  Epilogue(TileSpace space, DType lane, Finishing finishing, const TileFunctions& functions, bool joins_chains);
 
   const TileProgram& program() const { return program_; }
   std::string description() const;

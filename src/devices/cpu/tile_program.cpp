@@ -7,6 +7,8 @@
 #include "core/error.h"
 #include "core/memory.h"
 #include "devices/cpu/machine.h"
+#include "passes/coverage.h"
+#include "passes/verify/invalid_plan.h"
 
 namespace weft::cpu {
 namespace {
@@ -28,8 +30,9 @@ bool is_one_of(std::string_view name, std::initializer_list<std::string_view> na
 // Turns instructions into ops, joining those for which there is a chain.
 class Translator {
  public:
-  explicit Translator(TileProgram& program)
+  Translator(TileProgram& program, bool joins_chains)
       : program_(program),
+        joins_chains_(joins_chains),
         loop_(program.space.loop),
         uses_(loop_.body.size()),
         only_stored_(loop_.body.size(), true),
@@ -78,9 +81,10 @@ class Translator {
 
   int add_call(const Pending& call, DType lane) {
     TileOp op{.dtype = lane, .function = call.function, .arg_count = static_cast<int>(call.args.size())};
-    check(call.args.size() <= op.args.size(), "got ", call.args.size(), " inputs for ", call.name,
-          ", expected at most ", op.args.size());
+    verify(call.args.size() <= op.args.size(), "the chain '", call.name, "' has ", call.args.size(),
+           " inputs, expected at most ", op.args.size());
     std::ranges::copy(call.args, op.args.begin());
+    if (lane == DType::F32) cover("chain", call.name);
     if (!call.name.empty()) program_.description += text(program_.description.empty() ? "" : ", ", call.name);
     return add(op);
   }
@@ -181,9 +185,12 @@ class Translator {
     if (vectorised && can_start_chain(args[0])) {
       const Pending before = call_of(loop_.body[args[0]]);
       const std::string joined = text(before.name, " ", call.name);
-      const bool joins = program_.functions->chain(joined) != nullptr;
+      const bool joins = joins_chains_ && program_.functions->chain(joined) != nullptr;
       call.args = joins ? before.args : std::vector{add_call(before, lane)};
-      if (joins) call.name = joined;
+      if (joins) {
+        call.name = joined;
+        cover(Optimisation::Chains);
+      }
     } else {
       call.args = {value_in_lane(args[0], lane)};
     }
@@ -231,6 +238,7 @@ class Translator {
   }
 
   TileProgram& program_;
+  bool joins_chains_;
   const Loop& loop_;
   std::vector<int> uses_;
   std::vector<bool> only_stored_;
@@ -326,10 +334,10 @@ bool lies_across(TileSpace& space) {
 
 }  // namespace
 
-TileProgram::TileProgram(TileSpace tile_space, BufferId shared, const TileFunctions& tile_functions)
+TileProgram::TileProgram(TileSpace tile_space, BufferId shared, const TileFunctions& tile_functions, bool joins_chains)
     : space(std::move(tile_space)), functions(&tile_functions) {
   transposes = lies_across(space);
-  Translator(*this).run();
+  Translator(*this, joins_chains).run();
   const std::vector<int> last = last_uses(*this);
   choose_direct_stores(*this, shared, last);
   assign_slots(*this, last);

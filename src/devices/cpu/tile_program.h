@@ -67,7 +67,7 @@ inline constexpr int64_t kMostRowsToReduce = 256;
 
 struct TileProgram {
   // `shared` is a buffer that may be the same memory as one that the loop reads, or that holds the product's result.
-  TileProgram(TileSpace tile_space, BufferId shared, const TileFunctions& tile_functions);
+  TileProgram(TileSpace tile_space, BufferId shared, const TileFunctions& tile_functions, bool joins_chains);
 
   TileShape tile_shape(TileShape segment, int64_t result_stride) const;
 

@@ -149,6 +149,9 @@ Generated generate(Problem& problem, const Target& target, const Libraries* libr
     } catch (const Error& error) {
       fail(error.kind(), step.origin, ": ", error.what());
     }
+    for (size_t i = 0; problem.control.dumps() && i < code.launches.size(); ++i) {
+      problem.control.dump(text("task-", lowering.tasks.size(), "-kernel-", i, ".txt"), code.launches[i].source);
+    }
     lowering.tasks.push_back(std::move(task));
     generated.launches.push_back(std::move(code.launches));
   }

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <array>
+#include <string_view>
+
+#include "passes/pass_control.h"
+
+namespace weft {
+
+// In the order in which they run.
+enum class Optimisation : uint8_t {
+  Fold,
+  Inline,
+  Layouts,
+  Fuse,
+  Pipelines,
+  DirectWrites,
+  Donation,
+  Bands,
+  Sweeps,
+  Cuts,
+  Winograd,
+  PostOps,
+  Chains,
+};
+
+inline constexpr auto kOptimisationNames =
+    std::to_array<std::string_view>({"fold", "inline", "layouts", "fuse", "pipelines", "direct_writes", "donation",
+                                     "bands", "sweeps", "cuts", "winograd", "post_ops", "chains"});
+static_assert(kOptimisationNames.size() == static_cast<size_t>(Optimisation::Chains) + 1);
+static_assert(kOptimisationNames.size() < 8 * sizeof(Optimisations::bits));
+
+inline constexpr Optimisations kAllOptimisations{(1U << kOptimisationNames.size()) - 1};
+
+constexpr std::string_view name_of(Optimisation optimisation) {
+  return kOptimisationNames[static_cast<size_t>(optimisation)];
+}
+
+}  // namespace weft
