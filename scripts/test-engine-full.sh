@@ -46,7 +46,8 @@ build_instrumented() {
 sanitized() {
   build_instrumented build/sanitized "-D_GLIBCXX_ASSERTIONS -fsanitize=address,undefined -fno-sanitize-recover=all" \
     -DWEFT_HOT_FOLDERS="core;graph;passes;ops_builder;ops_reference"
-  ASAN_OPTIONS=allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 run_shards build/sanitized
+  WEFT_TEST_PROGRAMS=${WEFT_TEST_PROGRAMS:-10000 1000} ASAN_OPTIONS=allocator_may_return_null=1 \
+    UBSAN_OPTIONS=print_stacktrace=1 run_shards build/sanitized
 }
 
 # One vector target serves, since they share out work alike.
@@ -55,8 +56,8 @@ threaded() {
   [ "$(uname -m)" = aarch64 ] || target=AVX2
   build_instrumented build/threaded -fsanitize=thread -DWEFT_TARGETS=$target
   # Clang 14's ThreadSanitizer cannot map its memory under the address randomisation of recent kernels.
-  GTEST_FILTER='*Thread*:RandomGraphs.*:*Pipeline*:Bands.*:Sweeps.*' TSAN_OPTIONS=halt_on_error=1 \
-    run_shards build/threaded setarch --addr-no-randomize
+  GTEST_FILTER='*Thread*:RandomGraphs.*:RandomPrograms.*:*Pipeline*:Bands.*:Sweeps.*' TSAN_OPTIONS=halt_on_error=1 \
+    WEFT_TEST_PROGRAMS="20000 200" run_shards build/threaded setarch --addr-no-randomize
 }
 
 emulated() {
@@ -66,7 +67,7 @@ emulated() {
   build build/emulated -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=$other -DWEFT_TARGETS="$targets" \
     -DCMAKE_CXX_COMPILER=$other-linux-gnu-g++ -DCMAKE_CXX_FLAGS=-O1 -DWEFT_GTEST_SOURCE=/usr/src/googletest/googletest
   # Those left out test the parser, the gradient rules and the GPU generator, which are the same on every architecture.
-  GTEST_FILTER='-*StoredFuzz*:*EveryGradient*:Split.*:GpuGenerator.*' \
+  GTEST_FILTER='-*StoredFuzz*:*EveryGradient*:Split.*:GpuGenerator.*' WEFT_TEST_PROGRAMS="30000 100" \
     run_shards build/emulated qemu-$other -L /usr/$other-linux-gnu
 }
 

@@ -3,15 +3,18 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "core/error.h"
+#include "devices/cpu/machine.h"
 #include "devices/devices.h"
 #include "devices/gpu/gpu_device.h"
 #include "devices/offered.h"
 #include "openmp.h"
 #include "ops/table.h"
 #include "overlaps.h"
+#include "passes/coverage.h"
 #include "passes/decompose.h"
 #include "runtime/fallbacks.h"
 #include "runtime/plan_cache.h"
@@ -159,6 +162,14 @@ void bind_runs(nb::module_& module) {
   module.def("forget_announced_fallbacks", forget_announced_fallbacks);
   module.def("empty_cache", empty_all_caches);
   module.def("collide_hashes", [](bool collide) { PlanCache::shared().set_hash_mask(collide ? 0 : ~uint64_t{0}); });
+  module.def("assume_cache_sizes", [](int64_t l1, int64_t l2, int64_t l3) {
+    const cpu::CacheSizes old = cpu::cache_sizes();
+    PlanCache::shared().clear();
+    cpu::assume_cache_sizes({l1, l2, l3});
+    return std::tuple(old.l1, old.l2, old.l3);
+  });
+  module.def("start_coverage", start_coverage);
+  module.def("coverage", coverage);
   module.def("memory_in_use", [] { return memory_use().in_use; });
   module.def("cpu_targets", cpu_targets);
   module.def("offered_devices", [] {

@@ -1,9 +1,13 @@
 import contextlib
+import os
 
 import pytest
 import torch
 
 import torch_weft
+
+# The verifier runs after each pass, here and in the processes that tests start, and a dropped rewrite is an error.
+os.environ.setdefault("WEFT_VERIFY", "strict")
 
 
 def pytest_collection_finish(session):

@@ -1,3 +1,4 @@
+// Every test runs with the verifier after each pass, and fails if a rewrite would be dropped.
 // WEFT_TEST_CACHES="48 2048 32768" runs the tests with the blocking for those L1, L2 and L3 sizes, in KB.
 #include <gtest/gtest.h>
 
@@ -6,11 +7,12 @@
 
 #include "devices/cpu/machine.h"
 
-namespace weft::test::other_caches {
+namespace weft::test::test_environment {
 namespace {
 
-class OtherCaches : public testing::Environment {
+class Settings : public testing::Environment {
   void SetUp() override {
+    setenv("WEFT_VERIFY", "strict", 0);
     const char* const setting = std::getenv("WEFT_TEST_CACHES");
     if (setting == nullptr) return;
     cpu::CacheSizes kb{};
@@ -21,7 +23,7 @@ class OtherCaches : public testing::Environment {
   }
 };
 
-[[maybe_unused]] const testing::Environment* const kRegistered = testing::AddGlobalTestEnvironment(new OtherCaches);
+[[maybe_unused]] const testing::Environment* const kRegistered = testing::AddGlobalTestEnvironment(new Settings);
 
 }  // namespace
-}  // namespace weft::test::other_caches
+}  // namespace weft::test::test_environment
