@@ -90,8 +90,8 @@ bool write_inputs(Problem& problem, Schedule& schedule) {
 
 Schedule make_schedule(Problem& problem, Caches caches) {
   const PassControl& control = problem.control;
-  after_pass("decompose", problem);
   remove_dead_code(problem);
+  after_pass("decompose", problem);
   if (control.allows(Optimisation::Fold)) fold(problem);
   after_pass("fold", problem, true);
 

@@ -62,7 +62,13 @@ class ProgramBuilder {
 // Raises Error unless the op that is being tried suits its operand.
 void require_fit(bool fits);
 
-enum class ProgramFamily : uint8_t { Images, Blocks, Sequences, Views };
+enum class ProgramFamily : uint8_t {
+  Images,
+  Blocks,    // the neighbours that become pipelines and bands
+  Residual,  // with enough channels for Winograd
+  Sequences,
+  Views,
+};
 
 Dims first_sizes(Rng& rng, ProgramFamily family);
 // One or a few ops on `x`, of the kinds that the family's programs have.

@@ -14,7 +14,7 @@ using Value = ProgramValue;
 using Layer = Value (*)(Builder&, const Value&);
 
 // The reference kernels are plain loops.
-constexpr int64_t kMostMultiplies = 2'500'000;
+constexpr int64_t kMostMultiplies = 10'000'000;
 
 int64_t some_channels(Rng& rng) { return rng.pick<int64_t>({1, 2, 3, 4, 4, 5, 8, 8, 8, 12, 16, 16, 17, 24, 32}); }
 int64_t some_width(Rng& rng) { return rng.pick<int64_t>({1, 3, 7, 16, 24, 33, 48, 64, 96, 130, 256, 264}); }
@@ -32,7 +32,7 @@ int64_t image_rank(const Value& x) {
   return x.rank() - 2;
 }
 
-enum class Filter : uint8_t { Any, Pointwise, Depthwise, Narrow, Dense3x3, Strided, Transposed };
+enum class Filter : uint8_t { Any, Pointwise, Depthwise, Narrow, Dense3x3, Strided, Squeeze, Transposed };
 
 template <Filter kKind>
 Value convolution(Builder& b, const Value& x) {
@@ -41,7 +41,7 @@ Value convolution(Builder& b, const Value& x) {
   const int64_t channels = x.sizes[1];
   int64_t groups = 1;
   int64_t made = some_channels(rng);
-  Dims taps(rank, kKind == Filter::Pointwise ? 1 : 3);
+  Dims taps(rank, kKind == Filter::Pointwise || kKind == Filter::Squeeze ? 1 : 3);
   Dims stride(rank, kKind == Filter::Strided ? 2 : 1);
   Dims dilation(rank, 1);
   Dims padding(rank);
@@ -64,9 +64,9 @@ Value convolution(Builder& b, const Value& x) {
     groups = channels / std::gcd(channels, rng.pick<int64_t>({2, 4}));
     made = channels;
   } else if (kKind == Filter::Dense3x3) {
-    made = std::max<int64_t>(made, 16);
-  } else if (kKind == Filter::Strided) {
-    made = rng.integer(1, 4);
+    made = rng.pick<int64_t>({16, 24, 32, 32, 35, 48});
+  } else if (kKind == Filter::Strided || kKind == Filter::Squeeze) {
+    made = rng.integer(1, 3);
   } else if (is_odd && rng.chance(0.3)) {
     groups = b.divisor_of(channels);
     made = groups * rng.integer(1, 3);
@@ -386,7 +386,8 @@ constexpr Layer kAnyConvolution =
     one_of<convolution<Filter::Any>, convolution<Filter::Transposed>, convolution<Filter::Narrow>,
            convolution<Filter::Strided>, kPointwise, kDepthwise, kDense, kDense>;
 // These have few weights beside their images, as a pipeline needs.
-constexpr Layer kLightReader = one_of<kPointwise, kDepthwise, convolution<Filter::Strided>, pool>;
+constexpr Layer kLightReader =
+    one_of<kPointwise, kDepthwise, convolution<Filter::Strided>, convolution<Filter::Squeeze>, pool>;
 constexpr Layer kCommon = one_of<activation, activation, binary, binary, chain, reduction, other_norm>;
 constexpr Layer kAssembly = one_of<write_to_view, write_to_view, pad, join, crop>;
 
@@ -403,6 +404,9 @@ Layer layer_for(ProgramFamily family) {
                     in_turn<binary, perhaps<activation>, kLightReader, perhaps<kAssembly>>,
                     in_turn<kPointwise, perhaps<rectifier>, kDepthwise, perhaps<rectifier>, perhaps<kPointwise>>,
                     in_turn<kDepthwise, perhaps<batch_norm>, perhaps<rectifier>, kPointwise>>;
+    case ProgramFamily::Residual:
+      return one_of<kDense, in_turn<kDense, batch_norm, perhaps<binary>, rectifier>, in_turn<kAssembly, kDense>,
+                    kCommon>;
     case ProgramFamily::Sequences:
       return one_of<kCommon, kCommon, product, product, attention, other_norm, other_norm, kAssembly, indexing,
                     one_of<rearrange, along_axis, kAnyConvolution, cast>>;
@@ -428,13 +432,19 @@ Dims first_sizes(Rng& rng, ProgramFamily family) {
       for (int rank = rng.pick({2, 2, 2, 2, 2, 1, 3}); rank > 0; --rank) sizes.push_back(rng.integer(1, 18));
     } else if (family == ProgramFamily::Blocks) {
       sizes = {rng.pick<int64_t>({1, 4, 4, 5, 6, 8, 12}), some_channels(rng), rng.integer(6, 30), rng.integer(6, 30)};
+      if (rng.chance(0.3))
+        sizes = {rng.integer(4, 6), rng.pick<int64_t>({3, 4, 8}), rng.integer(20, 56), rng.integer(20, 56)};
+    } else if (family == ProgramFamily::Residual) {
+      sizes = {rng.integer(1, 4), rng.pick<int64_t>({16, 24, 32, 33, 40}), rng.integer(4, 20), rng.integer(4, 20)};
+      if (rng.chance(0.3))
+        sizes = {rng.integer(2, 3), rng.pick<int64_t>({16, 24}), rng.integer(16, 28), rng.integer(16, 24)};
     } else if (family == ProgramFamily::Sequences) {
       sizes = {rng.pick<int64_t>({1, 2, 3, 4, 8}), rng.pick<int64_t>({1, 2, some_width(rng), 16}), some_width(rng)};
     } else {
       for (int64_t rank = rng.integer(1, 5); rank > 0; --rank)
         sizes.push_back(rng.pick<int64_t>({1, 2, 3, 4, 6, 17, 32, 257}));
     }
-    if (element_count(sizes) <= (family == ProgramFamily::Blocks ? 20'000 : 10'000)) return sizes;
+    if (element_count(sizes) <= (family == ProgramFamily::Blocks ? 60'000 : 30'000)) return sizes;
   }
 }
 

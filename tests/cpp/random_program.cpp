@@ -32,22 +32,23 @@ Distance distance_between(const std::vector<double>& a, const std::vector<double
 // In units of the last place. Short floats are summed in float32, and rounded once.
 double usual_error(double epsilon) { return epsilon * (epsilon > 1e-4 ? 1 : 16); }
 
-// Values start near 1, so a smaller result has come from cancellation and is no more accurate than they are.
-Distance fixed_bound(std::vector<double> wanted, double epsilon) {
+// A result below `least_size` has come from cancellation, and is no more accurate than its terms.
+Distance fixed_bound(std::vector<double> wanted, double epsilon, double least_size) {
   for (double& value : wanted) value = std::isfinite(value) ? value : 0;
   const Distance size = distance_between(wanted, std::vector<double>(wanted.size()));
   const double share = usual_error(epsilon) * (epsilon > 1e-4 ? 2 : 16);
-  return {share * std::max(size.largest, 1.0), share * std::max(size.typical, 1.0)};
+  return {share * std::max(size.largest, least_size), share * std::max(size.typical, least_size)};
 }
 
 ProgramValue add_layers(ProgramBuilder& builder, std::vector<ProgramValue>& ends) {
   Rng& rng = builder.rng;
-  const ProgramFamily family = rng.pick({ProgramFamily::Images, ProgramFamily::Images, ProgramFamily::Blocks,
-                                         ProgramFamily::Blocks, ProgramFamily::Sequences, ProgramFamily::Views});
+  const ProgramFamily family =
+      rng.pick({ProgramFamily::Images, ProgramFamily::Images, ProgramFamily::Blocks, ProgramFamily::Blocks,
+                ProgramFamily::Residual, ProgramFamily::Sequences, ProgramFamily::Sequences, ProgramFamily::Views});
   const DType dtype = rng.chance(0.8) ? DType::F32 : rng.pick({DType::F64, DType::F16, DType::BF16});
   ProgramValue x = builder.input(dtype, first_sizes(rng, family));
   builder.values.push_back(x);
-  int64_t layers = rng.integer(1, family == ProgramFamily::Blocks ? 3 : 6);
+  int64_t layers = rng.integer(1, family == ProgramFamily::Blocks || family == ProgramFamily::Residual ? 3 : 6);
   for (int tries = 0; layers > 0 && tries < 50; ++tries) {
     const bool branches = rng.chance(0.15);
     const ProgramValue from = branches ? builder.values[rng.integer(0, std::ssize(builder.values) - 1)] : x;
@@ -89,6 +90,9 @@ RandomProgram::RandomProgram(uint64_t seed)
 }
 
 void RandomProgram::add_gradients(ProgramBuilder& builder, const std::vector<ProgramValue>& ends) {
+  first_gradient_ = mode_ == Mode::Joint ? builder.graph.graph().outputs().size() : 0;
+  for (const ProgramValue& value : builder.values)
+    largest_count_ = std::max(largest_count_, static_cast<double>(value.count()));
   std::vector<NodeRef> targets;
   for (int i = 0; i < std::ssize(builder.roles); ++i) {
     if (builder.roles[i] == InputRole::Fixed || builder.rng.chance(0.15)) continue;
@@ -179,7 +183,9 @@ testing::AssertionResult RandomProgram::agrees(const std::vector<Tensor>& result
     }
     const std::vector<double> exact = values_of(wanted);
     const Distance error = distance_between(values_of(results[t]), exact);
-    Distance allowed = fixed_bound(exact, epsilon_);
+    // Values start near 1. A weight's gradient sums over the batch, to exactly zero for a bias before a norm.
+    const double terms = t >= first_gradient_ ? largest_count_ / static_cast<double>(exact.size()) : 1;
+    Distance allowed = fixed_bound(exact, epsilon_, std::max(1.0, std::sqrt(terms) / 4));
     for (size_t trial = 1; error.largest > allowed.largest || error.typical > allowed.typical; ++trial) {
       if (trial > kMostDisturbedRuns) {
         return testing::AssertionFailure()

@@ -34,6 +34,8 @@ class RandomProgram {
   GraphCase case_;
   std::vector<InputRole> roles_;
   double epsilon_ = 0;
+  size_t first_gradient_ = -1;  // among the results
+  double largest_count_ = 1;    // of a value's elements
   GradientCase split_;
   std::vector<std::vector<Tensor>> references_;  // the first is undisturbed
 };

@@ -12,7 +12,8 @@ namespace weft::test::random_program_test {
 namespace {
 
 // Enough to reach everything.
-constexpr uint64_t kSamplePrograms = 400;
+constexpr uint64_t kSamplePrograms = 1000;
+constexpr int kMostFailures = 20;
 
 // Any number of threads on one core, with the parts in an order that changes from call to call.
 class ShuffledThreads final : public Threads {
@@ -47,7 +48,7 @@ bool are_identical(const std::vector<Tensor>& a, const std::vector<Tensor>& b) {
 
 void try_program(uint64_t seed, const Threads& pool) {
   Rng rng(seed ^ 0x5eed);
-  const int64_t l2 = rng.pick<int64_t>({2, 4, 4, 8, 8, 16, 32, 512}) << 10;
+  const int64_t l2 = rng.pick<int64_t>({2, 4, 4, 8, 8, 16, 32, 256, 512, 1024}) << 10;
   const ScopedCaches caches({rng.pick<int64_t>({4, 16, 32, 48}) << 10, l2, 16 * l2});
   RandomProgram program(seed);
   SCOPED_TRACE(text("program ", seed, ", with an L2 of ", l2, "\n", program.listing()));
@@ -100,14 +101,15 @@ std::vector<std::string> all_to_reach() {
 
 TEST(RandomPrograms, MatchTheReferenceAndReachEveryPassChainAndKernel) {
   uint64_t first = 0;
-  uint64_t count = std::getenv("WEFT_TEST_FULL") != nullptr ? 10 * kSamplePrograms : kSamplePrograms;
+  uint64_t count = std::getenv("WEFT_TEST_FULL") != nullptr ? 5 * kSamplePrograms : kSamplePrograms;
   const char* const range = std::getenv("WEFT_TEST_PROGRAMS");
   ASSERT_TRUE(range == nullptr || std::istringstream(range) >> first >> count)
       << "WEFT_TEST_PROGRAMS is '" << range << "', not a first seed and a count";
   const std::unique_ptr<Threads> pool = make_thread_pool(3);
   start_coverage();
-  for (uint64_t seed = first; seed < first + count && !HasFailure(); ++seed) {
-    ASSERT_NO_THROW(try_program(seed, *pool)) << "program " << seed;
+  const testing::TestResult& so_far = *testing::UnitTest::GetInstance()->current_test_info()->result();
+  for (uint64_t seed = first; seed < first + count && so_far.total_part_count() < kMostFailures; ++seed) {
+    EXPECT_NO_THROW(try_program(seed, *pool)) << "program " << seed;
   }
   if (HasFailure()) return;
   const std::map<std::string, int64_t> reached = coverage();

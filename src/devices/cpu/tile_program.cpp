@@ -84,7 +84,7 @@ class Translator {
     verify(call.args.size() <= op.args.size(), "the chain '", call.name, "' has ", call.args.size(),
            " inputs, expected at most ", op.args.size());
     std::ranges::copy(call.args, op.args.begin());
-    if (lane == DType::F32) cover("chain", call.name);
+    if (lane == DType::F32 && !call.name.empty()) cover("chain", call.name);
     if (!call.name.empty()) program_.description += text(program_.description.empty() ? "" : ", ", call.name);
     return add(op);
   }

@@ -8,7 +8,7 @@
 
 namespace weft {
 
-// Each node meets its primitive's contract, and views stay inside their sources.
+// Each node meets its primitive's contract, and views stay inside their sources. The program has no dead code.
 void verify_program(const Problem& problem);
 
 // Each access lies inside its buffer, at the size that this really has. A buffer is whole before it is read, and is not
