@@ -50,7 +50,7 @@ class Planner final : public Device {
   }
 
   std::string describe(const GraphCase& call) const {
-    const Plan plan(PlanKey(*this, call.graph, call.inputs, 1));
+    const Plan plan(PlanKey(*this, call.graph, call.inputs, 1), {.verifies_each_pass = true});
     return std::exchange(described_, {});
   }
 
