@@ -218,6 +218,19 @@ TEST(Disable, IsPartOfThePlansKeyAndIsTakenAsTyped) {
   expect_rejected([&] { g.run(cpu_device()); }, "WEFT_DISABLE: got 'fusion', expected some of fold, inline");
 }
 
+TEST(Disable, WinogradHasASettingOfItsOwnToo) {
+  GraphCase g;
+  g.graph->add_output({g.conv2d(floats(g, {2, 32, 16, 16}), floats(g, {32, 32, 3, 3}), {}, 1)});
+  const auto uses_winograd = [&](const char* variable, const char* value) {
+    const ScopedVariable setting(variable, value);
+    return g.steps(cpu_device()).back().find("winograd") != std::string::npos;
+  };
+  EXPECT_TRUE(uses_winograd("WEFT_WINOGRAD", "1"));
+  EXPECT_FALSE(uses_winograd("WEFT_WINOGRAD", " 0"));
+  EXPECT_FALSE(uses_winograd("WEFT_DISABLE", "winograd"));
+  expect_rejected([&] { uses_winograd("WEFT_WINOGRAD", "off"); }, "WEFT_WINOGRAD: got 'off', expected 0 or 1");
+}
+
 TEST(Dump, HoldsTheProgramAfterEachPass) {
   namespace fs = std::filesystem;
   const fs::path folder = fs::path(testing::TempDir()) / text("weft-dump-", getpid());

@@ -82,13 +82,6 @@ RoundingError error_of(const Tensor& result, const std::vector<double>& exact) {
   return {std::sqrt(error.typical / signal), error.largest / std::sqrt(signal / static_cast<double>(exact.size()))};
 }
 
-class ScopedSetting {
- public:
-  explicit ScopedSetting(const char* value) { setenv("WEFT_WINOGRAD", value, 1); }
-  ScopedSetting(const ScopedSetting&) = delete;
-  ~ScopedSetting() { unsetenv("WEFT_WINOGRAD"); }
-};
-
 TEST(Winograd, RandomShapesPaddingsLayoutsAndDTypes) {
   const uint64_t seeds = std::getenv("WEFT_TEST_FULL") != nullptr ? 50 : 5;
   for (uint64_t seed = 0; seed < seeds && !HasFailure(); ++seed) {
@@ -189,23 +182,6 @@ TEST(Winograd, LeavesOtherConvolutionsAlone) {
   for (const KernelCase& wide : three_directions(rng, shape, DType::F64)) EXPECT_FALSE(is_winograd(wide));
   for (const Shape& slower : {Shape{2, 3, 32, 16, 16}, Shape{8, 64, 64, 2, 2}, Shape{1, 64, 64, 1, 200}}) {
     for (const KernelCase& other : three_directions(rng, slower)) EXPECT_FALSE(is_winograd(other));
-  }
-}
-
-TEST(Winograd, CanBeTurnedOff) {
-  Rng rng(5);
-  for (const KernelCase& test : three_directions(rng, {2, 32, 32, 16, 16})) {
-    for (const bool on : {false, true}) {
-      const ScopedSetting setting(on ? "1" : "0");
-      EXPECT_EQ(is_winograd(test), on);
-    }
-    const ScopedSetting setting("off");
-    try {
-      is_winograd(test);
-      ADD_FAILURE() << "no error";
-    } catch (const Error& error) {
-      EXPECT_STREQ(error.what(), "WEFT_WINOGRAD: got 'off', expected 0 or 1");
-    }
   }
 }
 

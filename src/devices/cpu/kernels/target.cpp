@@ -19,7 +19,6 @@ std::unique_ptr<Kernel> choose_kernel(const KernelRequest& request) {
   const Primitive& primitive = request.primitive;
   if (is_any_of<prim::MatMul>(primitive)) return first_to_take(request, {make_matmul});
   if (is_any_of<prim::Conv, prim::ConvInputGrad, prim::ConvWeightGrad>(primitive)) {
-    if (!request.allows_winograd) return first_to_take(request, {make_depthwise, make_conv});
     return first_to_take(request, {make_depthwise, make_winograd, make_conv});
   }
   if (is_any_of<prim::Attention, prim::AttentionBackward>(primitive)) return first_to_take(request, {make_attention});

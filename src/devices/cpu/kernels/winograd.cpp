@@ -3,11 +3,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <optional>
-#include <string_view>
 
-#include "core/error.h"
 #include "devices/cpu/kernels/factories.h"
 #include "devices/cpu/machine.h"
 
@@ -34,13 +31,6 @@ constexpr double kLeastGain = 1.25;
 constexpr int64_t kLeastChannels = 16;
 
 constexpr int64_t kPointBytes = kPoints * sizeof(float);
-
-bool is_enabled() {
-  const char* const setting = std::getenv("WEFT_WINOGRAD");
-  const std::string_view value = setting != nullptr ? setting : "1";
-  check(value == "0" || value == "1", "WEFT_WINOGRAD: got '", value, "', expected 0 or 1");
-  return value == "1";
-}
 
 struct Problem {
   TileGrid grid;
@@ -158,7 +148,7 @@ const prim::ConvGeometry& geometry_of(const Primitive& primitive) {
 
 std::unique_ptr<Kernel> make_winograd(const KernelRequest& request) {
   using namespace winograd;
-  if (!is_enabled()) return nullptr;
+  if (!request.allows_winograd) return nullptr;
   const bool is_weight_gradient = std::holds_alternative<prim::ConvWeightGrad>(request.primitive);
   const prim::ConvGeometry& geometry = geometry_of(request.primitive);
   const Image source(request.inputs[0]);
