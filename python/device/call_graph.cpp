@@ -20,7 +20,7 @@ class CallReader {
     for (size_t i = 0; i < form.targets.size(); ++i) {
       targets.push_back(read().is_none() ? kAbsent : static_cast<int>(inputs_.size()) - 1);
     }
-    operands.layouts.clear();
+    operands = {};
     has_float_tensor = false;
     for (const FormArgument& argument : form.arguments) {
       if (std::ssize(arguments) == form.main_argument) operands.main = operands.layouts.size();
@@ -76,6 +76,7 @@ class CallReader {
 
   void note_operand(const Tensor& tensor) {
     operands.layouts.push_back(tensor.layout);
+    operands.dtypes.push_back(tensor.dtype);
     has_float_tensor |= is_float(tensor.dtype);
   }
 

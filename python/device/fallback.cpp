@@ -59,7 +59,9 @@ class HostCopies {
         original.resize_as_sparse_(host);
       } else if (original.sizes() != host.sizes()) {
         original.resize_(host.sizes());
-        if (host.is_non_overlapping_and_dense()) original.as_strided_(host.sizes(), host.strides());
+        // The result may be a part of a larger matrix, as that of lstsq is.
+        if (!may_overlap_itself(host))
+          original.set_(original.storage(), original.storage_offset(), host.sizes(), host.strides());
       }
       original.copy_(host);
     }
@@ -70,11 +72,7 @@ class HostCopies {
     for (const Copy& copy : copies_) {
       if (copy.written && copy.host.is_same(result)) return copy.original;
     }
-    // to() would close the gaps of a result that is a part of a larger matrix.
-    const bool has_gaps = result.layout() == c10::kStrided && !result.is_nested() &&
-                          !result.is_non_overlapping_and_dense() && !may_overlap_itself(result);
-    if (!has_gaps) return result.to(device);
-    return result.new_empty_strided(result.sizes(), result.strides(), result.options().device(device)).copy_(result);
+    return result.to(device);
   }
 
  private:

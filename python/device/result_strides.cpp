@@ -200,7 +200,10 @@ Layout result_layout(StrideRule rule, const Dims& sizes, const Operands& operand
     case StrideRule::ElementwiseFromLast:
       return elementwise_layout(sizes, {layouts.rbegin(), layouts.rend()});
     case StrideRule::Scaled:
-      return elementwise_layout(sizes, {main, elementwise_layout(layouts.back().sizes, {layouts.back()})});
+      if (operands.dtypes.size() == 2 && is_float(operands.dtypes[0]) && is_integer(operands.dtypes[1])) {
+        return elementwise_layout(sizes, layouts);
+      }
+      return elementwise_layout(sizes, {main, row_major(layouts.back().sizes)});
     case StrideRule::Indexed:
       return elementwise_layout(sizes, aligned_for_indexing(sizes, operands));
     case StrideRule::Preserved:

@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/dtype.h"
 #include "core/layout.h"
 
 namespace weft::shim {
@@ -13,7 +14,7 @@ enum class StrideRule : uint8_t {
   ColumnMajor,
   Elementwise,          // the axis order that TensorIterator takes from the operands, the first having the most say
   ElementwiseFromLast,  // the same, for ops that hand it their operands in reverse
-  Scaled,               // the same, where the second operand is first made dense, as a power of it would be
+  Scaled,               // the same, but the second is first made a contiguous power of two, as in ldexp
   Indexed,              // the same, from the axes that indexing keeps and then from the indices
   Preserved,            // that of the main operand, as empty_like
   Image,                // channels-last if the main operand suggests it
@@ -25,6 +26,7 @@ enum class StrideRule : uint8_t {
 
 struct Operands {
   std::vector<Layout> layouts;  // of all the op's tensors, in order
+  std::vector<DType> dtypes;    // of those that are not numbers
   size_t main = 0;
   std::vector<bool> is_indexed;  // for an op with a list of indices, which of them are not None
   std::vector<Dims> integers;    // for a roll, its shifts and its axes

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from device_support import assert_same
+from device_support import assert_same, strides_of
 
 
 @pytest.mark.parametrize(
@@ -103,3 +103,20 @@ def test_factorising_a_matrix_with_gaps_has_the_right_gradient(device, function)
 
     whole = torch.rand(4, 8) + 4 * torch.eye(4).repeat_interleave(2, 1)
     torch.testing.assert_close(gradient(whole.to(device)).cpu(), gradient(whole))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("allow_fallbacks")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[:, :1].ldexp(x[:1]),
+        lambda x: x[:, :1].ldexp(x[:1].int()),
+        lambda x: x.roll((1, 4), (0, 2)),
+        lambda x: torch.linalg.lstsq(x, x * 2, driver="gels").solution,
+    ],
+    ids=["ldexp", "ldexp by integers", "a whole turn", "lstsq"],
+)
+def test_strides_that_come_from_how_the_cpu_computes(device, function):
+    x = torch.randn(2, 4, 3, 5).permute(0, 3, 1, 2)
+    assert strides_of(function(x.to(device))) == strides_of(function(x))
