@@ -1,6 +1,7 @@
 """Runs PyTorch models on Weft's own kernels: `torch.compile(model, backend="weft")`, or `model.to(device())`."""
 
 import os as _os
+import sys as _sys
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
@@ -16,7 +17,7 @@ try:
 except ImportError as error:
     raise ImportError(f"Weft's engine could not be loaded ({error}). In a checkout, `make build` builds it.") from error
 
-__all__ = ["__version__", "check", "device", "explain", "export", "reset_stats", "stats"]
+__all__ = ["__version__", "check", "device", "empty_cache", "explain", "export", "reset_stats", "stats"]
 
 __version__: str = _native.version
 
@@ -29,6 +30,13 @@ def device() -> "torch.device":
 
     register()
     return torch.device("weft", 0)
+
+
+def empty_cache() -> None:
+    """Drops every plan, and hands the memory that no tensor uses back to the system, on every device."""
+    if (module := getattr(_sys.modules.get("torch"), "weft", None)) is not None:
+        module.empty_cache()  # the device keeps prepared calls too
+    _native.empty_cache()
 
 
 def export(

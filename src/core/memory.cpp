@@ -9,12 +9,13 @@
 #include <chrono>
 #include <cstdlib>
 #include <list>
-#include <map>
 #include <mutex>
 
 #include "core/error.h"
+#include "core/free_ranges.h"
 #include "core/layout.h"
 #include "core/scratch.h"
+#include "core/system_memory.h"
 
 namespace weft {
 namespace {
@@ -43,43 +44,29 @@ struct Region {
   char* base;
   int64_t bytes;
   bool for_small_blocks;
-  std::map<int64_t, int64_t> gaps;  // offset to length
-  int64_t recent_end = 0;           // the furthest that a block reached since the last decay
-  int64_t touched_end = 0;          // no page past this is held
+  FreeRanges gaps;
+  int64_t recent_end = 0;   // the furthest that a block reached since the last decay
+  int64_t touched_end = 0;  // no page past this is held
 
   char* take(int64_t length) {
-    const auto gap = std::ranges::find_if(gaps, [&](const auto& entry) { return entry.second >= length; });
-    if (gap == gaps.end()) return nullptr;
-    const auto [offset, available] = *gap;
-    gaps.erase(gap);
-    if (available > length) gaps.emplace(offset + length, available - length);
-    recent_end = std::max(recent_end, offset + length);
+    const std::optional<int64_t> offset = gaps.take(length);
+    if (!offset) return nullptr;
+    recent_end = std::max(recent_end, *offset + length);
     touched_end = std::max(touched_end, recent_end);
-    return base + offset;
+    return base + *offset;
   }
 
-  void give_back(const char* block, int64_t length) {
-    auto gap = gaps.emplace(block - base, length).first;
-    if (const auto next = std::next(gap); next != gaps.end() && gap->first + gap->second == next->first) {
-      gap->second += next->second;
-      gaps.erase(next);
-    }
-    if (gap == gaps.begin()) return;
-    if (const auto before = std::prev(gap); before->first + before->second == gap->first) {
-      before->second += gap->second;
-      gaps.erase(gap);
-    }
-  }
+  void give_back(const char* block, int64_t length) { gaps.give_back(block - base, length); }
 
-  bool is_unused() const { return gaps.size() == 1 && gaps.begin()->second == bytes; }
+  bool is_unused() const { return gaps.longest() == bytes; }
 
   void drop_free_pages(int64_t from) {
-    for (const auto& [offset, length] : gaps) {
+    gaps.for_each([&](int64_t offset, int64_t length) {
       const int64_t first = round_up(std::max(offset, from), kHugePage);
       const int64_t last = (offset + length) / kHugePage * kHugePage;
       if (first < last) madvise(base + first, last - first, MADV_DONTNEED);
       if (offset + length == bytes) touched_end = std::min(touched_end, first);
-    }
+    });
   }
 };
 
@@ -123,10 +110,9 @@ class alignas(2 * kAlignment) Heap {
     const std::scoped_lock lock(mutex_);
     if (length > kSmallBlock && std::chrono::steady_clock::now() - last_decay_ > kIdleTime) decay();
     const bool small = length <= kSmallBlock && !is_for_scratch_;
-    const int64_t usual_bytes = small || is_for_scratch_ ? kSmallRegionBytes : kRegionBytes;
     for (auto region = regions_.begin();; ++region) {
       if (region == regions_.end()) {
-        if (!add_region(std::max(length, usual_bytes), small) && !add_region(length, small)) {
+        if (!add_region(std::max(length, next_region_bytes(small)), small) && !add_region(length, small)) {
           return {};
         }
         region = std::prev(regions_.end());
@@ -139,6 +125,16 @@ class alignas(2 * kAlignment) Heap {
     }
   }
 
+  // One large region packs blocks best, and costs nothing until it is touched. Under a limit it would take what the
+  // rest of the process needs, so there the heap grows by a share of what it has.
+  int64_t next_region_bytes(bool small) const {
+    const int64_t usual = small || is_for_scratch_ ? kSmallRegionBytes : kRegionBytes;
+    if (!is_address_space_limited()) return usual;
+    int64_t mapped = 0;
+    for (const Region& region : regions_) mapped += region.for_small_blocks == small ? region.bytes : 0;
+    return std::clamp(mapped / 4, usual / 32, usual);
+  }
+
   bool add_region(int64_t length, bool small) {
     const int64_t bytes = round_up(length, kHugePage);
     void* const mapping = mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -148,7 +144,7 @@ class alignas(2 * kAlignment) Heap {
 #ifdef MADV_HUGEPAGE
     if (!small) madvise(base, bytes, MADV_HUGEPAGE);
 #endif
-    regions_.push_back({static_cast<char*>(mapping), base, bytes, small, {{0, bytes}}});
+    regions_.push_back({static_cast<char*>(mapping), base, bytes, small, FreeRanges(bytes)});
     return true;
   }
 
@@ -241,6 +237,7 @@ Storage allocate_scratch(int64_t bytes) {
 
 void release_free_memory() {
   for (Heap& heap : heaps()) heap.release();
+  trim_malloc();
 }
 
 MemoryUse memory_use() {

@@ -2,10 +2,26 @@
 
 #include <pthread.h>
 
+#include <algorithm>
+
+#include "core/system_memory.h"
 #include "runtime/build_plan.h"
+#include "runtime/device.h"
 #include "runtime/settings.h"
 
 namespace weft {
+namespace {
+
+// A plan's many small blocks would settle between the caller's tensors from malloc. If those grow from call to call, as
+// a key-value cache does, none would fit in the room that an earlier one left. A thread is too dear for a single op.
+bool is_built_apart(const PlanKey& key) {
+  constexpr size_t kFewNodes = 32;
+  const Graph& graph = *key.graph();
+  return key.device().is_host() &&
+         (graph.nodes().size() > kFewNodes || std::ranges::any_of(graph.outputs(), &GraphOutput::caller_allocates));
+}
+
+}  // namespace
 
 PlanCache& PlanCache::shared() {
   static PlanCache* const cache = [] {
@@ -19,23 +35,29 @@ PlanCache& PlanCache::shared() {
   return *cache;
 }
 
-std::shared_ptr<const Plan> PlanCache::find_or_build(PlanKey key) {
+std::shared_ptr<const Plan> PlanCache::find_or_build(PlanKey key) {  // NOLINT(performance-unnecessary-value-param)
   std::unique_lock lock(mutex_);
   if (std::shared_ptr<const Plan> plan = find(key)) {
     ++counts_.hits;
     return plan;
   }
   lock.unlock();  // planning takes milliseconds, and should not hold up hits
-  std::shared_ptr<const Plan> plan = build_plan(key);
-  lock.lock();
-  ++counts_.built;
-  if (std::shared_ptr<const Plan> rival = find(key)) return rival;
-  Entry entry{std::move(key), plan};
-  if (entry.bytes() > capacity_) return plan;
-  evict_down_to(capacity_ - entry.bytes());
-  counts_.bytes += entry.bytes();
-  entries_.push_front(std::move(entry));
-  by_hash_.emplace(entries_.front().key.hash() & hash_mask_, entries_.begin());
+  const auto build_and_keep = [&]() -> std::shared_ptr<const Plan> {
+    std::shared_ptr<const Plan> plan = build_plan(key);
+    const std::scoped_lock relocked(mutex_);
+    ++counts_.built;
+    if (std::shared_ptr<const Plan> rival = find(key)) return rival;
+    Entry entry{key, plan};  // a copy, so that the key lies where the plan does
+    if (entry.bytes() > capacity_) return plan;
+    evict_down_to(capacity_ - entry.bytes());
+    counts_.bytes += entry.bytes();
+    entries_.push_front(std::move(entry));
+    by_hash_.emplace(entries_.front().key.hash() & hash_mask_, entries_.begin());
+    return plan;
+  };
+  if (!is_built_apart(key)) return build_and_keep();
+  std::shared_ptr<const Plan> plan;
+  run_in_another_arena([&] { plan = build_and_keep(); });
   return plan;
 }
 

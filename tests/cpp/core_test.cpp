@@ -1,11 +1,13 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cmath>
 #include <cstring>
 
 #include "core/access.h"
 #include "core/element.h"
+#include "core/free_ranges.h"
 #include "core/threads.h"
 #include "random_tensor.h"
 
@@ -92,6 +94,50 @@ TEST(Memory, LiveBlocksNeverOverlap) {
   blocks.clear();
   EXPECT_EQ(memory_use().in_use, before);
   EXPECT_THROW(allocate(int64_t{1} << 50), Error);
+}
+
+TEST(FreeRanges, AreTakenLowestFirstAndJoined) {
+  constexpr int64_t kSize = 2000;
+  Rng rng(5);
+  FreeRanges ranges(kSize);
+  std::string cells(kSize, ' ');
+  std::vector<std::pair<int64_t, int64_t>> taken(300);
+  for (int round = 0; round < 5000; ++round) {
+    auto& [offset, length] = taken[rng.integer(0, std::ssize(taken) - 1)];
+    if (length > 0) {
+      ranges.give_back(offset, length);
+      cells.replace(offset, length, length, ' ');
+      length = 0;
+      continue;
+    }
+    const int64_t wanted = rng.integer(1, rng.pick<int64_t>({3, 60}));
+    const size_t lowest = cells.find(std::string(wanted, ' '));
+    const std::optional<int64_t> found = ranges.take(wanted);
+    ASSERT_EQ(found.value_or(-1), lowest == std::string::npos ? -1 : static_cast<int64_t>(lowest));
+    if (!found) continue;
+    offset = *found;
+    length = wanted;
+    cells.replace(offset, length, length, 'x');
+  }
+  std::string listed(kSize, 'x');
+  ranges.for_each([&](int64_t offset, int64_t length) { listed.replace(offset, length, length, ' '); });
+  EXPECT_EQ(listed, cells);
+  for (const auto& [offset, length] : taken) {
+    if (length > 0) ranges.give_back(offset, length);
+  }
+  EXPECT_EQ(ranges.longest(), kSize);
+}
+
+TEST(FreeRanges, StayShallowWithManyHoles) {
+  // A search through all the holes would take minutes, and a tree as deep as their number would overflow the stack.
+  constexpr int64_t kHoles = 200000;
+  FreeRanges ranges(2 * kHoles + 2);
+  ASSERT_EQ(ranges.take(2 * kHoles), 0);
+  for (int64_t hole = 0; hole < kHoles; ++hole) {
+    ranges.give_back(2 * hole, 1);
+    ASSERT_EQ(ranges.take(2), 2 * kHoles);
+    ranges.give_back(2 * kHoles, 2);
+  }
 }
 
 TEST(Threads, RunEachPartOnceAndPassOnErrors) {
