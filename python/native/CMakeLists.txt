@@ -5,11 +5,13 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
 file(REAL_PATH ${nanobind_ROOT} nanobind_ROOT)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS module.cpp openmp.cpp overlaps.cpp profiler.cpp
-                    pytorch_cuda.cpp segment.cpp stored.cpp tensors.cpp)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS fingerprint.cpp module.cpp openmp.cpp overlaps.cpp
+                    profiler.cpp pytorch_cuda.cpp segment.cpp stored.cpp tensors.cpp)
 target_link_libraries(_native PRIVATE weft ${CMAKE_DL_LIBS})
 target_compile_definitions(_native PRIVATE WEFT_VERSION="${PROJECT_VERSION}")
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN" BUILD_WITH_INSTALL_RPATH ON)
+# RPATH comes before LD_LIBRARY_PATH, which may name another release's libweft.so. RUNPATH would come after it.
+target_link_options(_native PRIVATE LINKER:--disable-new-dtags)
 
 install(TARGETS _native weft LIBRARY DESTINATION torch_weft COMPONENT python)
 

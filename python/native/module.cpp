@@ -153,6 +153,7 @@ void bind_runs(nb::module_& module) {
   module.def("overlapping_pairs", [](const nb::tuple& items, const Slots& tensors, const Slots& written) {
     return overlapping_pairs(items, tensors.indices, written.indices);
   });
+  module.def("fingerprint", fingerprint_of);
   module.def("stats", stats);
   module.def("reset_stats", reset_stats);
   module.def("count_layout_copies", count_layout_copies);

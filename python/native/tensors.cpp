@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "devices/devices.h"
+#include "fingerprint.h"
 #include "pytorch_cuda.h"
 
 namespace weft::python {
@@ -20,6 +21,12 @@ dlpack::View view_of(nb::handle object) {
   check(view.device_type == Place::kCpu || view.device_type == Place::kWeft || view.device_type == Place::kCuda,
         "got a tensor on another device, expected one on the CPU, a weft device or CUDA");
   return view;
+}
+
+uint64_t fingerprint_if_on_host(const dlpack::View& view) {
+  const bool is_on_host = view.device_type == Place::kCpu ||
+                          (view.device_type == Place::kWeft && device_at({Place::kWeft, view.device_index}).is_host());
+  return is_on_host ? fingerprint(view) : 0;
 }
 
 }  // namespace
@@ -118,11 +125,14 @@ nb::object to_python(Tensor tensor, Place place) {
   return nb::steal(static_cast<PyObject*>(object));
 }
 
+uint64_t fingerprint_of(nb::handle object) { return fingerprint_if_on_host(view_of(object)); }
+
 void append_identity(nb::handle object, std::string& bytes) {
   const dlpack::View view = view_of(object);
-  const std::array<uint64_t, 2> addresses{reinterpret_cast<uintptr_t>(object.ptr()),
-                                          reinterpret_cast<uintptr_t>(view.data) + view.byte_offset};
-  bytes.append(reinterpret_cast<const char*>(addresses.data()), sizeof addresses);
+  const std::array<uint64_t, 3> words{reinterpret_cast<uintptr_t>(object.ptr()),
+                                      reinterpret_cast<uintptr_t>(view.data) + view.byte_offset,
+                                      fingerprint_if_on_host(view)};
+  bytes.append(reinterpret_cast<const char*>(words.data()), sizeof words);
   for (const int64_t* dims : {view.sizes, view.strides}) {
     if (view.rank > 0) bytes.append(reinterpret_cast<const char*>(dims), view.rank * sizeof(int64_t));
   }

@@ -51,7 +51,11 @@ Storage hold(nb::object object);
 // A PyTorch tensor on the same memory.
 nb::object to_python(Tensor tensor, Place place);
 
-// Appends bytes that differ when the tensor is another object, or lies elsewhere or otherwise in memory.
+// A hash of samples of its bytes, or 0 if they are not in the host's memory.
+uint64_t fingerprint_of(nb::handle object);
+
+// Appends bytes that differ when the tensor is another object, lies elsewhere or otherwise in memory, or has another
+// fingerprint.
 void append_identity(nb::handle object, std::string& bytes);
 
 // Empty unless `object` is a bool, an int or a float.

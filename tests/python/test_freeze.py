@@ -32,12 +32,64 @@ def test_without_freeze_every_change_is_seen(x):
 
 
 def test_frozen_weights_are_folded_once(x):
+    model, other = conv_block().eval(), conv_block()
+    run, optimizer = weft(model, options=FREEZE), torch.optim.SGD(other.parameters(), 0.1)
+
+    def packs():
+        with torch.profiler.profile() as profile:
+            assert_close(run(x), model(x))
+        return any("pack" in event.name for event in profile.events() if event.name.startswith("weft::"))
+
+    assert packs()
+    optimizer.step()
+    assert not packs()
+
+
+def step_one_element(model, kind):
+    """Of the weight's elements it changes one, which lies between those that are sampled."""
+    weight = model[0].weight
+    weight.grad = torch.zeros_like(weight)
+    weight.grad.view(-1)[40] = 1
+    kind([weight], lr=1, fused=True).step()
+
+
+UNCOUNTED_WRITES = {
+    "fused_sgd": lambda model: step_one_element(model, torch.optim.SGD),
+    "fused_adam": lambda model: step_one_element(model, torch.optim.Adam),
+    "running_statistics": lambda model: model.train()(torch.randn(2, 8, 6, 6) + 3),
+    "data": lambda model: model[0].weight.data.neg_(),
+    "one_statistic": lambda model: model[1].running_var.data[5].mul_(9),
+    "numpy": lambda model: model[0].weight.detach().numpy().fill(0.1),
+}
+
+
+@pytest.mark.parametrize("change", UNCOUNTED_WRITES)
+def test_frozen_weights_follow_writes_that_pytorch_does_not_count(x, change):
     model = conv_block().eval()
-    run, want = weft(model, options=FREEZE), model(x)
-    assert_close(run(x), want)
-    model[0].weight.data.zero_()
-    model[1].running_mean.data.zero_()
-    assert_close(run(x), want)
+    run = weft(model, options=FREEZE)
+    before = run(x)
+    UNCOUNTED_WRITES[change](model)
+    model.eval()
+    assert_close(run(x), model(x))
+    assert not torch.allclose(run(x), before, atol=1e-3)
+
+
+def test_frozen_weights_follow_a_compiled_step(x):
+    model = conv_block().eval()
+    run, optimizer = weft(model, options=FREEZE), torch.optim.SGD(model.parameters(), 1)
+    run(x)
+    model[0].weight.grad = torch.randn_like(model[0].weight)
+    weft(optimizer.step, fullgraph=False)()
+    assert_close(run(x), model(x))
+
+
+def test_frozen_weights_on_the_device_follow_running_statistics(x, device):
+    model, x = conv_block().eval().to(device), x.to(device)
+    run = weft(model, options=FREEZE)
+    run(x)
+    model.train()(x + 3)
+    model.eval()
+    assert_close(run(x).cpu(), model(x).cpu())
 
 
 def test_freeze_is_not_shared_with_other_compilations(x):
@@ -120,3 +172,5 @@ def test_weights_made_in_inference_mode(x):
         model = conv_block().eval()
         run = weft(model, options=FREEZE)
         assert_close([run(x), run(x)], [model(x)] * 2)
+        model.load_state_dict(conv_block().state_dict())
+        assert_close(run(x), model(x))

@@ -3,6 +3,7 @@
 import concurrent.futures
 import os
 import re
+import subprocess
 import sys
 from importlib import metadata
 
@@ -33,6 +34,7 @@ def test_public_names():
     assert {name for name in dir(torch_weft) if not name.startswith("_")} == {
         "check",
         "device",
+        "empty_cache",
         "explain",
         "export",
         "reset_stats",
@@ -195,3 +197,9 @@ def test_calls_from_several_threads():
     want = [call(x) for x in batches]
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert_close(list(pool.map(call, batches)), want)
+
+
+def test_another_libweft_on_the_library_path_is_not_loaded(tmp_path):
+    subprocess.run(["c++", "-shared", "-x", "c++", "/dev/null", "-o", tmp_path / "libweft.so"], check=True)
+    script = "import torch_weft; print(open('/proc/self/maps').read())"
+    assert str(tmp_path) not in output_of([sys.executable, "-c", script], LD_LIBRARY_PATH=str(tmp_path))
