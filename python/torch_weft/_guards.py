@@ -18,7 +18,9 @@ def _takes_absolute_offset(node: Node) -> bool:
 
 def guard_storage_offsets(module: GraphModule) -> None:
     """An explicit offset in as_strided counts from the start of a storage, so it matters where the inputs begin."""
-    if not any(map(_takes_absolute_offset, module.graph.nodes)):
+    # The bodies of checkpoints and of other higher-order ops are graphs of their own, which read the same inputs.
+    graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
+    if not any(_takes_absolute_offset(node) for graph in graphs for node in graph.nodes):
         return
     for node in placeholders(module.graph):
         origin, example = getattr(node, "_dynamo_source", None), node.meta.get("example_value")

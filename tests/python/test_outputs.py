@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from support import assert_close, channels_last, check, conv_block, sliced, weft
 
@@ -243,3 +244,17 @@ def test_fake_tensors_give_fake_results():
         x = torch.ones(3, 5)
         assert run(x).shape == (3, 3)
     assert run(x).shape == (3, 3)
+
+
+def test_an_explicit_storage_offset_holds_inside_nested_checkpoints():
+    def inner(x):
+        return x.as_strided((2,), (3,), 7).sin()
+
+    def function(x):
+        return checkpoint(lambda x: checkpoint(inner, x, use_reentrant=False) * 2, x, use_reentrant=False)
+
+    compiled, storage = weft(function), torch.randn(30, requires_grad=True)
+    for start in (0, 5, 2):
+        got, want = (run(storage[start : start + 15]) for run in (compiled, function))
+        torch.testing.assert_close(got, want)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), storage) for y in (got, want)))
