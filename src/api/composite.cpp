@@ -1,6 +1,10 @@
 #include "api/composite.h"
 
+#include <algorithm>
 #include <unordered_map>
+
+#include "devices/transfer.h"
+#include "weft/compile.h"
 
 namespace weft::v1::detail {
 namespace {
@@ -161,6 +165,57 @@ class TangentReader final : public Fields {
   std::vector<Tensor> tangents_;
 };
 
+// From a tensor to its copy on another device.
+using Moved = std::unordered_map<std::shared_ptr<Internals::Impl>, Tensor>;
+
+// Tensors whose bytes overlap, within `extent`.
+struct Cluster {
+  Extent extent;
+  std::vector<std::shared_ptr<Internals::Impl>> members;
+};
+
+std::vector<Cluster> clusters_of(std::vector<std::shared_ptr<Internals::Impl>> tensors) {
+  std::ranges::sort(tensors, {}, [](const std::shared_ptr<Internals::Impl>& impl) {
+    return std::tuple(reinterpret_cast<uintptr_t>(impl->data.device), extent_of(impl->data.base).begin, impl.get());
+  });
+  tensors.erase(std::unique(tensors.begin(), tensors.end()), tensors.end());
+  std::vector<Cluster> clusters;
+  for (const std::shared_ptr<Internals::Impl>& impl : tensors) {
+    const Extent extent = extent_of(impl->data.base);
+    if (clusters.empty() || clusters.back().members[0]->data.device != impl->data.device ||
+        !clusters.back().extent.overlaps(extent)) {
+      clusters.push_back({extent, {}});
+    }
+    clusters.back().extent.end = std::max(clusters.back().extent.end, extent.end);
+    clusters.back().members.push_back(impl);
+  }
+  return clusters;
+}
+
+// Moves their memory as one block, so that they overlap there as they did.
+void move_together(const Cluster& cluster, const weft::Device& device, Moved& moved) {
+  const auto past_begin = [&](const TensorData& data) {
+    return static_cast<int64_t>(reinterpret_cast<uintptr_t>(data.base.data) - cluster.extent.begin);
+  };
+  const TensorData& first = cluster.members[0]->data;
+  const Layout bytes = Layout::contiguous({static_cast<int64_t>(cluster.extent.end - cluster.extent.begin)});
+  const auto padding = static_cast<int64_t>(cluster.extent.begin % kAlignment);  // keeps each one aligned
+  const Storage storage = device.allocate(padding + bytes.sizes[0]);
+  char* const begin = static_cast<char*>(storage.get()) + padding;
+  transfer(device, {DType::U8, bytes, begin, storage}, *first.device,
+           {DType::U8, bytes, static_cast<char*>(first.base.data) - past_begin(first), first.base.storage},
+           current_threads().get());
+  const auto writes = std::make_shared<Writes>();
+  for (const std::shared_ptr<Internals::Impl>& member : cluster.members) {
+    TensorData data = member->data;
+    data.base.data = begin + past_begin(data);
+    data.base.storage = storage;
+    data.device = &device;
+    data.writes = writes;
+    moved.emplace(member, make_tensor(std::move(data)));
+  }
+}
+
 }  // namespace
 
 std::vector<Tensor> Leaves::parameters() const {
@@ -210,8 +265,18 @@ std::vector<Tensor> tangents_for(const Structure& outputs, const Box& tangents) 
 std::vector<Tensor> parameters(const Box& composite) { return leaves_of(composite).parameters(); }
 
 void move_to(const Box& composite, const Device& device) {
-  std::unordered_map<std::shared_ptr<Internals::Impl>, Tensor> moved;
-  for (Tensor* tensor : leaves_of(composite).tensors) {
+  const Leaves leaves = leaves_of(composite);
+  std::vector<std::shared_ptr<Internals::Impl>> elsewhere;
+  for (const Tensor* tensor : leaves.tensors) {
+    // Inside a trace nothing can be moved, as to() says below.
+    if (!tensor->defined() || tensor->device() == device || is_tracing()) continue;
+    if (element_count(memory_of(*tensor, "to").sizes()) > 0) elsewhere.push_back(Internals::impl(*tensor));
+  }
+  Moved moved;
+  for (const Cluster& cluster : clusters_of(std::move(elsewhere))) {
+    if (cluster.members.size() > 1) move_together(cluster, Internals::engine(device), moved);
+  }
+  for (Tensor* tensor : leaves.tensors) {
     if (!tensor->defined()) continue;
     auto found = moved.find(Internals::impl(*tensor));
     if (found == moved.end()) found = moved.emplace(Internals::impl(*tensor), tensor->to(device)).first;

@@ -80,10 +80,9 @@ Derivative::Derivative(Trace& trace, Recording& recording, Structure outputs, st
 
 std::vector<GraphValue> Derivative::forward(const Recording& recording, const Bindings& bindings, Saved& saved) const {
   saved.values.resize(saved_.size());
-  saved.versions.resize(saved_.size());
   const auto keep = [&](size_t i, const TensorData& data) {
-    saved.values[i] = data.base;
-    saved.versions[i].first = data.writes;
+    saved.watched.push_back({i, data.writes, data.writes->guard(data.base)});
+    saved.values[i] = data.writes->read(saved.watched.back().guarded);
   };
   for (size_t i = 0; i < saved_.size(); ++i) {
     if (saved_[i].from != SavedValue::From::Input) continue;
@@ -110,8 +109,8 @@ std::vector<GraphValue> Derivative::forward(const Recording& recording, const Bi
       if (const auto* number = std::get_if<Scalar>(&output)) saved.values[i] = *number;
       if (const auto* tensor = std::get_if<Tensor>(&output)) keep(i, Internals::impl(*tensor)->data);
     }
-    if (auto& [writes, count] = saved.versions[i]; writes != nullptr) count = *writes;
   }
+  for (Saved::Watched& watched : saved.watched) watched.count = *watched.writes;
   return outputs;
 }
 
@@ -158,16 +157,17 @@ bool Derivative::admit(Dims strides) const {
 }
 
 std::vector<Tensor> Derivative::backward(const Saved& saved, std::span<const Tensor> tangents) const {
-  for (size_t i = 0; i < saved.versions.size(); ++i) {
-    if (const auto& [writes, count] = saved.versions[i]; writes == nullptr || *writes == count) continue;
-    const auto& tensor = std::get<weft::Tensor>(saved.values[i]);
+  std::vector<RunValue> inputs;
+  inputs.reserve(saved.values.size() + differentiable_.size());
+  inputs = saved.values;
+  for (const auto& [value, writes, guarded, count] : saved.watched) {
+    if (writes->may_miss()) inputs[value] = writes->read(guarded);
+    if (*writes == count) continue;
+    const auto& tensor = std::get<weft::Tensor>(inputs[value]);
     fail(ErrorKind::Value, "pullback: it needs a ", TensorType{tensor.dtype, tensor.sizes()},
          " whose memory has been written since the forward pass; write to a clone(), or call the pullback first");
   }
 
-  std::vector<RunValue> inputs;
-  inputs.reserve(saved.values.size() + differentiable_.size());
-  inputs = saved.values;
   std::vector<bool> has_tangent;
   std::vector<std::pair<size_t, const Layout*>> unexpected;  // inputs, and how they were expected to lie
   Dims strides;

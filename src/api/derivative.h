@@ -14,9 +14,16 @@ class Trace;
 
 // What one forward pass leaves for its backward passes.
 struct Saved {
+  // A value that lies in memory which the caller may write to.
+  struct Watched {
+    size_t value;
+    std::shared_ptr<Writes> writes;
+    std::shared_ptr<weft::Tensor> guarded;
+    uint64_t count = 0;  // of writes, after the forward pass
+  };
+
   std::vector<RunValue> values;
-  // Their counts of writes, and what those were.
-  std::vector<std::pair<std::shared_ptr<const std::atomic<uint64_t>>, uint64_t>> versions;
+  std::vector<Watched> watched;
 };
 
 // Safe under threads.

@@ -34,7 +34,7 @@ DLManagedTensorVersioned* to_dlpack(const Tensor& tensor) {
   } catch (const Error& error) {
     fail(error.kind(), "to_dlpack: ", error.what());
   }
-  data.writes->may_miss = true;
+  data.writes->expose();
   auto* const exported = new Exported{{}, data.base};
   Layout& layout = exported->memory.layout;
   exported->managed = {.owner = exported,

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <optional>
 
+#include "api/writes.h"
 #include "core/access.h"
 #include "core/error.h"
 #include "core/tensor.h"
@@ -22,11 +23,6 @@ struct View {
   std::optional<AffineMap> map;  // none for a reshape
   Dims source_sizes;
   Dims sizes;
-};
-
-// How often some memory has been written.
-struct Writes : std::atomic<uint64_t> {
-  std::atomic<bool> may_miss = false;  // the caller has had a pointer to write through
 };
 
 // A tensor is `base` seen through `views`. Outside a trace, views that strides can express are folded into the base.

@@ -22,7 +22,7 @@ class PackedWeights {
     for (size_t i = 0; i < weights.size(); ++i) {
       if (!dispatch.is_frozen(i)) continue;
       const auto& tensor = detail::Internals::impl(weights[i]);
-      if (tensor->data.writes->may_miss) return nullptr;
+      if (tensor->data.writes->may_miss()) return nullptr;
       wanted.stamps.push_back({tensor.get(), tensor, tensor->data.writes->load()});
     }
     const auto known = std::ranges::find_if(entries_, [&](const Entry& entry) {
@@ -50,7 +50,7 @@ class PackedWeights {
 
     bool is_stale() const {
       const auto alive = tensor.lock();
-      return alive == nullptr || alive->data.writes->load() != writes || alive->data.writes->may_miss;
+      return alive == nullptr || alive->data.writes->load() != writes || alive->data.writes->may_miss();
     }
   };
   struct Entry {

@@ -145,7 +145,7 @@ void* Tensor::address(bool to_write) const {
   check(data.device->is_host(), "data: got a ", data.type(), " on ", data.device->name(), ", expected one on the CPU");
   check(!to_write || !data.read_only, "data: got a ", data.type(),
         " that repeats elements or lies in constant memory, expected data<const T>() for it");
-  if (to_write) data.writes->may_miss = true;
+  if (to_write) data.writes->expose();
   return memory.data;
 }
 
@@ -187,7 +187,7 @@ Tensor wrap(void* data, DType dtype, const Dims& sizes, const Dims& strides, std
   const bool repeats = may_overlap_itself(layout);
   Tensor tensor = detail::adopt(cpu_device(), {dtype, std::move(layout), data, std::move(owner)});
   detail::Internals::impl(tensor)->data.read_only = repeats;
-  detail::Internals::impl(tensor)->data.writes->may_miss = true;
+  detail::Internals::impl(tensor)->data.writes->expose();
   return tensor;
 }
 

@@ -136,7 +136,10 @@ NodeRef Trace::read(const Tensor& tensor, std::string_view op) {
 
 void Trace::store(int index, std::span<const View> views, NodeRef value) {
   std::vector<NodeRef> sources{value_of(index)};
-  for (size_t i = 0; i + 1 < views.size(); ++i) sources.push_back(apply(sources[i], views[i]));
+  for (size_t i = 0; i + 1 < views.size(); ++i) {
+    // The elements that are not written keep their gradient, whatever view the others are written through.
+    sources.push_back(views[i].op == "detach" ? sources[i] : apply(sources[i], views[i]));
+  }
   for (size_t i = views.size(); i-- > 0;) value = write_through(graph_, sources[i], views[i], value);
   Root& root = roots_[index];
   root.value = value;

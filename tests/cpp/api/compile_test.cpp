@@ -201,6 +201,37 @@ TEST(Pullback, RaisesIfWhatItNeedsHasBeenWritten) {
   EXPECT_RAISES(pullback(x), "float64[2]", "written");
 }
 
+TEST(Pullback, KeepsWhatItNeedsFromWritesThroughPointers) {
+  const auto square = [](const Tensor& y) { return y * y; };
+  Values memory{2, 3};
+  const auto of_wrapped = vjp(square, wrap(memory.data(), {2})).second;
+  memory[0] = 7;
+  wrap(memory.data(), {2})[1] += 1;
+  EXPECT_EQ(values(of_wrapped(ones({2}, kDoubles))), (Values{4, 6}));
+
+  const Tensor x = full({2}, 3, kDoubles);
+  const auto of_input = vjp(square, x).second;
+  const auto [powers, of_output] = vjp([](const Tensor& y) { return exp(y); }, zeros({2}, kDoubles));
+  x[1].data<double>()[0] = 7;
+  powers.data<double>()[0] = 7;
+  EXPECT_EQ(values(of_input(ones({2}, kDoubles))), (Values{6, 6}));
+  EXPECT_EQ(values(of_output(ones({2}, kDoubles))), (Values{1, 1}));
+}
+
+TEST(Pullback, AWriteThroughDetachLeavesTheOtherElementsTheirGradient) {
+  const auto function = [](const Tensor& x) {
+    const Tensor y = x * 2;
+    y.detach()[0].fill_(5);
+    return sum(y);
+  };
+  EXPECT_EQ(values(grad(function, ones({3}, kDoubles)).second), (Values{0, 2, 2}));
+}
+
+TEST(Pullback, OfEntropyIsInfiniteAtZero) {
+  const auto pullback = vjp([](const Tensor& p) { return call("special_entr", {p}); }, tensor({0.0, 1.0}, {2})).second;
+  EXPECT_EQ(values(pullback(ones({2}, kDoubles))), (Values{HUGE_VAL, -1}));
+}
+
 TEST(Pullback, IsPlannedForEachOutputsOwnLayout) {
   const auto function = compile([](const Tensor& x) { return Two<Tensor>{exp(x), (x * x).clone({0, 2, 3, 1})}; });
   const auto [outputs, pullback] = vjp(function, randn({2, 3, 4, 5}));

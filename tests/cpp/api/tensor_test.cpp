@@ -160,6 +160,23 @@ TEST(Tensor, MovesToEveryDeviceAndBack) {
   }
 }
 
+TEST(Tensor, TiedViewsStayTiedOnEveryDevice) {
+  const Tensor x = randn({4, 3});
+  for (const Device& device : Device::offered()) {
+    const Tensor own = x.clone();
+    const Tensor rows = own.slice(0, 1, 4);
+    const std::vector<Tensor> there =
+        to(std::vector{rows, rows.transpose(0, 1), rows.transpose(0, 1).flatten(), own[3].flip({0}), own[0]}, device);
+    there[0] += 1;
+    const Tensor expected = x.slice(0, 1, 4) + 1;
+    for (const Tensor& tensor : there) EXPECT_EQ(tensor.device(), device);
+    EXPECT_TRUE(agree(there[1].to(Device()), expected.transpose(0, 1)));
+    EXPECT_TRUE(agree(there[2].to(Device()), expected.transpose(0, 1).flatten()));
+    EXPECT_TRUE(agree(there[3].to(Device()), expected[2].flip({0})));
+    EXPECT_TRUE(agree(there[4].to(Device()), x[0]));
+  }
+}
+
 TEST(Memory, WrapSharesTheCallersAndHoldsItsOwner) {
   auto owner = std::make_shared<std::vector<float>>(std::vector<float>{0, 1, 2, 3, 4, 5});
   const std::weak_ptr<void> alive = owner;
