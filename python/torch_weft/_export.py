@@ -1,7 +1,5 @@
 """`torch_weft.export`: traces a model in both modes, and hands its graphs and weights to the engine's writer."""
 
-import ctypes
-import hashlib
 import itertools
 import operator
 import os
@@ -13,8 +11,9 @@ from torch.fx import Node
 
 from . import _native
 from ._importer import DTYPES, Importer, obstacle
+from ._modes import weights_to_store
 from ._nodes import hints, is_absent, is_mutation, placeholders, results, value_of
-from ._signature import Inputs, Weight, check_plain, weights_of
+from ._signature import Inputs, Weight, check_plain, dense, digest
 from ._tracing import TracedModel, trace, traced_sizes
 
 if TYPE_CHECKING:
@@ -35,7 +34,7 @@ def export(
     if b"\0" in file:
         raise ValueError(f"got the path {path!r}, expected one without a null character")
     inputs = Inputs(model, example_inputs, dynamic_axes)
-    weights = weights_of(model, training)
+    weights = weights_to_store(model, training)
 
     modes = [_traces(model, inputs, weights, False), _traces(model, inputs, weights, True) if training else []]
     constants = _Constants({name for weight in weights for name in weight.names})
@@ -47,19 +46,10 @@ def export(
         file,
         list(inputs.axes),
         [(name, DTYPES[tensor.dtype], inputs.sizes[name]) for name, tensor in inputs.examples.items()],
-        [(weight.names, weight.role, _dense(weight.tensor)) for weight in (*weights, *constants.weights)],
+        [(weight.names, weight.role, dense(weight.tensor)) for weight in (*weights, *constants.weights)],
         inference,
         trained,
     )
-
-
-def _dense(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-
-
-def _digest(tensor: torch.Tensor) -> bytes:
-    dense = _dense(tensor)
-    return hashlib.sha256((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())).digest()
 
 
 def _traces(model: torch.nn.Module, inputs: Inputs, weights: list[Weight], training: bool) -> list[TracedModel]:
@@ -115,7 +105,7 @@ class _Constants:
                 raise NotImplementedError(f"cannot export {next(iter(node.users)).target}: Weft has no such op")
             check_plain("a constant of the model", tensor)
             node.meta["val"] = tensor
-            key = (tensor.dtype, tensor.shape, tensor.stride(), _digest(tensor))
+            key = (tensor.dtype, tensor.shape, tensor.stride(), digest(tensor))
             place = self._places.setdefault(key, len(self.weights))
             if place == len(self.weights):
                 self.weights.append(Weight([next(self._names)], _native.Role.CONSTANT, tensor))

@@ -1,6 +1,8 @@
 """The names that an exported model's inputs, outputs, axes and weights go by."""
 
+import ctypes
 import dataclasses
+import hashlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -55,6 +57,15 @@ def check_plain(name: str, tensor: torch.Tensor) -> None:
             f"got a {type(tensor).__name__} of {tensor.dtype} and {tensor.layout} as {name!r}, "
             "expected a plain strided tensor of a dtype that Weft has"
         )
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+
+
+def digest(tensor: torch.Tensor) -> bytes:
+    values = dense(tensor)
+    return hashlib.sha256((ctypes.c_char * values.nbytes).from_address(values.data_ptr())).digest()
 
 
 class Inputs:

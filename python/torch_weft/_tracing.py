@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+import operator
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,12 +18,21 @@ from torch.export._trace import _ignore_backend_decomps
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ._conditions import Conditions
+from ._interception import Gradients, StandIns, refuse_backward_hooks
+from ._journal import Journal, memory_of
+from ._modes import in_mode
 from ._native import Role
+from ._nodes import placeholders, results
+from ._repeats import ValueNumbers
 from ._signature import Inputs, Weight, named_tensors
+from ._snapshot import Snapshot
+
+_STATEFUL = (
+    "the model keeps state in Python from one call to the next, and its second call does other work than its first. "
+    "Expected such state in a buffer or an input; if the first call only sets the model up, call it once before"
+)
 
 
 @dataclasses.dataclass
@@ -43,31 +53,99 @@ def traced_sizes(inputs: Inputs, ones: Collection[str]) -> dict[str, int]:
 def trace(
     model: torch.nn.Module, inputs: Inputs, weights: Sequence[Weight], ones: Collection[str], training: bool
 ) -> TracedModel:
-    """The axes in `ones` have size 1, and the others may vary."""
-    environment = ShapeEnv()
-    outputs: list[str] = []
-    updates: list[int] = []
-    is_trainable = any(weight.role == Role.PARAMETER for weight in weights)
+    """The axes in `ones` have size 1, and the others may vary. The model is left as it was."""
+    with in_mode(model, training) as switch:
+        torch.rand((), device="cpu")  # so that any seed which the model sets is a change
+        calls = _Calls(model, inputs, weights)
+        if calls.is_trainable:
+            refuse_backward_hooks(model)
+        try:
+            module, symbols, environment = _trace_calls(calls, inputs, weights, ones)
+            if generator := calls.snapshot.moved_generator():
+                raise NotImplementedError(
+                    f"the model draws from or seeds {generator} in Python, and a file would hold one outcome for "
+                    "good; expected only random ops such as torch.rand"
+                )
+        finally:
+            calls.snapshot.restore()
+        calls.keep_first(module)
+        _refuse_stale_constants(module, calls, weights, switch)
+    conditions = Conditions(list(inputs.axes), symbols, environment, module.graph)
+    return TracedModel(module, calls.outputs, calls.updates, conditions)
 
-    def forward(*fakes: torch.Tensor) -> list[torch.Tensor]:
-        tensors = [to_fun(fake) for fake in fakes]
-        given, count = dict(zip(inputs.examples, tensors, strict=False)), len(inputs.examples)
-        _put_weights(model, weights, tensors[count:])
-        with _StoppedGradients() if is_trainable else contextlib.nullcontext():
-            result = inputs.call(model, given)
+
+class _Calls:
+    """The function that is traced: one call of the model, and a second if the first changed a Python object.
+
+    A graph holds no such state. So if the second call does other work, the file would be right only once.
+    """
+
+    def __init__(self, model: torch.nn.Module, inputs: Inputs, weights: Sequence[Weight]) -> None:
+        self._model, self._inputs, self._weights = model, inputs, weights
+        self.is_trainable = any(weight.role == Role.PARAMETER for weight in weights)
+        self.real = _members(model)
+        self.outputs: list[str] = []
+        self.updates: list[int] = []
+        self.snapshot = Snapshot()
+        self.snapshot.note(model)
+        self.snapshot.note_code()
+
+    def __call__(self, *fakes: torch.Tensor) -> list[torch.Tensor]:
+        count = len(self._inputs.examples)
+        named, changed = self._call(fakes[:count], fakes[count:])
+        self.outputs, self.updates = list(named), list(changed)
+        first = [*named.values(), *changed.values()]
+        if not self.snapshot.has_changed():
+            return first
+        # These mark where the second call starts in the graph, and its inputs.
+        start, *again = map(_unwrapped, [torch.zeros(()), *(to_fun(fake).clone() for fake in fakes[:count])])
+        named, changed = self._call(again, fakes[count:])
+        if (list(named), list(changed)) != (self.outputs, self.updates):
+            raise NotImplementedError(_STATEFUL)
+        return [*first, start, *again, *named.values(), *changed.values()]
+
+    def keep_first(self, module: GraphModule) -> None:
+        """Compares the calls, and leaves the graph with the first one's outputs."""
+        nodes, count, given = results(module.graph), len(self.outputs) + len(self.updates), len(self._inputs.examples)
+        if len(nodes) == count:
+            return
+        first, (start, *again), second = nodes[:count], nodes[count : count + 1 + given], nodes[count + 1 + given :]
+        numbers = ValueNumbers(module)
+        if numbers.of_call(None, placeholders(module.graph)[:given], first) != numbers.of_call(start, again, second):
+            raise NotImplementedError(_STATEFUL)
+        module.graph.output_node().args = (first,)
+
+    def _call(
+        self, given: Sequence[torch.Tensor], weights: Sequence[torch.Tensor]
+    ) -> tuple[dict[str, torch.Tensor], dict[int, torch.Tensor]]:
+        tensors = dict(zip(self._inputs.examples, map(to_fun, given), strict=True))
+        stand_ins = zip(self._weights, map(to_fun, weights), strict=True)
+        by_name = {name: tensor for weight, tensor in stand_ins for name in weight.names}
+        by_id = {id(self.real[name]): tensor for name, tensor in by_name.items()}
+        gradients = Gradients(by_name.values())
+        _put_weights(self._model, by_name)
+        with (
+            gradients if self.is_trainable else contextlib.nullcontext(),
+            StandIns(by_id, self.snapshot, _Calls._call.__code__),
+        ):
+            result = self._inputs.call(self._model, tensors)
         named = named_tensors(result, "" if _has_names(result) else "output")
-        if is_trainable:
-            _refuse_own_backward(named.values())
-        for (name, tensor), fake in zip(given.items(), fakes, strict=False):
+        named = {name: by_id.get(id(tensor), tensor) for name, tensor in named.items()}
+        gradients.check_outputs(named.values() if self.is_trainable else ())
+        for (name, tensor), fake in zip(tensors.items(), given, strict=True):
             if _unwrapped(tensor) is not fake:
                 raise NotImplementedError(f"the model writes to its input {name!r}, expected it to work on a clone")
-        changed = _changed_weights(model, weights, fakes[count:])
-        outputs.extend(named)
-        updates.extend(changed)
-        return [*map(_unwrapped, named.values()), *changed.values()]
+        changed = _changed_weights(self._model, self._weights, weights)
+        _put_weights(self._model, self.real)
+        return {name: _unwrapped(tensor) for name, tensor in named.items()}, changed
 
+
+def _trace_calls(
+    calls: _Calls, inputs: Inputs, weights: Sequence[Weight], ones: Collection[str]
+) -> tuple[GraphModule, dict[str, Any], ShapeEnv]:
+    """Also gives the symbol of each axis that may vary, and what was assumed of them."""
+    environment = ShapeEnv()
     with (
-        _mode(model, training),
         torch.inference_mode(False),
         torch.enable_grad(),
         _compiling_state_context(),
@@ -97,40 +175,57 @@ def trace(
             fakes.append(fake.requires_grad_(weight.role == Role.PARAMETER))
         with enable_python_dispatcher(), FunctionalTensorMode():
             # The default table turns detach into alias, which gradients pass through.
-            module = make_fx(forward, decomposition_table={})(*fakes)
-    return TracedModel(module, outputs, updates, Conditions(list(sizes), symbols, environment, module.graph))
+            module = make_fx(lambda *tensors: calls(*tensors), decomposition_table={})(*fakes)
+    return module, symbols, environment
 
 
-@contextlib.contextmanager
-def _mode(model: torch.nn.Module, training: bool) -> Iterator[None]:
-    """Afterwards each module has the attributes that it had: its mode, its weights, and all that forward assigns."""
-    states = [(module, dict(vars(module))) for module in model.modules()]
-    try:
-        # A model in training keeps the parts that were set to eval, such as frozen batch norms.
-        if not (training and model.training):
-            model.train(training)
-        yield
-    finally:
-        for module, state in states:
-            vars(module).clear()
-            vars(module).update(state)
+def _members(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
 
 
-def _put_weights(model: torch.nn.Module, weights: Sequence[Weight], tensors: Sequence[torch.Tensor]) -> None:
-    by_name = {name: tensor for weight, tensor in zip(weights, tensors, strict=True) for name in weight.names}
+def _put_weights(model: torch.nn.Module, by_name: Mapping[str, torch.Tensor]) -> None:
     for prefix, module in model.named_modules():
-        for table in ("_parameters", "_buffers"):
-            names = vars(module)[table]
-            vars(module)[table] = {name: by_name.get(f"{prefix}.{name}" if prefix else name) for name in names}
+        tables: list[dict[str, Any]] = [module._parameters, module._buffers]
+        for table in tables:
+            table.update({name: by_name.get(f"{prefix}.{name}" if prefix else name, table[name]) for name in table})
+
+
+def _refuse_stale_constants(module: GraphModule, calls: _Calls, weights: Sequence[Weight], switch: Journal) -> None:
+    """A constant in the file does not follow the weights that it came from, once they are trained or updated."""
+    changing = {
+        weight.names[0]: calls.real[weight.names[0]]
+        for index, weight in enumerate(weights)
+        if weight.role == Role.PARAMETER or index in calls.updates
+    }
+    starts: dict[int, str] = {}
+    for name in (weight.names[0] for weight in weights if weight.tensor.numel()):
+        other = starts.setdefault(calls.real[name].data_ptr(), name)
+        if other != name and (name in changing or other in changing):
+            raise NotImplementedError(f"{other!r} and {name!r} see one memory in two ways, and a file would part them")
+    memories = {memory_of(tensor): name for name, tensor in changing.items()}
+    for node in module.graph.find_nodes(op="get_attr"):
+        constant = operator.attrgetter(node.target)(module)
+        if not isinstance(constant, torch.Tensor):
+            continue
+        if shared := memories.get(memory_of(constant)):
+            raise NotImplementedError(f"the model keeps a view of {shared!r}, which would not follow it in a file")
+        is_derived = constant.grad_fn is not None or (switch.variables and switch.has_made(constant))
+        if calls.is_trainable and is_derived:
+            raise NotImplementedError(
+                f"the model reads a tensor of sizes {list(constant.shape)} that was computed from its parameters "
+                "outside forward, and would not follow them in a file"
+            )
 
 
 def _changed_weights(
     model: torch.nn.Module, weights: Sequence[Weight], fakes: Sequence[torch.Tensor]
 ) -> dict[int, torch.Tensor]:
     """The new values of those that were written to, or assigned."""
-    now = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
+    now = _members(model)
     changed = {}
     for index, (weight, fake) in enumerate(zip(weights, fakes, strict=True)):
+        if len({id(now.get(name)) for name in weight.names}) > 1:
+            raise NotImplementedError(f"the model assigns to one of the tied weights {weight.names}, and so parts them")
         value = _unwrapped(now.get(weight.names[0]))
         if value is fake:
             continue
@@ -147,39 +242,3 @@ def _unwrapped(tensor: torch.Tensor | None) -> Any:
 
 def _has_names(result: Any) -> bool:
     return isinstance(result, Mapping) or hasattr(result, "_fields") or dataclasses.is_dataclass(result)
-
-
-class _StoppedGradients(TorchFunctionMode):
-    """A graph has no grad mode, so what is computed under no_grad is detached."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.is_grad_enabled():
-            return func(*args, **kwargs)
-        name = getattr(func, "__name__", "")
-        writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-        if writes and args and isinstance(args[0], torch.Tensor):
-            if args[0].requires_grad:
-                raise NotImplementedError(f"under no_grad, {name} writes to a tensor that needs a gradient")
-            rest, kwargs = tree_map_only(torch.Tensor, torch.Tensor.detach, (args[1:], kwargs))
-            return func(args[0], *rest, **kwargs)
-        result = func(*args, **kwargs)
-        given = {id(leaf) for leaf in tree_leaves((args, kwargs))}
-        if not any(isinstance(leaf, torch.Tensor) and id(leaf) not in given for leaf in tree_leaves(result)):
-            return result
-        return tree_map_only(torch.Tensor, torch.Tensor.detach, result)
-
-
-def _refuse_own_backward(outputs: Iterable[torch.Tensor]) -> None:
-    """Weft would differentiate the forward of an autograd.Function, which need not give what its backward does."""
-    pending: list[Any] = [output.grad_fn for output in outputs]
-    seen = {None}
-    while pending:
-        node = pending.pop()
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
-            raise NotImplementedError(
-                f"{type(node).__name__} is a backward written in Python, which a file cannot hold"
-            )
-        if node not in seen:
-            seen.add(node)
-            pending += [before for before, _ in node.next_functions]

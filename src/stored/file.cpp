@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <cstdio>
 #include <system_error>
+#include <utility>
 
 #include "core/error.h"
 #include "stored/checksum.h"
@@ -80,6 +81,11 @@ std::string read_header_bytes(const OpenFile& file, int64_t size) {
   return bytes;
 }
 
+// PyTorch and NumPy take any byte but 0 for true, and Pillow's masks hold 255.
+void normalise_bools(uint8_t* to, const uint8_t* from, int64_t count) {
+  std::transform(from, from + count, to, [](uint8_t flag) { return flag != 0; });
+}
+
 void read_weight_data(const OpenFile& file, const Extent& extent, Weight& weight) {
   // Small enough to be summed while it is in cache.
   constexpr int64_t kChunk = int64_t{256} << 10;
@@ -93,8 +99,7 @@ void read_weight_data(const OpenFile& file, const Extent& extent, Weight& weight
     sum = checksum(data + done, count, sum);
   }
   check(sum == extent.checksum, "corrupt: the weight '", weight.names[0], "' does not match its checksum");
-  check(weight.tensor.dtype != DType::Bool || std::all_of(data, data + bytes, [](uint8_t flag) { return flag <= 1; }),
-        "corrupt: the bool weight '", weight.names[0], "' holds a byte other than 0 and 1");
+  if (weight.tensor.dtype == DType::Bool) normalise_bools(data, data, bytes);
 }
 
 Model read_model(const std::filesystem::path& path) {
@@ -156,17 +161,21 @@ void replace_atomically(const std::filesystem::path& path, const Write& write_to
 
 void write_model(const Model& model, const std::filesystem::path& path) {
   check_model(model);
-  const std::vector<Weight>& weights = model.weights;
+  std::vector<Weight> weights = model.weights;
   // With the widest elements first, every weight is aligned to its own.
   Dims order = identity_order(weights.size());
   std::ranges::sort(order, {}, [&](int64_t i) { return std::pair(-size_of(weights[i].tensor.dtype), i); });
   Header header{model, std::vector<Extent>(weights.size())};
   int64_t offset = 0;
   for (const int64_t i : order) {
-    const Tensor& tensor = weights[i].tensor;
+    Tensor& tensor = weights[i].tensor;
     const int64_t bytes = byte_count(tensor.sizes(), tensor.dtype);
     check(tensor.layout == Layout::contiguous(tensor.sizes()), "got strides ", tensor.strides(), " for the weight '",
           weights[i].names[0], "', expected it to be contiguous");
+    if (tensor.dtype == DType::Bool) {
+      const Tensor given = std::exchange(tensor, Tensor::empty(tensor.dtype, tensor.layout));
+      normalise_bools(static_cast<uint8_t*>(tensor.data), static_cast<const uint8_t*>(given.data), bytes);
+    }
     header.extents[i] = {offset, offset + bytes, checksum(tensor.data, bytes)};
     offset += bytes;
   }

@@ -5,8 +5,10 @@ import subprocess
 
 import pytest
 import torch
+from torch import nn
 
-from support import BUILD
+import torch_weft
+from support import BUILD, assert_close
 from torch_weft._importer import DTYPES
 
 
@@ -49,3 +51,30 @@ def cpp(tmp_path):
     with driver.process:
         yield driver
     assert driver.process.returncode == 0
+
+
+class Lambda(nn.Module):
+    """`function` gets the module and the input."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.linear = nn.Linear(3, 3)
+        self.register_buffer("total", torch.zeros(3))
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+@pytest.fixture
+def export(cpp):
+    def export_and_load(model, examples, **settings):
+        torch_weft.export(model, examples, cpp.folder / "model.safetensors", **settings)
+        cpp("load", "model.safetensors")
+        return cpp
+
+    return export_and_load
+
+
+def assert_same(got, want):
+    assert_close(got, {name: value.double() for name, value in want.items()})

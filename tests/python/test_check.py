@@ -136,6 +136,57 @@ def test_a_fault_of_the_fused_plan_alone_is_found():
     assert found.op == "sum" and "the fault is in this plan" in found.details
 
 
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_an_error_as_large_as_the_result_is_not_put_down_to_rounding(needs_gradient):
+    def model(x, mask):
+        seen = mask @ torch.ones(4, 4) + (1e-9 if torch.compiler.is_compiling() else 0)
+        y = torch.where(seen == 0, 0, x)
+        return y - y.detach() if needs_gradient else y
+
+    mask = torch.ones(6, 4)
+    mask[1:] = 0
+    found = torch_weft.check(model, torch.randn(6, 4, requires_grad=needs_gradient), mask).difference
+    assert found.op == "" and found.is_backward == needs_gradient and found.error > 1
+
+
+@pytest.mark.parametrize("other", [0, 1])
+def test_an_element_is_judged_by_its_own_terms(other):
+    x, weight = torch.full((1, 2, 8, 8), float(other)), torch.rand(2, 2, 3, 3)
+    x[..., :2] = 1e9
+    for op, args in (
+        (aten.convolution.default, (x, weight, None, [1], [1], [1], False, [0], 1)),
+        (aten.neg.default, (x,)),
+    ):
+        got = op(*args)
+        assert single_ops.Findings().judge(op, args, {}, [got]) is None
+        got[0, 1, 4, 6] += 0.5
+        assert "at [0, 1, 4, 6]" in single_ops.Findings().judge(op, args, {}, [got]).details
+
+
+def test_a_cache_that_is_passed_in_is_left_as_it_was():
+    class Cache:
+        def __init__(self):
+            self.rows = [torch.ones(1, 3)]
+
+    def model(x, cache):
+        cache.rows.append(x * 2)
+        return torch.cat(cache.rows).sum(0)
+
+    cache = Cache()
+    assert torch_weft.check(model, torch.randn(1, 3), cache=cache) and len(cache.rows) == 1
+
+
+def test_an_optimizers_first_step_leaves_no_state():
+    model = nn.Linear(4, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+    def step(x):
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    assert torch_weft.check(step, torch.randn(3, 4)) and not optimizer.state
+
+
 def test_a_model_that_does_other_work_when_compiled_differs():
     found = torch_weft.check(
         lambda x: {"y": x * (1.001 if torch.compiler.is_compiling() else 1)}, torch.ones(3)

@@ -1,5 +1,7 @@
 """What torch_weft.export writes, refuses and leaves alone, and what weft::load makes of it."""
 
+# ruff: noqa: F811
+
 import collections
 import copy
 import json
@@ -13,35 +15,8 @@ import torch
 from torch import nn
 
 import torch_weft
-from exported import CppError, cpp  # noqa: F401
+from exported import CppError, Lambda, assert_same, cpp, export  # noqa: F401
 from support import assert_close, conv_block, randomise
-
-
-class Lambda(nn.Module):
-    """`function` gets the module and the input."""
-
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-        self.linear = nn.Linear(3, 3)
-        self.register_buffer("total", torch.zeros(3))
-
-    def forward(self, x):
-        return self.function(self, x)
-
-
-@pytest.fixture
-def export(cpp):  # noqa: F811
-    def export_and_load(model, examples, **settings):
-        torch_weft.export(model, examples, cpp.folder / "model.safetensors", **settings)
-        cpp("load", "model.safetensors")
-        return cpp
-
-    return export_and_load
-
-
-def assert_same(got, want):
-    assert_close(got, {name: value.double() for name, value in want.items()})
 
 
 def tied_model():

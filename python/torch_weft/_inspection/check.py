@@ -11,7 +11,7 @@ import torch
 from .._naming import Source
 from .graphs import run_checked
 from .report import counted, printable
-from .rounding import Mismatch, distance, largest, mismatch, slacks, tolerance, widened
+from .rounding import Mismatch, ceilings, distance, largest, mismatch, slacks, tolerance, widened
 from .single_ops import DeviceOps, Difference, Findings
 from .trial import Trial, watched
 
@@ -54,7 +54,8 @@ def _describe(found: Difference) -> Iterator[str]:
             yield f"  {found.source.with_code()}"
         yield f"  ({', '.join(found.operands)}) -> {found.result}"
     else:
-        yield "Each op agrees with eager PyTorch, but a result differs: the compiled model does other work."
+        yield "Each op agrees with eager PyTorch, but a result differs."
+        yield "The compiled model does other work, or the model magnifies rounding errors."
     yield f"  error {found.error:.3g}, allowed {found.allowed:.3g}: {found.details}"
 
 
@@ -70,11 +71,19 @@ def _compare_results(trial: Trial, got: dict[str, torch.Tensor], findings: Findi
     for mine, other in ((got, want), (want, got)):
         mine |= {name: torch.zeros_like(other[name]) for name in other if name not in mine and "gradient" in name}
 
+    # Each output stands alone. The gradients are one result, and so are the updates.
+    most: dict[str, float] = {}
+    for kind in ("the gradient", "the new value"):
+        most |= ceilings({name: tensor for name, tensor in want.items() if name.startswith(kind)}, "gradient" in kind)
+    for name in want.keys() - most.keys():
+        most |= ceilings({name: want[name]})
+
     def first_wrong(slack: dict[str, Any]) -> tuple[str, Mismatch] | None:
         for name in want | got:
             if name not in got or name not in want:
                 return name, Mismatch(torch.inf, 0, f"only {'Weft' if name in got else 'eager PyTorch'} gives it")
-            if found := mismatch(got[name], [want[name]], tolerance(want[name].dtype), slack.get(name, 0.0)):
+            share = tolerance(want[name].dtype)
+            if found := mismatch(got[name], [want[name]], share, slack.get(name, 0.0), most[name]):
                 return name, found
         return None
 
@@ -87,14 +96,14 @@ def _compare_results(trial: Trial, got: dict[str, torch.Tensor], findings: Findi
 
 
 def check(model: Callable[..., Any], inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Comparison:
-    trial = Trial(model, inputs, keywords)
     findings = Findings()
-    got = trial.compiled(watched(functools.partial(run_checked, findings)))
-    if hasattr(torch, "weft") and not findings.difference:
-        trial.eager(_judging_device_ops(findings), keep=False)
-    if findings.is_random:
-        findings.unchecked.add("the model's results as a whole, since it draws random numbers")
-    errors = {} if findings.is_random else _compare_results(trial, got, findings)
+    with contextlib.closing(Trial(model, inputs, keywords)) as trial:
+        got = trial.compiled(watched(functools.partial(run_checked, findings)))
+        if hasattr(torch, "weft") and not findings.difference:
+            trial.eager(_judging_device_ops(findings), keep=False)
+        if findings.is_random:
+            findings.unchecked.add("the model's results as a whole, since it draws random numbers")
+        errors = {} if findings.is_random else _compare_results(trial, got, findings)
     sizes = {name: largest(widened(got[name]).abs()) for name in errors}
     comparison = Comparison(findings.difference, findings.checked, tuple(sorted(findings.unchecked)), errors, sizes)
     print(comparison)

@@ -1,5 +1,6 @@
 """Runs a model under the back end, and reports the plan that it got."""
 
+import contextlib
 import os
 import tempfile
 from collections.abc import Callable
@@ -29,15 +30,17 @@ def explain(
 ) -> Explanation:
     if html is not None and not Path(html).parent.is_dir():
         raise FileNotFoundError(f"got html={os.fspath(html)!r}, expected a file in a folder that exists")
-    trial = Trial(model, inputs, keywords)
-    known = len(graph_break_reasons)
-    _record(trial)  # compiles and plans
-    # A break with no op before it ends no graph, so it shows only while Dynamo traces.
-    traced = [GraphBreak.of(ending) for ending in graph_break_reasons[known:]]
+    with contextlib.closing(Trial(model, inputs, keywords)) as trial:
+        known = len(graph_break_reasons)
+        _record(trial)  # compiles and plans
+        # A break with no op before it ends no graph, so it shows only while Dynamo traces.
+        traced = [GraphBreak.of(ending) for ending in graph_break_reasons[known:]]
 
-    recordings = [_record(trial)]
-    while len(recordings) < _MOST_TIMED_CALLS and sum(each.seconds for each in recordings) < _SECONDS_FOR_TIMED_CALLS:
-        recordings.append(_record(trial))
+        recordings = [_record(trial)]
+        while (
+            len(recordings) < _MOST_TIMED_CALLS and sum(each.seconds for each in recordings) < _SECONDS_FOR_TIMED_CALLS
+        ):
+            recordings.append(_record(trial))
     graphs, seconds = best_of(recordings)
     last = recordings[-1]
     # Dynamo meets a break in a nested call once for each frame around it.

@@ -33,9 +33,9 @@ from .._nodes import (
     value_of,
 )
 from .._program import Program, readable
-from .rounding import Mismatch, Noise, mismatch, slacks, tolerance
+from .._snapshot import random_states
+from .rounding import Mismatch, Noise, ceilings, mismatch, slacks, tolerance
 from .single_ops import Findings, call_on_cpu, flat, is_repeatable, on_cpu
-from .state import random_states
 
 
 def run_checked(findings: Findings, program: Program, args: list[Any]) -> list[Any]:
@@ -146,9 +146,15 @@ class _GraphCheck:
         slack: dict[Node, Any] = {}
 
         def first_wrong(values: dict[Node, Any]) -> tuple[Node, Mismatch] | None:
-            for node in sorted(filter(is_tensor, values)):
-                want = self._values[node]
-                if found := mismatch(values[node], [want], tolerance(want.dtype), slack.get(node, 0.0)):
+            wants = {node: self._values[node] for node in sorted(filter(is_tensor, values))}
+            # A mask or an index that is saved may go either way at a near tie, so it has no ceiling.
+            floats = {node: want for node, want in wants.items() if tolerance(want.dtype)}
+            most = ceilings(
+                floats | {node: self._values[node] for node in outputs if is_tensor(node)}, self._trace.is_backward
+            )
+            for node, want in wants.items():
+                ceiling = most[node] if node in floats else torch.inf
+                if found := mismatch(values[node], [want], tolerance(want.dtype), slack.get(node, 0.0), ceiling):
                     return node, found
             return None
 

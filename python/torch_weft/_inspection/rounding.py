@@ -2,7 +2,8 @@
 
 A result may be off by its dtype's tolerance. If it is off by more, the work is done again with noise of about that
 size, and it may also be off by a few times what the noise moves it. That allows for sums that cancel, and for a value
-that falls on the other side of a ReLU's zero.
+that falls on the other side of a ReLU's zero. Both go by the whole tensor, so there is also a ceiling that nothing
+raises: a small share of an element's own terms for one op, and less than the result for many.
 """
 
 import dataclasses
@@ -14,8 +15,8 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
+from .._journal import OpMode
 from .._nodes import tensors_in
-from .state import OpMode
 
 Key = TypeVar("Key")
 
@@ -24,6 +25,9 @@ _ROUNDINGS = {torch.float64: 512, torch.float32: 512}
 _HALF_ROUNDINGS = 4
 _NOISE_TO_TOLERANCE = 0.25
 _SLACK_TO_MOVEMENT = 4
+_CEILING_TO_RESULT = 0.5
+# A value on the other side of a kink adds or drops a whole term of a gradient, and a small batch has few.
+_CEILING_TO_GRADIENT = 0.95
 # The error of these goes by the size of the terms, whatever that of the sum.
 _SUMS = re.compile(r"conv|mm|mv|dot|matmul|linear|attention|sum|mean|norm")
 
@@ -71,7 +75,21 @@ class Mismatch:
     details: str
 
 
-def mismatch(got: torch.Tensor, wants: Sequence[torch.Tensor], share: float, slack: Any = 0.0) -> Mismatch | None:
+def ceilings(results: Mapping[Key, torch.Tensor], are_gradients: bool = False) -> dict[Key, float]:
+    """For each part of one result, an error that is too large however unstable the work is.
+
+    A part may be nothing but the rounding errors of the others, as the gradient of a bias before a batch norm is.
+    """
+    sizes = {key: largest(_finite_sizes(tensor)) for key, tensor in results.items()}
+    shares = {key: tolerance(tensor.dtype) for key, tensor in results.items()}
+    whole = max((size for key, size in sizes.items() if shares[key]), default=0.0)
+    most = _CEILING_TO_GRADIENT if are_gradients else _CEILING_TO_RESULT
+    return {key: most * max(size, shares[key] * whole) for key, size in sizes.items()}
+
+
+def mismatch(
+    got: torch.Tensor, wants: Sequence[torch.Tensor], share: float, slack: Any = 0.0, ceiling: Any = torch.inf
+) -> Mismatch | None:
     """Each element has to be near that of one of `wants`, of which the first has the right dtype and sizes."""
     if (got.dtype, got.shape) != (wants[0].dtype, wants[0].shape):
         details = (
@@ -80,6 +98,7 @@ def mismatch(got: torch.Tensor, wants: Sequence[torch.Tensor], share: float, sla
         return Mismatch(torch.inf, 0, details)
     sizes = _finite_sizes(wants[0])
     allowed = (share if tolerance(got.dtype) else 0) * (sizes + _root_mean_square(sizes)) + slack
+    allowed = allowed.clamp(max=ceiling)
     errors = torch.stack([distance(got, want) for want in wants]).amin(0)
     wrong = errors > allowed
     if not wrong.any():

@@ -1,6 +1,7 @@
 """Judges one op by what PyTorch's CPU kernel makes of the same operands."""
 
 import dataclasses
+import re
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,17 +10,22 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
+from .._journal import OpMode, written_by
 from .._naming import Source, frames_in, op_name, source_in
 from .._nodes import aten, by_name, tensors_in
 from .recording import describe_tensor
-from .rounding import Mismatch, mismatch, slacks, tolerance
-from .state import OpMode, written_by
+from .rounding import Mismatch, mismatch, slacks, tolerance, widened
 
 _UNINITIALISED = ("empty", "new_empty")
 # They read a storage, of which a copy of their operand has only a part.
 _STRIDED = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
 # Which of two equal values comes first is left open.
 _RANKINGS = (aten.topk, aten.sort)
+# Each result is a sum of products, so on its operands' magnitudes the op gives the size of each element's terms.
+_SUMS_OF_PRODUCTS = re.compile(
+    r"(convolution|_?(adaptive_)?avg_pool\dd)(_backward)?|(add)?(mm|bmm|mv)|baddbmm|dot|sum|cumsum|mean"
+)
+_CEILING_TO_TOLERANCE = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,6 +132,22 @@ def _in_float64(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.float64) if tensor.is_floating_point() else tensor
 
 
+def _term_sizes(
+    op: OpOverload, args: Any, kwargs: dict[str, Any], got: Sequence[Any], eager: dict[int, torch.Tensor]
+) -> dict[int, torch.Tensor]:
+    """For each element of a result, the size of what it is made from. Nothing for ops where that is not known."""
+    operands = tensors_in([*args, *kwargs.values()])
+    if not all(tensor.layout == torch.strided and not tensor.is_nested for tensor in operands):
+        return {}
+    if _SUMS_OF_PRODUCTS.fullmatch(op_name(op)) and all(tensor.is_floating_point() for tensor in operands):
+        factors = {name: abs(kwargs[name]) for name in ("alpha", "beta") if name in kwargs}
+        sums = _results(op, args, kwargs | factors, got, torch.abs)
+        return {index: widened(terms).abs() for index, terms in sums.items()}
+    if torch.Tag.pointwise in op.tags and not op._schema.is_mutable:
+        return {index: sum((widened(x).abs() for x in operands), widened(want).abs()) for index, want in eager.items()}
+    return {}
+
+
 def _first_mismatch(
     op: OpOverload, args: Any, kwargs: dict[str, Any], got: Sequence[Any], eager: dict[int, torch.Tensor]
 ) -> Mismatch | None:
@@ -136,7 +158,13 @@ def _first_mismatch(
             return found
     tensors = tensors_in([*args, *kwargs.values(), *eager.values()])
     share = max((tolerance(tensor.dtype) for tensor in tensors), default=0)
-    if not any(mismatch(got[index], [want], share) for index, want in eager.items()):
+    # Underflow is no error.
+    ceiling: dict[int, Any] = dict.fromkeys(eager, torch.inf) | {
+        index: _CEILING_TO_TOLERANCE * (share * terms.nan_to_num(torch.inf, torch.inf) + torch.finfo(dtype).tiny)
+        for index, terms in _term_sizes(op, args, kwargs, got, eager).items()
+        if tolerance(dtype := eager[index].dtype)
+    }
+    if not any(mismatch(got[index], [want], share, 0.0, ceiling[index]) for index, want in eager.items()):
         return None
 
     widen = _in_float64
@@ -144,12 +172,17 @@ def _first_mismatch(
         exact = _results(op, args, kwargs, got, widen)
     except RuntimeError:  # an argument names the dtype
         widen, exact = (lambda tensor: tensor), eager
+    is_pointwise = torch.Tag.pointwise in op.tags
     slack = slacks(
         exact,
         lambda noise: _results(op, args, kwargs, got, lambda tensor: noise.disturbed(widen(tensor), share)),
-        by_element=torch.Tag.pointwise in op.tags,
+        by_element=is_pointwise,
     )
-    mismatches = (mismatch(got[index], [want, exact[index]], share, slack[index]) for index, want in eager.items())
+    if is_pointwise:  # such a slack is the element's own
+        ceiling = {index: ceiling[index] + slack[index] for index in eager}
+    mismatches = (
+        mismatch(got[index], [want, exact[index]], share, slack[index], ceiling[index]) for index, want in eager.items()
+    )
     return next(filter(None, mismatches), None)
 
 

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from .. import _backend, _program
-from .state import Journal
+from .._journal import Journal
+from .._snapshot import Snapshot
 
 Watcher = Callable[[_program.Program, list[Any]], list[Any]]
 # Enough for the tensors of a key-value cache inside a model's output.
@@ -52,7 +53,7 @@ def comparable_values(name: str, value: Any, depth: int = 0) -> Iterator[tuple[s
 
 
 class Trial:
-    """One call of a model, with its backward pass if an output needs a gradient."""
+    """One call of a model, with its backward pass if an output needs a gradient. Close it after the last run."""
 
     def __init__(self, model: Callable[..., Any], inputs: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         if not callable(model):
@@ -69,9 +70,21 @@ class Trial:
         self._runs_backward: bool | None = None
         if isinstance(original, torch.nn.Module):
             self._journal.note_module(original)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
-            self.eager(self._journal.watching(), keep=False)
+        self._journal.objects.note(inputs, keywords, original)
+        # The state that an optimizer makes in its first step stays until the end, or Dynamo would trace every call.
+        self._optimizers = Snapshot()
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
+                self.eager(self._journal.watching(self._optimizers.note), keep=False)
+                if self._optimizers.has_changed():
+                    self.eager(self._journal.watching(self._journal.objects.note), keep=False)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._optimizers.restore()
 
     def eager(self, around: Any = None, keep: bool = True) -> dict[str, torch.Tensor]:
         """Runs inside the context manager `around`. Gives the outputs, what was written to, and the gradients."""

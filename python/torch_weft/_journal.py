@@ -2,17 +2,17 @@
 
 import contextlib
 import functools
-import random
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .._nodes import by_name, tensors_in
+from ._nodes import by_name, tensors_in
+from ._snapshot import Snapshot
 
 # Norms and observers write to these, though their schemas may not say so.
 _STATISTICS = ("running_mean", "running_var", "running_min", "running_max")
@@ -38,27 +38,8 @@ def written_by(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[torch.
     return written
 
 
-def random_states() -> list[Callable[[], object]]:
-    """For each global generator, a function that puts it back to where it is now."""
-    states: list[Callable[[], object]] = [
-        functools.partial(torch.set_rng_state, torch.get_rng_state()),
-        functools.partial(random.setstate, random.getstate()),
-    ]
-    if numpy := sys.modules.get("numpy"):
-        states.append(functools.partial(numpy.random.set_state, numpy.random.get_state()))
-    for kind in (getattr(torch, "weft", None), torch.cuda):
-        if kind is not None and kind.is_initialized():
-            indices = range(kind.device_count())
-            states += [functools.partial(kind.set_rng_state, kind.get_rng_state(index), index) for index in indices]
-    return states
-
-
-def _memory_of(tensor: torch.Tensor) -> int:
+def memory_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
-
-
-def _entries(container: Any) -> list[int]:
-    return [*map(id, container), *map(id, container.values() if isinstance(container, dict) else ())]
 
 
 class Journal(OpMode):
@@ -76,23 +57,42 @@ class Journal(OpMode):
         self.saw_backward = False
         self._made: set[int] = set()
         self._seen: set[int] = set()
-        self._undo = random_states()
+        self._overwritten: set[int] = set()
+        self._undo: list[Callable[[], object]] = []
+        self.objects = Snapshot()
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, note_optimizer: Callable[[torch.optim.Optimizer], object]) -> Iterator[None]:
         thread = threading.get_ident()
+        self._made.clear()
+        self._seen.clear()
 
         def note(module: torch.nn.Module, _: Any) -> None:
             if threading.get_ident() == thread:
                 self.note_module(module)
 
-        with torch.nn.modules.module.register_module_forward_pre_hook(note), self:
+        def note_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+            if threading.get_ident() == thread:
+                note_optimizer(optimizer)
+
+        with (
+            torch.nn.modules.module.register_module_forward_pre_hook(note),
+            register_optimizer_step_pre_hook(note_step),
+            self,
+        ):
             yield
 
     def restore(self) -> None:
         # Backwards, since a later note may hold what an earlier write left.
         for undo in reversed(self._undo):
             undo()
+        self.objects.restore()
+
+    def has_made(self, tensor: torch.Tensor) -> bool:
+        return memory_of(tensor) in self._made
+
+    def has_written(self, tensor: torch.Tensor) -> bool:
+        return memory_of(tensor) in self._overwritten
 
     def note_module(self, root: torch.nn.Module) -> None:
         for module in () if id(root) in self.modules else root.modules():
@@ -101,27 +101,26 @@ class Journal(OpMode):
             if isinstance(module, torch.nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
                 raise ValueError(f"got a {type(module).__name__} that has no parameters yet; call the model once first")
             self.modules[id(module)] = module
-            for container in (vars(module), *vars(module).values()):
-                if isinstance(container, (dict, list)):
-                    self._note_container(container)
+        self.objects.note(root)
 
     def run(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         self.saw_backward |= torch._C._current_graph_task_id() >= 0
         operands = tensors_in([*args, *kwargs.values()])
-        memories = [_memory_of(tensor) for tensor in operands]
+        memories = [memory_of(tensor) for tensor in operands]
         for tensor, memory in zip(operands, memories, strict=True):
             # One with a history counts only if it is not this call's view of a tensor that was seen before.
             if memory not in self._made and tensor.requires_grad and (tensor.is_leaf or memory not in self._seen):
                 self._note_variable(tensor)
         self._seen.update(memories)
         for tensor in written_by(op, args, kwargs):
-            if _memory_of(tensor) not in self._made and id(tensor) not in self.written:
+            is_noted = id(tensor) in self.written and self.has_written(tensor)
+            if not self.has_made(tensor) and not is_noted:
                 self._note_write(tensor)
         for generator in (*args, *kwargs.values()):
             if isinstance(generator, torch.Generator):
                 self._undo.append(functools.partial(generator.set_state, generator.get_state()))
         result = op(*args, **kwargs)
-        self._made.update(set(map(_memory_of, tensors_in(result))).difference(memories))
+        self._made.update(set(map(memory_of, tensors_in(result))).difference(memories))
         return result
 
     def _note_variable(self, tensor: torch.Tensor) -> None:
@@ -131,25 +130,17 @@ class Journal(OpMode):
 
     def _note_write(self, tensor: torch.Tensor) -> None:
         values, version = tensor.detach().clone(), None if tensor.is_inference() else tensor._version
+        # The tensor itself may be pointed at other memory later.
+        target = tensor.detach() if tensor.layout == torch.strided else tensor
 
         def undo() -> None:
-            if tensor.shape == values.shape:
-                tensor.data.copy_(values)
-            else:
-                tensor.data = values.clone()
+            target.data.copy_(values)
+            if tensor.shape != values.shape:
+                tensor.data = target
             # A backward pass that the user has yet to run may have saved it.
             if version is not None:
                 torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
         self.written[id(tensor)] = tensor
-        self._undo.append(undo)
-
-    def _note_container(self, container: Any) -> None:
-        before = dict(container) if isinstance(container, dict) else list(container)
-
-        def undo() -> None:
-            if _entries(container) != _entries(before):
-                container.clear()
-                (container.update if isinstance(container, dict) else container.extend)(before)
-
+        self._overwritten.add(memory_of(tensor))
         self._undo.append(undo)
