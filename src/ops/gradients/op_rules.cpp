@@ -179,6 +179,7 @@ const std::map<std::string_view, OpRule>& op_rules() {
     add({"native_dropout"}, dropout_rule);
     add({"max.dim", "min.dim"}, indexed_extreme_rule);
     add({"logsumexp"}, logsumexp_rule);
+    add({"special_entr"}, [](const Forward& f) { return Vals{widen(f.g) * (-1 - log(widen(f.tensor(0))))}; });
     add({"var.correction", "std.correction", "var_mean.correction", "std_mean.correction"}, spread_rule);
     return table;
   }();
