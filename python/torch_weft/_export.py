@@ -57,11 +57,12 @@ def _traces(model: torch.nn.Module, inputs: Inputs, weights: list[Weight], train
     try:
         traces = [trace(model, inputs, weights, (), training)]
     except Exception as error:
-        advice = "training=False exports for inference alone"
-        advice += ", and dynamic_axes={} fixes all sizes" if inputs.axes else ""
+        is_for_training = training or any(weight.role == _native.Role.PARAMETER for weight in weights)
+        advice = "\ntraining=False exports for inference alone." if is_for_training else ""
+        advice += "\ndynamic_axes={} fixes all sizes." if inputs.axes else ""
         kind = NotImplementedError if isinstance(error, NotImplementedError) else RuntimeError
         where = f"for {'training' if training else 'inference'} at the sizes {traced_sizes(inputs, ())}"
-        raise kind(f"cannot trace the model {where}: {error}\n{advice}.") from error
+        raise kind(f"cannot trace the model {where}: {error}{advice}") from error
     if fixed := traces[0].conditions.fixed:
         raise ValueError(
             f"the model fixes the size of the axis {fixed[0]!r}, expected it to take any. "

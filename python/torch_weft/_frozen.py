@@ -92,7 +92,8 @@ def _watch_optimizers() -> weakref.WeakValueDictionary[int, FrozenWeights]:
         # PyTorch counts the writes of a compiled step.
         if torch.compiler.is_compiling() or not told:
             return
-        stepped = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        stepped = (parameter for parameter in parameters if parameter.grad is not None)
         storages = {id(parameter.untyped_storage()) for parameter in stepped if torch._C._has_storage(parameter)}
         for reference in told.valuerefs():
             if (weights := reference()) is not None:

@@ -3,13 +3,14 @@
 import argparse
 import collections
 import dataclasses
+import dis
 import functools
 import gc
 import operator
 import random
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -175,7 +176,9 @@ def _global_generators() -> list[_Generator]:
         get_state = functools.partial(numpy.random.get_state, legacy=False)
         found.append(_Generator("numpy.random", get_state, numpy.random.set_state))
     for kind in (getattr(torch, "weft", None), torch.cuda):
-        for index in range(kind.device_count()) if kind is not None and kind.is_initialized() else ():
+        if kind is None or not kind.is_initialized():
+            continue
+        for index in range(kind.device_count()):
             get_state = functools.partial(kind.get_rng_state, index)
             found.append(_Generator("a device's generator", get_state, functools.partial(_set_state, kind, index)))
     return found
@@ -194,10 +197,10 @@ def _view_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        yield from _names_in(constant) if isinstance(constant, types.CodeType) else ()
+@functools.lru_cache(maxsize=1024)
+def _globals_read_by(code: types.CodeType) -> frozenset[str]:
+    own = frozenset(step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+    return own.union(*(_globals_read_by(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
 
 
 class Snapshot:
@@ -270,7 +273,7 @@ class Snapshot:
         if id(names) not in self._seen:
             self._seen[id(names)] = names
             self._places.append(_mapping_place(names, False))
-        self._walk([names.get(name) for name in (code.co_name, *_names_in(code))], False)
+        self._walk([names.get(name) for name in (code.co_name, *_globals_read_by(code))], False)
 
     def _walk(self, pending: list[Any], is_own: bool) -> None:
         shared: list[Any] = []

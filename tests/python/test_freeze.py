@@ -33,7 +33,8 @@ def test_without_freeze_every_change_is_seen(x):
 
 def test_frozen_weights_are_folded_once(x):
     model, other = conv_block().eval(), conv_block()
-    run, optimizer = weft(model, options=FREEZE), torch.optim.SGD(other.parameters(), 0.1)
+    run, optimizer = weft(model, options=FREEZE), torch.optim.SGD([*model.parameters(), *other.parameters()], 0.1)
+    other[0].weight.grad = torch.ones_like(other[0].weight)
 
     def packs():
         with torch.profiler.profile() as profile:
