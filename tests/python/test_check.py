@@ -101,7 +101,15 @@ def test_random_ops_and_ties_raise_no_alarm():
     inputs, state = operands(), torch.get_rng_state()
     comparison = torch_weft.check(model, *inputs)
     assert comparison and "rand" in comparison.unchecked and "native_dropout" not in comparison.unchecked
-    assert not comparison.errors and torch.equal(torch.get_rng_state(), state)
+    assert comparison.errors["output[0]"] < 1e-5 and torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_random_model_is_compared_as_a_whole(device):
+    model = nn.TransformerEncoderLayer(8, 2, 8, 0.3, batch_first=True)
+    for place in ("cpu", device):
+        x = torch.randn(2, 5, 8).to(place)
+        assert torch_weft.check(model.to(place), x).errors["output"] < 1e-4
+        assert not torch_weft.check(lambda x: torch.rand_like(x) * (2 if torch.compiler.is_compiling() else 1), x)
 
 
 def test_half_precision_and_fallbacks_raise_no_alarm():

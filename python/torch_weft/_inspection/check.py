@@ -24,7 +24,7 @@ class Comparison:
     # How many ops were compared, and the names of those that could not be.
     checked: int
     unchecked: tuple[str, ...]
-    # The largest distance from eager's, for each output, gradient and updated tensor. Empty for a random model.
+    # The largest distance from eager's, for each output, gradient and updated tensor.
     errors: dict[str, float]
     _sizes: dict[str, float]
 
@@ -76,7 +76,8 @@ def _compare_results(trial: Trial, got: dict[str, torch.Tensor], findings: Findi
     for kind in ("the gradient", "the new value"):
         most |= ceilings({name: tensor for name, tensor in want.items() if name.startswith(kind)}, "gradient" in kind)
     for name in want.keys() - most.keys():
-        most |= ceilings({name: want[name]})
+        is_open = findings.has_ties and want[name].dtype == torch.int64  # it may hold a ranking's indices
+        most |= {name: torch.inf} if is_open else ceilings({name: want[name]})
 
     def first_wrong(slack: dict[str, Any]) -> tuple[str, Mismatch] | None:
         for name in want | got:
@@ -101,9 +102,7 @@ def check(model: Callable[..., Any], inputs: tuple[Any, ...], keywords: dict[str
         got = trial.compiled(watched(functools.partial(run_checked, findings)))
         if hasattr(torch, "weft") and not findings.difference:
             trial.eager(_judging_device_ops(findings), keep=False)
-        if findings.is_random:
-            findings.unchecked.add("the model's results as a whole, since it draws random numbers")
-        errors = {} if findings.is_random else _compare_results(trial, got, findings)
+        errors = _compare_results(trial, got, findings)
     sizes = {name: largest(widened(got[name]).abs()) for name in errors}
     comparison = Comparison(findings.difference, findings.checked, tuple(sorted(findings.unchecked)), errors, sizes)
     print(comparison)

@@ -40,7 +40,6 @@ from .single_ops import Findings, call_on_cpu, flat, is_repeatable, on_cpu
 
 def run_checked(findings: Findings, program: Program, args: list[Any]) -> list[Any]:
     nodes = program.trace.module.graph.nodes
-    findings.is_random |= any(map(is_random, nodes))
     # After such a write, what its operand held before cannot be had.
     writes = [node for node in nodes if is_mutation(node) and not updates_input(node)]
     findings.unchecked.update(f"the graph around {op_name(node.target)}" for node in writes)

@@ -47,7 +47,8 @@ class Findings:
     difference: Difference | None = None
     checked: int = 0
     unchecked: set[str] = dataclasses.field(default_factory=set)
-    is_random: bool = False
+    # Whether a ranking put equal values in another order than PyTorch does.
+    has_ties: bool = False
 
     def report(self, op: str, source: Source, is_backward: bool, operands: Any, result: Any, found: Mismatch) -> None:
         def described(values: Any) -> tuple[str, ...]:
@@ -76,6 +77,7 @@ class Findings:
             self.unchecked.add(op_name(op))
             return None
         self.checked += 1
+        self.has_ties |= op.overloadpacket in _RANKINGS and 1 in eager and not torch.equal(got[1].cpu(), eager[1])
         return _first_mismatch(op, args, kwargs, got, eager)
 
 
