@@ -8,6 +8,8 @@ from torch._utils import _get_available_device_type
 
 
 def _device(index: int | None) -> torch.device:
+    if index is None:
+        return torch.device("weft")
     return torch.device("cpu") if index == -1 else torch.device("weft", index)
 
 
