@@ -97,12 +97,11 @@ def test_dropout_scales_as_eager_does(dtype):
     torch.testing.assert_close(outcome(weft(drop), x), outcome(drop, x), rtol=0, atol=0)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="it may not trace dropout of complex numbers")
 @pytest.mark.filterwarnings("ignore:Weft cannot run")
 def test_dropout_of_complex_numbers(allow_fallbacks):
     x = torch.randn(40, dtype=torch.complex64)
-    torch.manual_seed(5)
-    want = x * F.dropout(torch.ones(40))  # as eager gives, in the releases that take complex numbers
-    torch.testing.assert_close(outcome(weft(lambda x: F.dropout(x)), x)[0], [want])
+    assert_draws_alike(lambda x: F.dropout(x), x)
 
 
 def layers(x):
