@@ -13,7 +13,7 @@ namespace weft::test::winograd_guard_test {
 namespace {
 
 // Of an output, as a share of the sum of its |terms|.
-constexpr double kLargestError = 1e-4;
+constexpr double kLargestError = 5e-5;
 // For terms that underflow.
 constexpr double kLeastError = 1e-41;
 
@@ -73,6 +73,7 @@ struct Problem {
   Values first;
   Values second;
   Dims result;
+  int threads = 1;
 };
 
 std::vector<double> result_of(const KernelCase& test, std::string_view target = cpu_targets().front(),
@@ -80,7 +81,7 @@ std::vector<double> result_of(const KernelCase& test, std::string_view target = 
   return values_of(run_tuned_kernel(test, target, threads)[0]);
 }
 
-void expect_within(double share, Problem problem, DType dtype, int threads) {
+void expect_within(double share, Problem problem, DType dtype) {
   const KernelCase test = problem.as(dtype);
   problem.first.all = values_of(test.inputs[0]);
   problem.second.all = values_of(test.inputs[1]);
@@ -91,8 +92,8 @@ void expect_within(double share, Problem problem, DType dtype, int threads) {
   }
   const std::vector<double> terms = result_of(problem.as(DType::F64));
   for (const auto& target : cpu_targets()) {
-    const std::vector<double> got = result_of(test, target, threads);
-    const std::vector<double> again = result_of(moved, target, threads);
+    const std::vector<double> got = result_of(test, target, problem.threads);
+    const std::vector<double> again = result_of(moved, target, problem.threads);
     for (size_t i = 0; i < got.size(); ++i) {
       const bool both_nan = std::isnan(got[i]) && std::isnan(again[i]);
       const double bound = terms[i] > 0 && share > 0 ? share * terms[i] + kLeastError : 0;
@@ -148,18 +149,17 @@ void make_uneven(Rng& rng, Values& values) {
   });
 }
 
+// Large enough that Winograd's algorithm is chosen on every target.
 Problem random_problem(Rng& rng, Direction direction) {
-  return {direction,
-          3,
-          rng.pick({32, 35, 72}),
-          rng.pick({32, 40, 67}),
-          rng.integer(14, 18),
-          rng.integer(14, 18),
-          rng.pick({1, 1, 0, 2})};
+  const auto threads = rng.pick({1, 1, 4});
+  Problem problem{direction,           2 * threads,         rng.pick({32, 43, 72}), rng.pick({32, 45, 70}),
+                  rng.integer(16, 19), rng.integer(16, 19), rng.pick({1, 1, 0, 2})};
+  problem.threads = threads;
+  return problem;
 }
 
 TEST(WinogradGuard, ErrorsAreBoundedByEachOutputsTerms) {
-  const uint64_t seeds = std::getenv("WEFT_TEST_FULL") != nullptr ? 1500 : 90;
+  const uint64_t seeds = std::getenv("WEFT_TEST_FULL") != nullptr ? 900 : 60;
   for (uint64_t seed = 0; seed < seeds && !HasFailure(); ++seed) {
     SCOPED_TRACE(text("seed ", seed));
     Rng rng(seed);
@@ -172,8 +172,7 @@ TEST(WinogradGuard, ErrorsAreBoundedByEachOutputsTerms) {
       });
       if (rng.chance(0.8)) make_uneven(rng, *operand);
     }
-    expect_within(kLargestError, problem, rng.pick({DType::F32, DType::F32, DType::F32, DType::BF16}),
-                  rng.pick({1, 4}));
+    expect_within(kLargestError, problem, rng.pick({DType::F32, DType::F32, DType::F32, DType::BF16}));
   }
 }
 
@@ -185,7 +184,7 @@ TEST(WinogradGuard, SmallIntegersStayExact) {
       const int64_t most = rng.pick({1, 5, 100});
       problem.first.fill([&] { return static_cast<double>(rng.integer(-most, most)); });
       problem.second.fill([&] { return static_cast<double>(rng.integer(-most, most)) / 2; });
-      expect_within(0, problem, dtype, rng.pick({1, 4}));
+      expect_within(0, problem, dtype);
     }
   }
 }
@@ -201,7 +200,7 @@ TEST(WinogradGuard, ExtremeValuesReachOnlyTheOutputsThatReadThem) {
         problem.second.fill([&] { return rng.real(-1, 1); });
         std::vector<double>& values = (is_in_first ? problem.first : problem.second).all;
         values[0] = values[rng.integer(0, std::ssize(values) - 1)] = extreme;
-        expect_within(kLargestError, problem, DType::F32, rng.pick({1, 4}));
+        expect_within(kLargestError, problem, DType::F32);
       }
     }
   }

@@ -11,7 +11,7 @@ namespace {
 
 // Of the mean magnitude. Few ordinary weights lie below it.
 constexpr float kLevelShare = 1.0F / 64;
-constexpr float kLargestSquareShare = 1.0F / 32;
+constexpr float kLargestSquareShare = 1.0F / 8;
 // Where weights have one sign, the sums at the points do not cancel, and nor do their errors.
 constexpr float kOneSignGrowth = 8;
 // Standard deviations below its mean that a sum of magnitudes is unlikely to fall.
@@ -161,7 +161,7 @@ FilterBounds FilterTotals::bounds(DType dtype, float norm_share) const {
     bounds.shortfall[k] = std::sqrt(shortfall_[k]);
     const auto squares = static_cast<float>(squares_);
     const auto taps = static_cast<float>(taps_);
-    bounds.mean[k] = sum_[k] / taps;
+    bounds.mean[k] = bounds.typical[k] = sum_[k] / taps;
     for (int64_t group = 0; group < groups_; ++group) {
       bounds.mean[k] =
           std::min(bounds.mean[k], group_sums_[group][k] / static_cast<float>(std::max<int64_t>(group_size_, 1)));

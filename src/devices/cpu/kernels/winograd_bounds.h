@@ -24,12 +24,12 @@ inline constexpr float kGreatestNorm = 0x1p45F;
 
 // Where all terms have one sign the error grows with the outputs, so a threshold is at least this share of the largest
 // output that came from the same points.
-inline constexpr float kNeighbourShare = 1.0F / 16;
+inline constexpr float kNeighbourShare = 1.0F / 8;
 
 // Showing that an output's terms reach the threshold takes too long for trained networks. Where the norms say that they
 // very likely reach the first of these shares of it, it is enough to show the second.
-inline constexpr float kExpectedShare = 1.0F / 2;
-inline constexpr float kLikelyShare = 1.0F / 32;
+inline constexpr float kExpectedShare = 1.0F / 4;
+inline constexpr float kLikelyShare = 1.0F / 128;
 
 // Whether sums with these bits, joined by OR, may all be sums of small integers times a power of two.
 inline bool has_few_bits(uint32_t bits, DType dtype) { return (bits & (dtype == DType::BF16 ? 0x3ffU : 0xffU)) == 0; }
@@ -48,6 +48,7 @@ struct FilterBounds {
   // If x is independent of the weights, that sum is very likely above mean * (the 1-norm - deviation * the 2-norm).
   PerColumn mean;  // of the weakest tap, or of the inner pixels of dy
   PerColumn deviation;
+  PerColumn typical;  // the mean of all taps
   PerColumn density;  // about the share of the weights that are not zero
   // One bit for each column.
   uint64_t few_bits;

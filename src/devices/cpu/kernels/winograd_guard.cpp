@@ -14,7 +14,7 @@ namespace {
 using Floats = Vec<float>;
 using Four = hn::FixedTag<float, 4>;
 
-constexpr float kWeightNormShare = 1.0F / 256;
+constexpr float kWeightNormShare = 1.0F / 64;
 
 template <class D>
 HWY_INLINE hn::Vec<Four> add_blocks(D /*tag*/, hn::Vec<D> vector) {
@@ -242,10 +242,13 @@ void ConvolutionGuard::repair(const TileBlock::Band& band, const FilterBounds& f
   // Reading more than a few of a window's pixels would take longer than computing its outputs.
   constexpr std::array<int64_t, kTaps> kCentreFirst{4, 3, 5, 1, 7, 0, 2, 6, 8};
   const auto tried = std::span(kCentreFirst).first(std::clamp<int64_t>(192 / channels, 3, kTaps));
-  const auto is_sound = [&](int64_t from, int64_t to, int64_t column, Floats threshold) HWY_ATTR {
+  const float tried_share = static_cast<float>(tried.size()) / kTaps;
+  const auto is_sound = [&](int64_t from, int64_t to, int64_t column, Floats threshold, float window_sum) HWY_ATTR {
     const auto is_large = hn::Ge(hn::Abs(load(result.first + to + column)), threshold);
     if (hn::AllTrue(Tag<float>(), is_large)) return true;
     Floats sum = hn::IfThenElseZero(is_large, threshold);
+    const Floats expected = hn::Mul(splat(window_sum * tried_share), load(&filters.typical[column]));
+    if (!hn::AllTrue(Tag<float>(), hn::Ge(hn::Add(sum, expected), threshold))) return false;
     for (const int64_t tap : tried) {
       const float* const pixel = window.data + from + offsets[tap];
       if (terms_reach(threshold, pixel, taps + tap * pitch + column, kTaps * pitch, channels, sum)) return true;
@@ -289,7 +292,8 @@ void ConvolutionGuard::repair(const TileBlock::Band& band, const FilterBounds& f
           const int i = std::countr_zero(small);
           // One faint window need not raise the share of the others.
           const TileBounds own = window_bounds(band_index, i / sizes[3], left + i % sizes[3], bounds.norm);
-          if (!is_sound(from[i], to[i], column, hn::Mul(Review(own, filters).share(column), whole))) failed |= 1U << i;
+          if (!is_sound(from[i], to[i], column, hn::Mul(Review(own, filters).share(column), whole), own.least_sum))
+            failed |= 1U << i;
         }
       }
       Redo& redo = redo_[first / kPanelWidth<float>];

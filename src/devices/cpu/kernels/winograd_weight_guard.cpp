@@ -14,9 +14,9 @@ namespace {
 using Floats = Vec<float>;
 
 // One place of the patches holds a part of the norm of x.
-constexpr float kPlaceShare = 1.0F / 3;
+constexpr float kPlaceShare = 1.0F / 6;
 // Less than for the weights, since the sum over the tiles is long and its errors largely cancel.
-constexpr float kGradientNormShare = 1.0F / 1024;
+constexpr float kGradientNormShare = 1.0F / 256;
 
 constexpr int64_t kSearchedBox = 64;
 constexpr float kSparse = 0.25F;
