@@ -294,7 +294,7 @@ Value join(Builder& b, const Value& x) {
 
 // What `base[slice] = ...` becomes, where the base is x or a new canvas.
 Value write_to_view(Builder& b, const Value& x) {
-  const Value base = b.rng.chance(0.5) ? x : b.op("full", {x.sizes, b.rng.pick({0.0, 0.5}), x.dtype, {}, {}, {}});
+  const Value base = b.rng.chance(0.3) ? x : b.op("full", {x.sizes, b.rng.pick({0.0, 0.5}), x.dtype, {}, {}, {}});
   if (b.rng.chance(0.2)) {
     const int64_t axis = b.axis_of(x);
     const int64_t at = b.rng.integer(0, x.sizes[axis] - 1);
@@ -401,6 +401,7 @@ Layer layer_for(ProgramFamily family) {
                     one_of<kCommon, kCommon, rearrange, product, indexing, cast>>;
     case ProgramFamily::Blocks:
       return one_of<kCommon, in_turn<batch_norm, rectifier, kLightReader>, in_turn<kAssembly, kLightReader>,
+                    in_turn<write_to_view, kLightReader>,
                     in_turn<binary, perhaps<activation>, kLightReader, perhaps<kAssembly>>,
                     in_turn<kPointwise, perhaps<rectifier>, kDepthwise, perhaps<rectifier>, perhaps<kPointwise>>,
                     in_turn<kDepthwise, perhaps<batch_norm>, perhaps<rectifier>, kPointwise>>;

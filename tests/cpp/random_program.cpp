@@ -40,11 +40,8 @@ Distance fixed_bound(std::vector<double> wanted, double epsilon, double least_si
   return {share * std::max(size.largest, least_size), share * std::max(size.typical, least_size)};
 }
 
-ProgramValue add_layers(ProgramBuilder& builder, std::vector<ProgramValue>& ends) {
+ProgramValue add_layers(ProgramBuilder& builder, ProgramFamily family, std::vector<ProgramValue>& ends) {
   Rng& rng = builder.rng;
-  const ProgramFamily family =
-      rng.pick({ProgramFamily::Images, ProgramFamily::Images, ProgramFamily::Blocks, ProgramFamily::Blocks,
-                ProgramFamily::Residual, ProgramFamily::Sequences, ProgramFamily::Sequences, ProgramFamily::Views});
   const DType dtype = rng.chance(0.8) ? DType::F32 : rng.pick({DType::F64, DType::F16, DType::BF16});
   ProgramValue x = builder.input(dtype, first_sizes(rng, family));
   builder.values.push_back(x);
@@ -70,7 +67,14 @@ RandomProgram::RandomProgram(uint64_t seed)
     : seed_(seed), mode_(Rng(~seed).pick({Mode::Inference, Mode::Frozen, Mode::Joint, Mode::Joint, Mode::Split})) {
   ProgramBuilder builder(seed, mode_ == Mode::Frozen);
   std::vector<ProgramValue> ends;
-  const ProgramValue last = add_layers(builder, ends);
+  using enum ProgramFamily;
+  const ProgramFamily family =
+      builder.rng.pick({Images, Images, Blocks, Blocks, Blocks, Residual, Sequences, Sequences, Views});
+  // Winograd keeps its transformed weights whole only in a cache of a real size.
+  const int64_t l2 =
+      family == Residual ? builder.rng.pick({8, 32, 256, 512, 1024}) : builder.rng.pick({2, 2, 4, 4, 8, 16, 32, 512});
+  caches_ = {builder.rng.pick<int64_t>({4, 16, 32, 48}) << 10, l2 << 10, l2 << 14};
+  const ProgramValue last = add_layers(builder, family, ends);
   ends.push_back(last);
   epsilon_ = builder.epsilon;
   for (const ProgramValue& end : ends) {

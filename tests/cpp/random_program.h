@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include "devices/cpu/machine.h"
 #include "gradient_case.h"
 #include "program_builder.h"
 
@@ -19,6 +20,8 @@ class RandomProgram {
   // again on inputs that are off by a few last bits, to learn what rounding can do here: it may cross a ReLU's kink.
   testing::AssertionResult agrees(const std::vector<Tensor>& results);
 
+  // What to plan it for: mostly so small that its tensors outgrow them.
+  const cpu::CacheSizes& caches() const { return caches_; }
   std::string listing() const { return case_.listing(); }
 
  private:
@@ -31,6 +34,7 @@ class RandomProgram {
 
   uint64_t seed_;
   Mode mode_;
+  cpu::CacheSizes caches_{};
   GraphCase case_;
   std::vector<InputRole> roles_;
   double epsilon_ = 0;

@@ -48,10 +48,9 @@ bool are_identical(const std::vector<Tensor>& a, const std::vector<Tensor>& b) {
 
 void try_program(uint64_t seed, const Threads& pool) {
   Rng rng(seed ^ 0x5eed);
-  const int64_t l2 = rng.pick<int64_t>({2, 4, 4, 8, 8, 16, 32, 256, 512, 1024}) << 10;
-  const ScopedCaches caches({rng.pick<int64_t>({4, 16, 32, 48}) << 10, l2, 16 * l2});
   RandomProgram program(seed);
-  SCOPED_TRACE(text("program ", seed, ", with an L2 of ", l2, "\n", program.listing()));
+  const ScopedCaches caches(program.caches());
+  SCOPED_TRACE(text("program ", seed, ", with an L2 of ", program.caches().l2, "\n", program.listing()));
   const auto some_threads = [&] { return rng.chance(0.7) ? rng.integer(1, 4) : rng.integer(5, 64); };
   for (const std::string& target : cpu_targets()) {
     const Device& device = cpu_device(target);
