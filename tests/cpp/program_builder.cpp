@@ -13,7 +13,8 @@ constexpr int64_t kMostProgramElements = 400'000;
 double epsilon_of(DType dtype) {
   if (dtype == DType::BF16) return 0x1p-7;
   if (dtype == DType::F16) return 0x1p-10;
-  return dtype == DType::F32 ? 0x1p-23 : 0x1p-52;
+  // The reference has no wider type for float64's sums, so its own long ones lose several bits.
+  return dtype == DType::F32 ? 0x1p-23 : 0x1p-46;
 }
 
 }  // namespace
