@@ -58,7 +58,7 @@ def main() -> str | None:
     workload = workloads.load(arguments.workload, batch=4)
     for module in workload.model.modules():
         if isinstance(module, torch.nn.Dropout):
-            module.p = 0  # Weft draws other numbers
+            module.p = 0  # the runs that are compared would each draw their own masks
     lines = disagreements(
         workload.model, workload.inputs, lambda model: workloads.as_run_by(arguments.contender, model), device
     )

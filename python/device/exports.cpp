@@ -109,9 +109,5 @@ const char* weft_device_set_random_state(int device, uint64_t seed, uint64_t off
   });
 }
 
-const char* weft_device_draw_seed(int device, uint64_t* seed) {
-  return error_of([&] { *seed = draw_seed(std::nullopt, device); });
-}
-
 void weft_device_collide_hashes(bool collide) { collide_signature_hashes(collide); }
 }

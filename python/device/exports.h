@@ -29,8 +29,6 @@ const char* weft_device_reset_peak_memory(int device);
 // The default generator. Its whole state is a seed and an offset; as a tensor, those 16 bytes in the host's order.
 const char* weft_device_get_random_state(int device, uint64_t* seed, uint64_t* offset);
 const char* weft_device_set_random_state(int device, uint64_t seed, uint64_t offset);
-// Advances it, and gives the RunOptions::seed for one run of a graph.
-const char* weft_device_draw_seed(int device, uint64_t* seed);
 
 // For tests: gives every call's signature the same hash.
 void weft_device_collide_hashes(bool collide);

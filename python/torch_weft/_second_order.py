@@ -13,7 +13,7 @@ class _Refusal(torch.autograd.Function):
     """Gives the first `count` tensors again, as if they were made from all."""
 
     @staticmethod
-    def forward(context: Any, count: int, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(context: Any, count: int, *tensors: Any) -> tuple[torch.Tensor, ...]:
         return tuple(tensor.detach() for tensor in tensors[:count])
 
     @staticmethod
@@ -24,25 +24,34 @@ class _Refusal(torch.autograd.Function):
         )
 
 
-def _leaves_behind(node: Any) -> list[torch.Tensor]:
-    pending, seen = [node], {node}
-    while pending:
-        earlier = {edge for edge, _ in pending.pop().next_functions if edge is not None} - seen
-        seen |= earlier
-        pending += earlier
-    return [found.variable for found in seen if type(found).__name__ == "AccumulateGrad"]
+class _Anchor(torch.autograd.Function):
+    """An empty tensor that is made from these, and keeps none of their memory."""
+
+    @staticmethod
+    def forward(context: Any, *tensors: torch.Tensor) -> torch.Tensor:
+        return torch.empty(0, dtype=torch.float32, device="cpu")
 
 
 def refuse_second_derivatives(function: Any) -> None:
     """`function` is the autograd function that AOTAutograd made for one graph."""
-    inner = function.backward
+    inner_forward, inner_backward = function.forward, function.backward
+
+    def forward(context: Any, *args: Any) -> Any:
+        # The backward pass finds the inputs that are leaves by itself, but has no tensor for the others.
+        computed = [arg for arg in args if isinstance(arg, torch.Tensor) and not arg.is_leaf]
+        context.weft_anchor = None
+        if computed:
+            with torch.enable_grad():
+                context.weft_anchor = _Anchor.apply(*computed)
+        return inner_forward(context, *args)
 
     def backward(context: Any, *tangents: Any) -> Any:
-        gradients = inner(context, *tangents)
+        gradients = inner_backward(context, *tangents)
         if not torch.is_grad_enabled():
             return gradients
         tensors = [gradient for gradient in gradients if isinstance(gradient, torch.Tensor)]
-        tied = iter(_Refusal.apply(len(tensors), *tensors, *_leaves_behind(context)) if tensors else ())
+        leaves = [edge.variable for edge, _ in context.next_functions if hasattr(edge, "variable")]
+        tied = iter(_Refusal.apply(len(tensors), *tensors, *leaves, context.weft_anchor) if tensors else ())
         return tuple(next(tied) if isinstance(gradient, torch.Tensor) else gradient for gradient in gradients)
 
-    function.backward = staticmethod(backward)
+    function.forward, function.backward = staticmethod(forward), staticmethod(backward)

@@ -8,7 +8,6 @@
 #include "devices/cuda/cuda.h"
 #include "devices/devices.h"
 #include "devices/gpu/gpu_device.h"
-#include "devices/listed_names.h"
 #include "devices/opencl/opencl.h"
 #include "runtime/engine.h"
 #include "runtime/settings.h"

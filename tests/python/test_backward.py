@@ -247,10 +247,14 @@ def test_the_backward_pass_reads_no_parameter_that_eager_does_not_save():
     assert_close(gradients(weft(function)), gradients(function))
 
 
-def test_a_second_derivative_is_refused_where_only_intermediates_are_saved():
-    x = torch.randn(3, requires_grad=True)
-    (gradient,) = torch.autograd.grad(weft(lambda x: (x * 2).exp().sum())(x + 1), x, create_graph=True)
-    assert_close(gradient, 2 * (2 * x + 2).exp())
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+@pytest.mark.parametrize("by", ["its input, a leaf", "its input, which is computed", "a leaf behind its input"])
+def test_a_second_derivative_is_refused_where_only_intermediates_are_saved(by):
+    leaf = torch.randn(3, requires_grad=True)
+    given = leaf if by == "its input, a leaf" else leaf + 1
+    x = leaf if by == "a leaf behind its input" else given
+    (gradient,) = torch.autograd.grad(weft(lambda x: (x * 2).exp().sum())(given), x, create_graph=True)
+    assert_close(gradient, 2 * (2 * given).exp())
     with pytest.raises(RuntimeError, match="double backward"):
         torch.autograd.grad((gradient + x).sum(), x)
 

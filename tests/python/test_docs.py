@@ -83,10 +83,12 @@ def test_the_readme(device):
 def test_usage():
     model, x = conv_block(), torch.randn(2, 8, 5, 5)
     frozen = run_python("usage.md", torch=torch, model=model)["model"]
-    want = model(x)
-    assert_close(frozen(x), want)
+    torch_weft.empty_cache()
+    torch_weft._native.start_coverage()
+    assert_close(frozen(x), model(x))
+    assert "fold: fma" in torch_weft._native.coverage()  # the batch norm went into the convolution
     model[0].weight.data.zero_()
-    assert_close(frozen(x), want)
+    assert_close(frozen(x), model(x))
 
 
 def test_the_device(device):

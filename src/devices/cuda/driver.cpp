@@ -3,7 +3,6 @@
 #include "devices/cuda/compiler.h"
 #include "devices/cuda/cuda.h"
 #include "devices/cuda/libraries.h"
-#include "devices/listed_names.h"
 #include "runtime/settings.h"
 
 namespace weft::cuda {
