@@ -64,7 +64,8 @@ int64_t megabytes_setting(const char* variable, int64_t default_megabytes) {
   if (!digits.empty()) {
     const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), megabytes);
     check(error == std::errc{} && end == digits.data() + digits.size() && megabytes >= 0 && megabytes <= kMostMegabytes,
-          "got ", variable, "='", digits, "', expected a whole number of megabytes from 0 to ", kMostMegabytes);
+          "got ", variable, "='", setting(variable), "', expected a whole number of megabytes from 0 to ",
+          kMostMegabytes);
   }
   return megabytes << 20;
 }

@@ -40,8 +40,19 @@ def build(name, settings):
     return model
 
 
+def assert_agrees(model, sizes, route, device="cpu"):
+    """A norm here sees as few as eight values, so one ReLU that rounds the other way moves all gradients by percents.
+
+    That befalls eager too, on about one input in four. A fault in a plan shows on every input of these sizes.
+    """
+    for _ in range(6):
+        if not (lines := disagreements(copy.deepcopy(model), torch.randn(sizes), route, device)):
+            return
+    pytest.fail("\n".join(lines))
+
+
 def test_mobilenet_trains_on_small_images():
-    assert disagreements(build("mobilenet_v2", {}), torch.randn(2, 3, 64, 64), weft) == []
+    assert_agrees(build("mobilenet_v2", {}), (2, 3, 64, 64), weft)
 
 
 @slow
@@ -51,8 +62,7 @@ def test_small_and_odd_sizes(name, settings, side, route, device):
     model = build(name, settings).train(route != "frozen")
     for sizes in ((2, 3, side + 32, side + 32), (5, 3, side + 1, side + 15)):
         torch.compiler.reset()
-        twin, x = copy.deepcopy(model), torch.randn(sizes)
         if route == "device":
-            assert disagreements(twin, x, lambda model: model, device) == []
+            assert_agrees(model, sizes, lambda model: model, device)
         else:
-            assert disagreements(twin, x, lambda model: weft(model, options={"freeze": route == "frozen"})) == []
+            assert_agrees(model, sizes, lambda model: weft(model, options={"freeze": route == "frozen"}))

@@ -79,10 +79,12 @@ def test_a_subclass_weight_is_frozen():
     x, weight = torch.randn(2, 3, 6, 6), torch.nn.Parameter(mixed_input())
     run = weft(lambda x, weight: F.conv2d(x, weight), options={"freeze": True})
     with torch.no_grad():
-        want = [F.conv2d(x, leaf) for leaf in leaves(weight)]
-        assert_close(leaves(run(x, weight)), want)
-        leaves(weight)[1].data.zero_()
-        assert_close(leaves(run(x, weight)), want)
+        for is_changed, packs in ((False, True), (False, False), (True, True)):
+            if is_changed:
+                leaves(weight)[1].data.zero_()
+            with torch.profiler.profile() as profile:
+                assert_close(leaves(run(x, weight)), [F.conv2d(x, leaf) for leaf in leaves(weight)])
+            assert any(event.name.startswith("weft::") and "pack" in event.name for event in profile.events()) == packs
 
 
 def test_a_jagged_tensor():
