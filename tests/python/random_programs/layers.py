@@ -51,6 +51,9 @@ def convolution(b: Builder, v: str, kind: str = "any") -> str:
         extra = [b.rng.randrange(s) for s in stride]
         weight = b.weight(v, x.shape[1], made // groups, *taps, fan=fan)
         rest = f"{stride}, {padding}, {extra}, {groups}, {dilation}"
+        spans = zip(x.shape[2:], stride, padding, taps, dilation, extra, strict=True)
+        # PyTorch refuses an empty result in float64, which the oracle needs.
+        require(all((n - 1) * s - 2 * p + (k - 1) * d + e >= 0 for n, s, p, k, d, e in spans))
         return b.emit(f"F.conv_transpose{rank}d({v}, {weight}, {b.optional(v, made)}, {rest})")
     weight = b.weight(v, made, x.shape[1] // groups, *taps, fan=fan)
     return b.emit(f"F.conv{rank}d({v}, {weight}, {b.optional(v, made)}, {stride}, {padding}, {dilation}, {groups})")

@@ -24,7 +24,9 @@ class Runner:
         scope = namespace(wide=route in ("float64", "noisy"))
         scope["noise"] = add_noise
         source = program.source(noisy=route == "noisy")
-        if route in ("float64", "noisy"):  # PyTorch's own gradient is wrong for some strides on axes of one element
+        if route in ("float64", "noisy"):
+            # PyTorch's own gradient is wrong for some strides on axes of one element, and for a weight with gaps.
+            source = re.sub(r"(batch_norm\((?:\w+, ){3}x\d+)", r"\1.contiguous()", source)
             source = re.sub(r"batch_norm\((\w+)", r"batch_norm(\1.clone(memory_format=torch.contiguous_format)", source)
         exec(source, scope)
         self.function: Callable[..., tuple[Tensor, ...]] = scope["program"]
