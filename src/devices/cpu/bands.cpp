@@ -6,6 +6,7 @@
 
 #include "core/scratch.h"
 #include "devices/cpu/machine.h"
+#include "passes/verify/invalid_plan.h"
 
 namespace weft::cpu {
 namespace {
@@ -82,6 +83,7 @@ class BandRun {
 }  // namespace
 
 BandPlan::BandPlan(std::span<const KernelCall* const> calls, int threads) : images_(extent(calls[0]->inputs[0], 0)) {
+  verify(calls.size() <= kMostStages, "bands have ", calls.size(), " stages, expected at most ", kMostStages);
   double work = 0;
   for (const KernelCall* call : calls) {
     const prim::ConvGeometry& geometry = std::get<prim::Conv>(call->primitive).geometry;

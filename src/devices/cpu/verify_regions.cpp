@@ -36,7 +36,6 @@ class RegionVerifier {
   }
 
   void verify_bands(const BandChain& chain) {
-    verify(chain.steps.size() <= BandPlan::kMostStages, "has ", chain.steps.size(), " stages");
     for (size_t stage = 0; stage < chain.steps.size(); ++stage) {
       const size_t member = chain.steps[stage];
       claim(member);

@@ -34,7 +34,7 @@ std::optional<Scalar> fold(const ElementOp& function, const Vals& inputs) {
   for (size_t k = 0; k < inputs.size(); ++k) {
     const std::optional<Scalar> value = constant_of(inputs[k]);
     if (!value) return std::nullopt;
-    value->store(&lanes[k], lane);
+    value->store(&lanes.at(k), lane);
   }
   const std::array<const void*, 3> operands{&lanes[0], &lanes[1], &lanes[2]};
   function.loop(lane)(&lanes[0], operands.data(), 1);
