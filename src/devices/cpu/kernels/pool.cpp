@@ -26,7 +26,7 @@ struct Place {
 
 // One target pixel's window: the same columns of each row.
 template <class T>
-struct Window {
+struct PoolTaps {
   const T* source;
   std::span<const Place> rows;
   Place first_column;
@@ -38,7 +38,7 @@ struct Window {
 template <class T>
 struct SumFold {
   template <int kCount>
-  static HWY_INLINE void run(const Window<T>& window, int64_t channel, T* target, int64_t* /*positions*/) {
+  static HWY_INLINE void run(const PoolTaps<T>& window, int64_t channel, T* target, int64_t* /*positions*/) {
     Vec<T> totals[kCount];
     for (auto& total : totals) total = splat(T{});
     for (const Place& row : window.rows) {
@@ -64,7 +64,7 @@ struct MaxFold {
   }
 
   template <int kCount>
-  static HWY_INLINE void run(const Window<T>& window, int64_t channel, T* target, int64_t* positions) {
+  static HWY_INLINE void run(const PoolTaps<T>& window, int64_t channel, T* target, int64_t* positions) {
     Vec<T> best[kCount];
     Vec<T> where[kCount];
     for (int i = 0; i < kCount; ++i) {
@@ -132,7 +132,7 @@ class Pool final : public Kernel {
 
  private:
   template <class Fold>
-  static HWY_INLINE void fold_pixel(const Window<T>& window, int64_t channels, T* target, int64_t* positions) {
+  static HWY_INLINE void fold_pixel(const PoolTaps<T>& window, int64_t channels, T* target, int64_t* positions) {
     constexpr int kTogether = 4;
     int64_t v = 0;
     for (; (v + kTogether) * kLanes<T> <= channels; v += kTogether) {
@@ -179,11 +179,11 @@ class Pool final : public Kernel {
         list_rows(d, h, source, rows);
         int64_t w = listed_from;
         for (const Taps& taps : columns) {
-          const Window<T> window{source.data,
-                                 rows,
-                                 {taps.source * source.steps[2], taps.source},
-                                 {taps.source_step * source.steps[2], taps.source_step},
-                                 taps.count};
+          const PoolTaps<T> window{source.data,
+                                   rows,
+                                   {taps.source * source.steps[2], taps.source},
+                                   {taps.source_step * source.steps[2], taps.source_step},
+                                   taps.count};
           fold_pixel<Fold>(window, channels, target.data + target.offset(d, h, w),
                            positions.data + positions.offset(d, h, w));
           ++w;
