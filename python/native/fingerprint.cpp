@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <span>
 
 namespace weft::python {
 namespace {
@@ -12,27 +13,39 @@ namespace {
 constexpr int64_t kSampledRuns = 4;
 constexpr int64_t kRunBytes = 64;
 
-}  // namespace
-
-uint64_t fingerprint(const dlpack::View& view) {
+std::span<const char> bytes_of(const dlpack::View& view) {
   int64_t last = 0;
   for (int axis = 0; axis < view.rank; ++axis) {
-    if (view.sizes[axis] == 0) return 0;
+    if (view.sizes[axis] == 0) return {};
     last += (view.sizes[axis] - 1) * view.strides[axis];
   }
-  if (view.data == nullptr) return 0;
-  const char* const data = static_cast<const char*>(view.data) + view.byte_offset;
-  const int64_t bytes = (last + 1) * view.dtype.bits * view.dtype.lanes / 8;
+  if (view.data == nullptr) return {};
+  const auto size = static_cast<size_t>((last + 1) * view.dtype.bits * view.dtype.lanes / 8);
+  return {static_cast<const char*>(view.data) + view.byte_offset, size};
+}
 
-  // All are copied before any is hashed, so that the misses overlap.
+int64_t start_of(int64_t run, int64_t bytes) {
+  const int64_t place = std::max<int64_t>(bytes - kRunBytes, 0) * run / (kSampledRuns - 1);
+  return run + 1 < kSampledRuns ? place / kRunBytes * kRunBytes : place;
+}
+
+}  // namespace
+
+void prefetch_samples(const dlpack::View& view) {
+  const std::span<const char> bytes = bytes_of(view);
+  for (int64_t run = 0; run < kSampledRuns; ++run) __builtin_prefetch(bytes.data() + start_of(run, std::ssize(bytes)));
+}
+
+uint64_t fingerprint(const dlpack::View& view) {
+  const std::span<const char> bytes = bytes_of(view);
+  if (bytes.empty()) return 0;
   std::array<uint64_t, kSampledRuns * kRunBytes / sizeof(uint64_t)> words{};
-  if (bytes <= kSampledRuns * kRunBytes) {
-    std::memcpy(words.data(), data, bytes);
+  if (bytes.size() <= sizeof words) {
+    std::memcpy(words.data(), bytes.data(), bytes.size());
   } else {
     for (int64_t run = 0; run < kSampledRuns; ++run) {
-      const int64_t place = (bytes - kRunBytes) * run / (kSampledRuns - 1);
-      const int64_t start = run + 1 < kSampledRuns ? place / kRunBytes * kRunBytes : place;
-      std::memcpy(reinterpret_cast<char*>(words.data()) + run * kRunBytes, data + start, kRunBytes);
+      std::memcpy(reinterpret_cast<char*>(words.data()) + run * kRunBytes, &bytes[start_of(run, std::ssize(bytes))],
+                  kRunBytes);
     }
   }
   // The rotation brings high bits down, or flips of two signs would cancel.

@@ -10,4 +10,7 @@ namespace weft::python {
 // It tells of writes that PyTorch does not count, so long as they reach one of those runs. The memory is the host's.
 uint64_t fingerprint(const dlpack::View& view);
 
+// Asks for those runs, so that the cache misses of many tensors overlap.
+void prefetch_samples(const dlpack::View& view);
+
 }  // namespace weft::python

@@ -136,17 +136,12 @@ void Segment::run(const nb::list& slots, const std::vector<size_t>& spent, uint6
 }
 
 nb::bytes Segment::frozen_identity(const nb::list& slots, bool versions) const {
-  std::string identity;
-  identity.reserve(inputs_.size() * 64);
+  std::vector<nb::object> weights;
+  weights.reserve(inputs_.size());
   for (size_t i = 0; i < inputs_.size(); ++i) {
-    if (graph_->inputs()[i].kind != InputKind::FrozenTensor) continue;
-    const nb::object tensor = at(slots, inputs_[i]);
-    append_identity(tensor, identity);
-    if (versions) {
-      const auto version = nb::cast<int64_t>(nb::getattr(tensor, Torch::get().version_name));
-      identity.append(reinterpret_cast<const char*>(&version), sizeof version);
-    }
+    if (graph_->inputs()[i].kind == InputKind::FrozenTensor) weights.push_back(at(slots, inputs_[i]));
   }
+  const std::string identity = identity_of(weights, versions);
   return nb::bytes(identity.data(), identity.size());
 }
 

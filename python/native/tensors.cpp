@@ -23,11 +23,12 @@ dlpack::View view_of(nb::handle object) {
   return view;
 }
 
-uint64_t fingerprint_if_on_host(const dlpack::View& view) {
-  const bool is_on_host = view.device_type == Place::kCpu ||
-                          (view.device_type == Place::kWeft && device_at({Place::kWeft, view.device_index}).is_host());
-  return is_on_host ? fingerprint(view) : 0;
+bool is_on_host(const dlpack::View& view) {
+  return view.device_type == Place::kCpu ||
+         (view.device_type == Place::kWeft && device_at({Place::kWeft, view.device_index}).is_host());
 }
+
+uint64_t fingerprint_if_on_host(const dlpack::View& view) { return is_on_host(view) ? fingerprint(view) : 0; }
 
 }  // namespace
 
@@ -127,15 +128,34 @@ nb::object to_python(Tensor tensor, Place place) {
 
 uint64_t fingerprint_of(nb::handle object) { return fingerprint_if_on_host(view_of(object)); }
 
-void append_identity(nb::handle object, std::string& bytes) {
-  const dlpack::View view = view_of(object);
-  const std::array<uint64_t, 3> words{reinterpret_cast<uintptr_t>(object.ptr()),
-                                      reinterpret_cast<uintptr_t>(view.data) + view.byte_offset,
-                                      fingerprint_if_on_host(view)};
-  bytes.append(reinterpret_cast<const char*>(words.data()), sizeof words);
-  for (const int64_t* dims : {view.sizes, view.strides}) {
-    if (view.rank > 0) bytes.append(reinterpret_cast<const char*>(dims), view.rank * sizeof(int64_t));
+std::string identity_of(std::span<const nb::object> tensors, bool versions) {
+  std::string bytes;
+  bytes.reserve(tensors.size() * 96);
+  const auto append = [&](const auto* words, size_t count) {
+    bytes.append(reinterpret_cast<const char*>(words), count * sizeof *words);
+  };
+  // These come first, since reading an attribute may run code that would invalidate a view.
+  for (const nb::object& tensor : tensors) {
+    const int64_t version = versions ? nb::cast<int64_t>(nb::getattr(tensor, Torch::get().version_name)) : 0;
+    append(&version, 1);
   }
+  std::vector<dlpack::View> views;
+  views.reserve(tensors.size());
+  for (const nb::object& tensor : tensors) {
+    views.push_back(view_of(tensor));
+    if (is_on_host(views.back())) prefetch_samples(views.back());
+  }
+  for (size_t i = 0; i < views.size(); ++i) {
+    const dlpack::View& view = views[i];
+    const std::array<uint64_t, 3> words{reinterpret_cast<uintptr_t>(tensors[i].ptr()),
+                                        reinterpret_cast<uintptr_t>(view.data) + view.byte_offset,
+                                        fingerprint_if_on_host(view)};
+    append(words.data(), words.size());
+    if (view.rank == 0) continue;
+    append(view.sizes, view.rank);
+    append(view.strides, view.rank);
+  }
+  return bytes;
 }
 
 std::optional<Scalar> as_scalar(nb::handle object) {

@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include <optional>
+#include <span>
 #include <string>
 
 #include "core/dlpack.h"
@@ -54,9 +55,9 @@ nb::object to_python(Tensor tensor, Place place);
 // A hash of samples of its bytes, or 0 if they are not in the host's memory.
 uint64_t fingerprint_of(nb::handle object);
 
-// Appends bytes that differ when the tensor is another object, lies elsewhere or otherwise in memory, or has another
-// fingerprint.
-void append_identity(nb::handle object, std::string& bytes);
+// Bytes that differ when a tensor is another object, lies elsewhere or otherwise in memory, or has another fingerprint.
+// With `versions`, also when PyTorch has counted a write to it.
+std::string identity_of(std::span<const nb::object> tensors, bool versions);
 
 // Empty unless `object` is a bool, an int or a float.
 std::optional<Scalar> as_scalar(nb::handle object);
