@@ -139,6 +139,25 @@ TEST(Conv, InputGradientOfAnySize) {
   }
 }
 
+// Without dilation the phases of a strided gradient read one window of dy.
+TEST(Conv, PhasesShareTheirWindow) {
+  for (uint64_t seed = 0; seed < 150 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(text("seed ", seed));
+    Rng rng(seed);
+    Shape shape = random_shape(rng);
+    shape.geometry.dilation = {1, 1, 1};
+    shape.geometry.stride[2] = rng.integer(2, 5);
+    shape.kernel[2] = std::max<int64_t>(shape.kernel[2], 2);
+    shape.x[4] += rng.pick({1, 1, 30, 800});  // so that boxes also begin within an image and within a line
+    const DType dtype = rng.pick({DType::F32, DType::F32, DType::F64, DType::BF16});
+    const Tensor dy = random_tensor(rng, dtype, shape.y(), rng.pick({LayoutKind::ChannelsLast, LayoutKind::Any}));
+    expect_matches_reference({prim::ConvInputGrad{shape.geometry},
+                              {dy, random_tensor(rng, dtype, shape.weight())},
+                              {blank_tensor(rng, lane_type(dtype), shape.x)},
+                              "direct"});
+  }
+}
+
 // The zeros around dy are not terms of the gradient, so they make no NaN of the weight.
 TEST(Conv, AnInfiniteWeightReachesOnlyTheInputsThatItMet) {
   for (uint64_t seed = 0; seed < 60 && !HasFailure(); ++seed) {

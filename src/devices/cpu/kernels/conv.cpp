@@ -25,6 +25,11 @@ struct Phase {
 
 int64_t modulo(int64_t a, int64_t b) { return (a % b + b) % b; }
 
+constexpr Box kOnePosition{{}, {1, 1, 1, 1}};
+
+// The sweep whose taps, at one position, are the inputs of this box.
+Sweep covering(const Box& inputs) { return {inputs.first, {1, 1, 1, 1}, {1, 1, 1, 1}, inputs.sizes}; }
+
 std::vector<Phase> gradient_phases(const Sweep& forward) {
   std::vector<Phase> phases{{{}, {{}, {1, 1, 1, 1}, {1, 1, 1, 1}, {1, 1, 1, 1}}, {}, {}}};
   for (int axis = 1; axis < kImageAxes; ++axis) {
@@ -63,6 +68,7 @@ class Conv final : public BlockedProduct<T> {
     phases_ = is_gradient_ ? gradient_phases(forward) : std::vector<Phase>{{{}, forward, {}, {1, 1, 1, 1}}};
     period_ = is_gradient_ ? forward.stride : Position{1, 1, 1, 1};
     has_gaps_ = !covers_all_positions();
+    shares_window_ = phases_.size() > 1 && forward.dilation == Position{1, 1, 1, 1};
 
     reads_beyond_edges_ =
         is_gradient_ && std::ranges::any_of(phases_, [&](const Phase& phase) { return leaves_source(phase); });
@@ -130,6 +136,13 @@ class Conv final : public BlockedProduct<T> {
     for (int axis = 0; axis < kImageAxes; ++axis) box[axis] = ceil_div(largest_box_[axis], period_[axis]);
     int64_t values = taps_ * this->block_columns();
     for (const Phase& phase : phases_) values = std::max(values, window_size(phase.sweep, box, slice_channels_));
+    if (shares_window_) {
+      Position span{};
+      for (int axis = 0; axis < kImageAxes; ++axis) {
+        span[axis] = (largest_box_[axis] + filter_.taps[axis] - 2) / period_[axis] + 1;
+      }
+      values = std::max(values, window_size(covering({{}, span}), kOnePosition.sizes, slice_channels_));
+    }
     this->reserve(values, 2 * volume(largest_box_) + this->shape().slice_depth + taps_);
   }
 
@@ -221,6 +234,35 @@ class Conv final : public BlockedProduct<T> {
     return part;
   }
 
+  // The part of the source that a box's phases read together, where their taps are not dilated.
+  Box inputs_of(const Box& box) const {
+    Position first{};
+    Position end{};
+    bool is_empty = true;
+    for (const Phase& phase : phases_) {
+      const Box part = part_of(box, phase);
+      if (volume(part.sizes) == 0) continue;
+      for (int axis = 0; axis < kImageAxes; ++axis) {
+        const int64_t from = phase.sweep.origin[axis] + part.first[axis];
+        const int64_t to = from + part.sizes[axis] + phase.sweep.taps[axis] - 1;
+        first[axis] = is_empty ? from : std::min(first[axis], from);
+        end[axis] = is_empty ? to : std::max(end[axis], to);
+      }
+      is_empty = false;
+    }
+    for (int axis = 0; axis < kImageAxes; ++axis) end[axis] -= first[axis];
+    return {first, end};
+  }
+
+  static Window<T> window_within(const Window<T>& whole, const Box& inputs, const Phase& phase, const Box& part) {
+    const Position& strides = whole.tap_strides;
+    int64_t offset = 0;
+    for (int axis = 0; axis < kImageAxes; ++axis) {
+      offset += (phase.sweep.origin[axis] + part.first[axis] - inputs.first[axis]) * strides[axis];
+    }
+    return {whole.data + offset, strides, strides, whole.channel_stride};
+  }
+
   void list_result_rows(const Box& box, const Box& part, const Phase& phase, int64_t* rows) const {
     Position strides{};
     int64_t first = 0;
@@ -307,12 +349,19 @@ class Conv final : public BlockedProduct<T> {
     int64_t* const result_rows = window_rows + rows.size();
     int64_t* const steps = result_rows + rows.size();
     const bool avoids_edges = reads_beyond_edges_ && !is_finite(block, panels, scratch);
+    const Box inputs = shares_window_ ? inputs_of(box) : Box{};
+    Window<T> shared{};
+    if (volume(inputs.sizes) > 0) {
+      shared = open_window(source_, source, covering(inputs), kOnePosition, channels, order_, scratch.values);
+    }
     Panels<T> right = panels;
     for (const Phase& phase : phases_) {
       const Box part = part_of(box, phase);
       const Extent extent{volume(part.sizes), block.columns.size(), volume(phase.sweep.taps) * channels.size()};
       if (extent.rows > 0) {
-        const Window<T> window = open_window(source_, source, phase.sweep, part, channels, order_, scratch.values);
+        const Window<T> window =
+            shares_window_ ? window_within(shared, inputs, phase, part)
+                           : open_window(source_, source, phase.sweep, part, channels, order_, scratch.values);
         list_offsets(part.sizes, window.strides, 0, window_rows);
         list_steps(window, phase.sweep.taps, channels.size(), steps);
         const bool is_scattered = extent.rows < rows.size();
@@ -360,6 +409,7 @@ class Conv final : public BlockedProduct<T> {
   Position period_{};
   std::vector<Phase> phases_;
   bool has_gaps_;            // positions that belong to no phase
+  bool shares_window_;       // the phases read nearly the same part of dy, so it is gathered once
   bool reads_beyond_edges_;  // of dy, in a gradient
   int64_t taps_;
   int64_t channels_;  // of one group of the source
