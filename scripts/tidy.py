@@ -23,7 +23,7 @@ CONFIG = ROOT / ".clang-tidy"
 PASSED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "weft-tidy"
 INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
 # The input and output, and those of GCC's options that Clang refuses or warns of.
-UNWANTED = re.compile(r" -(o .*|Wno-maybe-uninitialized|fno-semantic-interposition|mtls-dialect=\S+)")
+UNWANTED = re.compile(r" -(o .*|Wno-maybe-uninitialized|fno-semantic-interposition|fsched\S+|mtls-dialect=\S+)")
 SHIM = ROOT / "python/device"
 # PyTorch's headers declare a Tensor that they never define, which that check takes for Weft's.
 SHIM_SETTINGS = ("--header-filter=/python/device/", "--checks=-bugprone-forward-declaration-namespace")

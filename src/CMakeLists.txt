@@ -50,6 +50,9 @@ foreach(source IN LISTS sources)
 endforeach()
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS devices/cpu/kernels/*.cpp)
+# GCC leaves independent polynomials one after another on x86, where they overflow the processor's scheduler.
+set_property(SOURCE devices/cpu/kernels/tile_chains.cpp APPEND PROPERTY COMPILE_OPTIONS
+             "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
 foreach(target IN LISTS WEFT_TARGETS)
   add_library(weft_kernels_${target} OBJECT ${kernel_sources})
   weft_use_target(weft_kernels_${target} ${target})

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <cstring>
 
 #include "core/layout.h"
 #include "core/threads.h"
@@ -39,6 +40,8 @@ using Stretches = std::array<Stretch, 4>;
 class Lookahead {
  public:
   static constexpr int kFractionBits = 20;
+  // Lines are written in whole groups, which spares short rows a loop over the rest. A list needs that much spare room.
+  static constexpr int64_t kGroup = 4;
 
   // Lines for a unit of work, in fixed point.
   int64_t rate() const { return rows_ == 0 ? 0 : rate_; }
@@ -67,7 +70,11 @@ class Lookahead {
     while (due > 0) {
       const int64_t count = std::min(due, lines_);
       const uintptr_t first = line_;
-      for (int64_t i = 0; i < count; ++i) lines[i] = first + i * kCacheLine;
+      Group group = first + Group{0, 1, 2, 3} * kCacheLine;
+#pragma GCC unroll 1
+      for (int64_t i = 0; i < count; i += kGroup, group += kGroup * kCacheLine) {
+        std::memcpy(lines + i, &group, sizeof group);
+      }
       lines += count;
       due -= count;
       line_ = first + count * kCacheLine;
@@ -79,6 +86,8 @@ class Lookahead {
   }
 
  private:
+  using Group = uintptr_t __attribute__((vector_size(kGroup * sizeof(uintptr_t))));
+
   void start_row(uintptr_t row) {
     row_ = row;
     line_ = row / kCacheLine * kCacheLine + mark_;

@@ -79,7 +79,7 @@ class LineQueue {
   int64_t unlisted_work_;
   int64_t listed_work_ = 0;
   int64_t rate_ = 0;
-  std::array<uintptr_t, kMostLines> lines_;
+  std::array<uintptr_t, kMostLines + Lookahead::kGroup> lines_;
   const uintptr_t* next_ = nullptr;
   const uintptr_t* end_ = nullptr;
 };

@@ -134,16 +134,19 @@ void run_chain(void* out, const void* const* in, int64_t count) {
   auto* y = static_cast<float*>(out);
   const Chain<Stages...> chain(in + 1);
   int64_t i = 0;
-  for (; i + 2 * kStep <= count; i += 2 * kStep) {
+  // Four at a time, since a polynomial is one long dependency. The result may lie on an operand, so stores come last.
+  for (; i + 4 * kStep <= count; i += 4 * kStep) {
     const V first = chain.apply(load(x + i), WholeVector{i});
     const V second = chain.apply(load(x + i + kStep), WholeVector{i + kStep});
+    const V third = chain.apply(load(x + i + 2 * kStep), WholeVector{i + 2 * kStep});
+    const V fourth = chain.apply(load(x + i + 3 * kStep), WholeVector{i + 3 * kStep});
     store(first, y + i);
     store(second, y + i + kStep);
+    store(third, y + i + 2 * kStep);
+    store(fourth, y + i + 3 * kStep);
   }
-  if (i + kStep <= count) {
-    store(chain.apply(load(x + i), WholeVector{i}), y + i);
-    i += kStep;
-  }
+#pragma GCC unroll 1
+  for (; i + kStep <= count; i += kStep) store(chain.apply(load(x + i), WholeVector{i}), y + i);
   if (i < count) {
     const LastVector fetch{i, count - i};
     store_tail(Chain<Stages...>(in + 1).apply(fetch(x), fetch), y + i, count - i);
