@@ -169,7 +169,9 @@ def pool(b: Builder, v: str) -> str:
         case "pad":
             mode = b.pick("constant", "reflect", "replicate", "circular")
             return b.emit(f"F.pad({v}, {[b.pick(0, 1, 1, 2, -1) for _ in range(2 * rank)]}, {mode!r})")
-    return b.emit(f"F.{b.pick('pixel_shuffle', 'pixel_unshuffle', 'channel_shuffle')}({v}, 2)")
+    shuffle = b.pick("pixel_shuffle", "pixel_unshuffle", "channel_shuffle")
+    require(shuffle != "pixel_unshuffle" or b[v].numel())  # PyTorch's CPU leaves the sizes of an empty tensor unchanged
+    return b.emit(f"F.{shuffle}({v}, 2)")
 
 
 def product(b: Builder, v: str) -> str:
