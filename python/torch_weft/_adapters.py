@@ -22,6 +22,8 @@ def register() -> None:
     for op in (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default):
         op_implementations_dict[op] = _traced_as_on_the_cpu(op_implementations_dict[op])
     op_implementations_dict.setdefault(torch.ops.aten.pixel_shuffle.default, _traced_pixel_shuffle)
+    for sampler in (torch.ops.aten._sample_dirichlet, torch.ops.aten._standard_gamma, torch.ops.aten.binomial):
+        op_implementations_dict.setdefault(sampler.default, _traced_without_drawing)
     unpool = torch.ops.aten.max_unpool2d.default
     decomposition_table[unpool] = _in_the_inputs_format(decomposition_table[unpool])
     ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
@@ -53,6 +55,15 @@ def _traced_as_on_the_cpu(trace: Callable[..., Any]) -> Callable[..., Any]:
 def _traced_pixel_shuffle(fake_mode: Any, op: Any, x: torch.Tensor, factor: int) -> Any:
     with fake_mode:
         return op(x.cpu(), factor).to(x.device) if x.device.type == "weft" else NotImplemented
+
+
+def _traced_without_drawing(fake_mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Tracing runs an op that has no meta kernel, and restores only the generators of the devices that it knows."""
+    operands = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
+    with fake_mode:
+        if operands[0].device.type != "weft":
+            return NotImplemented
+        return operands[0].new_empty(torch.broadcast_shapes(*(x.shape for x in operands)))
 
 
 def _in_the_inputs_format(decompose: Callable[..., Any]) -> Callable[..., Any]:

@@ -76,6 +76,7 @@ def after_other_ops(x):
 def from_values(x):
     p = x.sigmoid()
     drawn = [p.bernoulli(), torch.bernoulli(p, 0.3), torch.normal(x, p), torch.rand(3, device=x.device)]
+    drawn += [torch._sample_dirichlet(p), torch.binomial((p * 9).ceil(), p)]  # these have no meta kernels
     return [*drawn, torch.poisson(p * 5), torch.multinomial(p[0, 0], 2), torch._standard_gamma(p)]
 
 
