@@ -30,7 +30,7 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-psabi
 include_directories(include)
 add_subdirectory(src)
 if(WEFT_PYTHON)
-  add_subdirectory(python/native)
+  add_subdirectory(python/bindings)
 endif()
 if(WEFT_TESTS)
   enable_testing()

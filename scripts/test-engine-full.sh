@@ -67,7 +67,7 @@ emulated() {
   build build/emulated -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=$other -DWEFT_TARGETS="$targets" \
     -DCMAKE_CXX_COMPILER=$other-linux-gnu-g++ -DCMAKE_CXX_FLAGS=-O1 -DWEFT_GTEST_SOURCE=/usr/src/googletest/googletest
   # Those left out test the parser, the gradient rules and the GPU generator, which are the same on every architecture.
-  GTEST_FILTER='-*StoredFuzz*:*EveryGradient*:Split.*:GpuGenerator.*' WEFT_TEST_PROGRAMS="30000 100" \
+  GTEST_FILTER='-*SerializeFuzz*:*EveryGradient*:Split.*:GpuGenerator.*' WEFT_TEST_PROGRAMS="30000 100" \
     run_shards build/emulated qemu-$other -L /usr/$other-linux-gnu
 }
 

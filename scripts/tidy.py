@@ -24,9 +24,9 @@ PASSED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "wef
 INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
 # The input and output, and those of GCC's options that Clang refuses or warns of.
 UNWANTED = re.compile(r" -(o .*|Wno-maybe-uninitialized|fno-semantic-interposition|fsched\S+|mtls-dialect=\S+)")
-SHIM = ROOT / "python/device"
+SHIM = ROOT / "python/shim"
 # PyTorch's headers declare a Tensor that they never define, which that check takes for Weft's.
-SHIM_SETTINGS = ("--header-filter=/python/device/", "--checks=-bugprone-forward-declaration-namespace")
+SHIM_SETTINGS = ("--header-filter=/python/shim/", "--checks=-bugprone-forward-declaration-namespace")
 
 
 def options_by_file(build: Path) -> dict[Path, str]:
@@ -52,7 +52,7 @@ def device_options() -> dict[Path, str]:
 @functools.cache
 def included_by(path: Path) -> list[Path]:
     names = INCLUDE.findall(path.read_text())
-    folders = (path.parent, ROOT / "include", ROOT / "src", ROOT / "python/native", ROOT / "tests/cpp")
+    folders = (path.parent, ROOT / "include", ROOT / "src", ROOT / "python/bindings", ROOT / "tests/cpp")
     candidates = [folder / name for name in names for folder in folders]
     return [candidate.resolve() for candidate in candidates if candidate.is_file()]
 

@@ -23,7 +23,7 @@ else()
 endif()
 set(WEFT_TARGETS "${default_targets}" CACHE STRING "Highway targets to build kernels for, best first")
 
-# Builds `name` from sources that use kernels/simd.h, for one vector target.
+# Builds `name` from sources that use kernels/simd/simd.h, for one vector target.
 function(weft_use_target name target)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_include_directories(${name} SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/highway)
@@ -33,10 +33,11 @@ function(weft_use_target name target)
 endfunction()
 
 file(GLOB sources CONFIGURE_DEPENDS core/*.cpp graph/*.cpp ops/*.cpp ops/*/*.cpp passes/*.cpp passes/*/*.cpp
-     runtime/*.cpp autodiff/*.cpp devices/*.cpp devices/*/*.cpp)
-file(GLOB stored_sources CONFIGURE_DEPENDS stored/*.cpp)
-set_property(SOURCE ${stored_sources} APPEND PROPERTY COMPILE_OPTIONS -isystem${PROJECT_BINARY_DIR}/json)
-list(APPEND sources ${stored_sources})
+     runtime/*.cpp autodiff/*.cpp devices/*.cpp devices/*/*.cpp devices/*/*/*.cpp)
+list(FILTER sources EXCLUDE REGEX /devices/cpu/kernels/)
+file(GLOB serialize_sources CONFIGURE_DEPENDS serialize/*.cpp)
+set_property(SOURCE ${serialize_sources} APPEND PROPERTY COMPILE_OPTIONS -isystem${PROJECT_BINARY_DIR}/json)
+list(APPEND sources ${serialize_sources})
 add_library(weft SHARED ${sources})
 target_include_directories(weft PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>)
 target_link_libraries(weft PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
@@ -49,9 +50,9 @@ foreach(source IN LISTS sources)
   set_property(SOURCE ${source} PROPERTY UNITY_GROUP ${group})
 endforeach()
 
-file(GLOB kernel_sources CONFIGURE_DEPENDS devices/cpu/kernels/*.cpp)
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS devices/cpu/kernels/*.cpp)
 # GCC leaves independent polynomials one after another on x86, where they overflow the processor's scheduler.
-set_property(SOURCE devices/cpu/kernels/tile_chains.cpp APPEND PROPERTY COMPILE_OPTIONS
+set_property(SOURCE devices/cpu/kernels/loops/chains.cpp APPEND PROPERTY COMPILE_OPTIONS
              "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
 foreach(target IN LISTS WEFT_TARGETS)
   add_library(weft_kernels_${target} OBJECT ${kernel_sources})

@@ -23,7 +23,7 @@ _PACKAGE = Path(__file__).resolve().parent
 # A wheel carries the part of the checkout that the shim is made from.
 ROOT = _PACKAGE / "_sources" if (_PACKAGE / "_sources").is_dir() else _PACKAGE.parent.parent
 _TORCH = Path(torch.__file__).resolve().parent
-_INCLUDE_FOLDERS = ("include", "src", "python/native")
+_INCLUDE_FOLDERS = ("include", "src", "python/bindings")
 _TORCH_INCLUDE_FOLDERS = ("include", "include/torch/csrc/api/include")
 _INCLUDE = re.compile(rb'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
 _LINK_FLAGS = ("-shared", "-Wl,--no-undefined", "-lweft", "-lc10", "-ltorch_cpu", "-ldl", "-pthread")
@@ -54,14 +54,14 @@ def _environment() -> tuple[object, ...]:
 
 def _read_sources() -> dict[str, bytes]:
     """The shim's files and the headers of Weft's that they reach, by their paths from ROOT."""
-    names = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("python/device/*.cpp"))
+    names = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("python/shim/*.cpp"))
     if not names:
         raise RuntimeError(f"The weft device's sources are not in {ROOT}; reinstall torch-weft. {_UNAFFECTED}")
     texts = {}
     for name in names:
         texts[name] = (ROOT / name).read_bytes()
         # What it shares with the extension module is compiled again, since that module's symbols are hidden.
-        wanted = [Path(name).with_suffix(".cpp").name] if name.startswith("python/native/") else []
+        wanted = [Path(name).with_suffix(".cpp").name] if name.startswith("python/bindings/") else []
         for included in (*wanted, *map(os.fsdecode, _INCLUDE.findall(texts[name]))):
             places = (os.path.normpath(Path(base, included)) for base in (Path(name).parent, *_INCLUDE_FOLDERS))
             found = next((place for place in places if (ROOT / place).is_file()), None)

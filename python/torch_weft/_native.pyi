@@ -130,7 +130,7 @@ def save_model(
     training: list[Variant],
     /,
 ) -> None:
-    """src/stored/model.h describes the parts. The weights are contiguous tensors on the CPU."""
+    """src/serialize/model.h describes the parts. The weights are contiguous tensors on the CPU."""
 
 def has_op(op: str, /) -> bool: ...
 def op_takes_complex(op: str, /) -> bool: ...

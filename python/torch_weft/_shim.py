@@ -1,4 +1,4 @@
-"""Loads the device's shim, and calls the functions of python/device/exports.h."""
+"""Loads the device's shim, and calls the functions of python/shim/exports.h."""
 
 import ctypes
 from typing import Any

@@ -28,8 +28,7 @@ GraphArg lowered(Trace& trace, std::string_view op, const Arg& arg) {
   if (const auto* string = std::get_if<std::string>(&value)) return {*string};
   if (const auto* list = std::get_if<std::vector<Arg>>(&value)) return {lowered(trace, op, *list)};
   const DType dtype = std::get<DType>(value);
-  check(static_cast<int>(dtype) < kDTypeCount, op, ": got dtype ", static_cast<int>(dtype),
-        ", expected one of DType's");
+  check(is_dtype(dtype), op, ": got dtype ", static_cast<int>(dtype), ", expected one of DType's");
   return {dtype};
 }
 

@@ -53,8 +53,8 @@ void append_strides(const Layout& layout, Dims& strides) {
 
 }  // namespace
 
-Derivative::Derivative(Trace& trace, Recording& recording, Structure outputs, std::span<const Tensor> results,
-                       std::vector<Target> targets)
+Derivative::Derivative(Trace& trace, RecordedCall& recording, Structure outputs, std::span<const Tensor> results,
+                       std::vector<GradientRequest> targets)
     : device_(recording.device), outputs_(std::move(outputs)), targets_(std::move(targets)) {
   // A result may be a view of an input or of another output, so each gets an output of its own just for the split.
   std::vector<int> seeded;
@@ -65,7 +65,7 @@ Derivative::Derivative(Trace& trace, Recording& recording, Structure outputs, st
     trace.graph().add_output({trace.read(results[i], "vjp")});
   }
   std::vector<int> inputs;
-  for (const Target& target : targets_) {
+  for (const GradientRequest& target : targets_) {
     gradient_of_.push_back(std::find(inputs.begin(), inputs.end(), target.input) - inputs.begin());
     if (gradient_of_.back() == inputs.size()) inputs.push_back(target.input);
   }
@@ -78,7 +78,8 @@ Derivative::Derivative(Trace& trace, Recording& recording, Structure outputs, st
   }
 }
 
-std::vector<GraphValue> Derivative::forward(const Recording& recording, const Bindings& bindings, Saved& saved) const {
+std::vector<GraphValue> Derivative::forward(const RecordedCall& recording, const Bindings& bindings,
+                                            Saved& saved) const {
   saved.values.resize(saved_.size());
   const auto keep = [&](size_t i, const TensorData& data) {
     saved.watched.push_back({i, data.writes, data.writes->guard(data.base)});
@@ -86,7 +87,7 @@ std::vector<GraphValue> Derivative::forward(const Recording& recording, const Bi
   };
   for (size_t i = 0; i < saved_.size(); ++i) {
     if (saved_[i].from != SavedValue::From::Input) continue;
-    const Recording::Input& input = recording.inputs[saved_[i].index];
+    const RecordedCall::Input& input = recording.inputs[saved_[i].index];
     if (input.is_number) {
       saved.values[i] = bindings.numbers[input.binding];
       continue;

@@ -30,20 +30,20 @@ struct Saved {
 class Derivative {
  public:
   // What a gradient is wanted for.
-  struct Target {
+  struct GradientRequest {
     int input;
     TensorType type;
     std::optional<Dims> order;
   };
 
   // Splits the finished trace, and makes the recording's graph the forward half. `results` are those of `outputs`.
-  Derivative(Trace& trace, Recording& recording, Structure outputs, std::span<const Tensor> results,
-             std::vector<Target> targets);
+  Derivative(Trace& trace, RecordedCall& recording, Structure outputs, std::span<const Tensor> results,
+             std::vector<GradientRequest> targets);
 
   const Structure& outputs() const { return outputs_; }
 
   // Runs the recording, and returns its graph's outputs.
-  std::vector<GraphValue> forward(const Recording& recording, const Bindings& bindings, Saved& saved) const;
+  std::vector<GraphValue> forward(const RecordedCall& recording, const Bindings& bindings, Saved& saved) const;
   // The first time, records the results' layouts as those of their tangents, and may make the plan for them.
   void expect_tangents_like(std::span<const Tensor> results, const Saved& saved, bool plan_now) const;
   // From a tangent for each result, or an undefined tensor, to a gradient for each target.
@@ -56,7 +56,7 @@ class Derivative {
 
   const weft::Device* device_;
   Structure outputs_;
-  std::vector<Target> targets_;
+  std::vector<GradientRequest> targets_;
   std::vector<size_t> gradient_of_;     // for each target, one of the split's
   std::vector<size_t> differentiable_;  // the results that are floats
   std::optional<SplitGraph> split_;

@@ -41,8 +41,7 @@ DLManagedTensorVersioned* to_dlpack(const Tensor& tensor) {
                        .release = reinterpret_cast<void (*)(dlpack::Managed*)>(release_exported),
                        .flags = data.read_only ? dlpack::kReadOnly : 0,
                        .view = {data.base.data, dlpack::kCpu, 0, static_cast<int32_t>(layout.sizes.size()),
-                                dlpack::kDataTypes[static_cast<size_t>(data.base.dtype)], layout.sizes.data(),
-                                layout.strides.data(), 0}};
+                                dlpack::DataType::of(data.base.dtype), layout.sizes.data(), layout.strides.data(), 0}};
   return reinterpret_cast<DLManagedTensorVersioned*>(&exported->managed);
 }
 
@@ -55,13 +54,13 @@ Tensor from_dlpack(DLManagedTensorVersioned* managed) {
   check(view.device_type == dlpack::kCpu, "from_dlpack: got device type ", view.device_type, ", expected the CPU");
   check(view.rank == 0 || (view.rank > 0 && view.sizes != nullptr), "from_dlpack: got no sizes for ", view.rank,
         " axes");
-  const auto* type = std::ranges::find(dlpack::kDataTypes, view.dtype);
-  if (type == dlpack::kDataTypes.end()) {
+  const std::optional<DType> known = view.dtype.dtype();
+  if (!known) {
     fail(ErrorKind::Unsupported, "from_dlpack: got type code ", static_cast<int>(view.dtype.code), " with ",
          view.dtype.bits, " bits and ", view.dtype.lanes, " lanes, which Weft lacks");
   }
 
-  const auto dtype = static_cast<DType>(type - dlpack::kDataTypes.begin());
+  const DType dtype = *known;
   const Dims sizes(view.sizes, view.sizes + view.rank);
   const Dims strides = view.strides != nullptr ? Dims(view.strides, view.strides + view.rank) : Dims{};
   void* const data = view.data != nullptr ? static_cast<char*>(view.data) + view.byte_offset : nullptr;

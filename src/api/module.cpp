@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "api/graph_call.h"
-#include "stored/dispatch.h"
+#include "serialize/dispatch.h"
 #include "weft/compile.h"
 
 namespace weft::v1 {
@@ -15,7 +15,8 @@ namespace {
 class PackedWeights {
  public:
   // Null if a weight may change unseen.
-  std::shared_ptr<FrozenConstants> for_present(const std::vector<Tensor>& weights, const stored::Dispatch& dispatch) {
+  std::shared_ptr<FrozenConstants> for_present(const std::vector<Tensor>& weights,
+                                               const serialize::Dispatch& dispatch) {
     const std::scoped_lock lock(mutex_);
     entries_.remove_if([](const Entry& entry) { return std::ranges::any_of(entry.stamps, &Stamp::is_stale); });
     Entry wanted;
@@ -77,13 +78,13 @@ uint64_t next_module_number() {
 
 class Module::Shared {
  public:
-  Shared(const std::filesystem::path& path, stored::Model file)
+  Shared(const std::filesystem::path& path, serialize::Model file)
       : name(path.filename().string()), dispatch(file), model(std::move(file)) {}
 
   // Raises unless the weights are what the graphs were made for, as they may not be after a visit of the fields.
   void check_weights(const std::vector<Tensor>& weights) const {
     for (size_t i = 0; i < weights.size(); ++i) {
-      const stored::Weight& wanted = model.weights[i];
+      const serialize::Weight& wanted = model.weights[i];
       check(weights[i].defined(), name, ": the weight '", wanted.names[0], "' is undefined, as it is in a gradient");
       const detail::TensorData& given = detail::data_of(weights[i], name);
       if (given.base.dtype != wanted.tensor.dtype || given.sizes() != wanted.tensor.sizes()) {
@@ -93,7 +94,7 @@ class Module::Shared {
     }
   }
 
-  stored::Choice choose(std::span<const TensorType> inputs, bool training) const {
+  serialize::Choice choose(std::span<const TensorType> inputs, bool training) const {
     try {
       return dispatch.choose(inputs, training);
     } catch (const Error& error) {
@@ -103,14 +104,14 @@ class Module::Shared {
 
   const std::string name;
   const uint64_t number = next_module_number();
-  const stored::Dispatch dispatch;
-  stored::Model model;  // its tensors hold no data
+  const serialize::Dispatch dispatch;
+  serialize::Model model;  // its tensors hold no data
   PackedWeights packed;
 };
 
 Module load(const std::filesystem::path& path, const Device& device) {
-  Module module(std::make_shared<Module::Shared>(path, stored::load(path)));
-  for (stored::Weight& weight : module.shared_->model.weights) {
+  Module module(std::make_shared<Module::Shared>(path, serialize::load(path)));
+  for (serialize::Weight& weight : module.shared_->model.weights) {
     weft::Tensor memory = std::exchange(weight.tensor, {weight.tensor.dtype, weight.tensor.layout});
     module.weights_.push_back(detail::adopt(detail::Internals::engine(Device()), std::move(memory)).to(device));
   }
@@ -131,10 +132,10 @@ NamedTensors Module::run(const NamedTensors& inputs, bool training) const {
   if (!weights_.empty()) device = weights_[0].device();
   std::vector<TensorType> types;
   std::vector<detail::GraphValue> values;
-  for (const stored::Input& input : shared_->model.definition->inputs) {
+  for (const serialize::Input& input : shared_->model.definition->inputs) {
     const auto given = inputs.find(input.name);
     if (given == inputs.end() || !given->second.defined()) {
-      fail(ErrorKind::Value, name, ": got no input '", input.name, "', expected ", stored::type_text(input));
+      fail(ErrorKind::Value, name, ": got no input '", input.name, "', expected ", serialize::type_text(input));
     }
     const Tensor& tensor = given->second;
     if (!device) device = tensor.device();
@@ -146,7 +147,7 @@ NamedTensors Module::run(const NamedTensors& inputs, bool training) const {
     // A view without strides would be traced, and lose the packed weights.
     values.emplace_back(packs && !tensor.has_strides() ? tensor.clone() : tensor);
   }
-  const stored::Choice choice = shared_->choose(types, training);
+  const serialize::Choice choice = shared_->choose(types, training);
   values.insert(values.end(), weights_.begin(), weights_.end());
 
   if (packs) {
@@ -164,11 +165,11 @@ NamedTensors Module::run(const NamedTensors& inputs, bool training) const {
 }
 
 Tensor Module::operator()(const Tensor& input, bool training) const {
-  const stored::Definition& definition = *shared_->model.definition;
+  const serialize::Definition& definition = *shared_->model.definition;
   if (definition.inputs.size() != 1) {
     fail(ErrorKind::Value, shared_->name, ": got one input, expected run() with ", quoted_names(input_names()));
   }
-  for (const stored::Variant& variant : training ? definition.training : definition.inference) {
+  for (const serialize::Variant& variant : training ? definition.training : definition.inference) {
     if (variant.outputs.size() != 1) {
       fail(ErrorKind::Value, shared_->name, ": it has the outputs ", quoted_names(variant.outputs),
            ", expected a call of run() for more than one");
@@ -179,15 +180,15 @@ Tensor Module::operator()(const Tensor& input, bool training) const {
 
 std::vector<std::string> Module::input_names() const {
   std::vector<std::string> names;
-  for (const stored::Input& input : shared_->model.definition->inputs) names.push_back(input.name);
+  for (const serialize::Input& input : shared_->model.definition->inputs) names.push_back(input.name);
   return names;
 }
 
 NamedTensors Module::weights() const {
   NamedTensors named;
   for (size_t i = 0; i < weights_.size(); ++i) {
-    const stored::Weight& weight = shared_->model.weights[i];
-    if (weight.role == stored::Role::Constant) continue;
+    const serialize::Weight& weight = shared_->model.weights[i];
+    if (weight.role == serialize::Role::Constant) continue;
     for (const std::string& name : weight.names) named.emplace(name, weights_[i]);
   }
   return named;
@@ -196,7 +197,7 @@ NamedTensors Module::weights() const {
 void Module::save(const std::filesystem::path& path) const {
   check(!detail::is_tracing(), shared_->name, ": cannot be saved while a function is traced");
   shared_->check_weights(weights_);
-  stored::Model model = shared_->model;
+  serialize::Model model = shared_->model;
   for (size_t i = 0; i < weights_.size(); ++i) {
     weft::Tensor& wanted = model.weights[i].tensor;
     const Tensor on_host = weights_[i].to(Device());
@@ -206,7 +207,7 @@ void Module::save(const std::filesystem::path& path) const {
     wanted.data = memory.data;
     wanted.storage = memory.storage;
   }
-  stored::save(model, path);
+  serialize::save(model, path);
 }
 
 void Module::fields(Fields& visit) {
@@ -214,8 +215,8 @@ void Module::fields(Fields& visit) {
   uint64_t number = shared_->number;
   visit("graphs", number);
   for (size_t i = 0; i < weights_.size(); ++i) {
-    const stored::Weight& weight = shared_->model.weights[i];
-    if (weight.role == stored::Role::Parameter) {
+    const serialize::Weight& weight = shared_->model.weights[i];
+    if (weight.role == serialize::Role::Parameter) {
       visit(weight.names[0], weights_[i]);
     } else {
       visit.state(weight.names[0], weights_[i]);

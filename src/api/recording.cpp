@@ -50,7 +50,7 @@ std::vector<GraphValue> run_graph(const weft::Device& device, const std::shared_
   return values;
 }
 
-std::vector<GraphValue> Recording::run(const Bindings& bindings) const {
+std::vector<GraphValue> RecordedCall::run(const Bindings& bindings) const {
   std::vector<RunValue> values;
   values.reserve(inputs.size());
   for (const Input& input : inputs) {
@@ -64,7 +64,7 @@ std::vector<GraphValue> Recording::run(const Bindings& bindings) const {
   return run_graph(*device, graph, std::move(values), {.is_random = is_random});
 }
 
-std::vector<Tensor> Recording::results_from(const Bindings& bindings, std::span<const GraphValue> outputs) const {
+std::vector<Tensor> RecordedCall::results_from(const Bindings& bindings, std::span<const GraphValue> outputs) const {
   std::vector<Tensor> tensors;
   tensors.reserve(results.size());
   for (const Result& result : results) {

@@ -12,7 +12,7 @@ struct Bindings {
 };
 
 // Holds no tensor, so it serves any bindings of the same types that overlap in the same way.
-struct Recording {
+struct RecordedCall {
   struct Input {
     bool is_number;
     int binding;

@@ -1,8 +1,7 @@
-#include <sched.h>
-
 #include <mutex>
 
 #include "api/trace.h"
+#include "core/platform.h"
 #include "core/random.h"
 #include "devices/devices.h"
 #include "devices/offered.h"
@@ -23,16 +22,11 @@ Process& process() {
   return *state;
 }
 
-int usable_processors() {
-  cpu_set_t allowed;
-  return sched_getaffinity(0, sizeof(allowed), &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
-}
-
 }  // namespace
 
 std::shared_ptr<const Threads> detail::current_threads() {
   const std::scoped_lock lock(process().mutex);
-  if (process().threads == nullptr) process().threads = make_thread_pool(usable_processors());
+  if (process().threads == nullptr) process().threads = make_thread_pool(platform::usable_cores());
   return process().threads;
 }
 

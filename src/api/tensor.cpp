@@ -27,8 +27,7 @@ const weft::Tensor& strided(const Tensor& tensor, std::string_view op) {
 }
 
 void check_dtype(DType dtype, std::string_view op) {
-  check(static_cast<int>(dtype) < kDTypeCount, op, ": got dtype ", static_cast<int>(dtype),
-        ", expected one of DType's");
+  check(is_dtype(dtype), op, ": got dtype ", static_cast<int>(dtype), ", expected one of DType's");
 }
 
 }  // namespace

@@ -235,21 +235,21 @@ std::vector<Tensor> Trace::live_tensors() const {
   return live;
 }
 
-Recording Trace::finish(std::span<const Tensor> results) {
+RecordedCall Trace::finish(std::span<const Tensor> results) {
   constexpr std::string_view kOp = "the result of a traced function";
   std::unordered_map<int, int> uses;
   for (const Tensor& result : results) {
     if (result.defined()) ++uses[root_of(result, kOp)];
   }
 
-  Recording recording;
+  RecordedCall recording;
   const auto add_output = [&](GraphOutput output) {
     graph_.add_output(std::move(output));
     return static_cast<int>(graph_.graph().outputs().size()) - 1;
   };
   std::unordered_map<int, int> root_outputs;
   for (const Tensor& tensor : results) {
-    Recording::Result& result = recording.results.emplace_back();
+    RecordedCall::Result& result = recording.results.emplace_back();
     if (!tensor.defined()) continue;
     const TensorData& data = data_of(tensor, kOp);
     const int index = root_of(tensor, kOp);

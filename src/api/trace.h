@@ -71,7 +71,7 @@ class Trace {
   // Its values that someone still holds.
   std::vector<Tensor> live_tensors() const;
   // Adds the graph's outputs. Call it once.
-  Recording finish(std::span<const Tensor> results);
+  RecordedCall finish(std::span<const Tensor> results);
 
  private:
   struct Root {
@@ -103,7 +103,7 @@ class Trace {
   const weft::Device* device_ = nullptr;
   TypedGraph graph_;
   Bindings bindings_;
-  std::vector<Recording::Input> inputs_;
+  std::vector<RecordedCall::Input> inputs_;
   std::vector<Root> roots_;
   std::vector<int> input_roots_;  // for each input; -1 for a number
   std::unordered_map<const Internals::Impl*, int> captured_roots_;
@@ -116,7 +116,7 @@ template <class Build>
 std::vector<Tensor> evaluate(const Build& build) {
   if (Trace* const open = Trace::current()) return build(*open);
   Trace trace(Trace::Use::Once);
-  const Recording recording = trace.finish(build(trace));
+  const RecordedCall recording = trace.finish(build(trace));
   return recording.results_from(trace.bindings(), recording.run(trace.bindings()));
 }
 

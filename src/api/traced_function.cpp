@@ -76,7 +76,7 @@ namespace {
 
 // Runs the body on stand-ins for its arguments. `targets` gets one entry for each of `parameters`.
 Box trace_body(Trace& trace, const Body& body, std::vector<Tensor> parameters, const Box& arguments,
-               std::vector<Derivative::Target>& targets) {
+               std::vector<Derivative::GradientRequest>& targets) {
   const Trace::Open open(trace);
   const Box stand_ins = arguments.copy();
   const Leaves leaves = leaves_of(stand_ins);
@@ -100,7 +100,7 @@ void append_left_behind(const Trace& trace, std::vector<Tensor>& results) {
 
 Invocation trace_function(Trace& trace, const Body& body, const Box* wrt, const Box& arguments) {
   auto function = std::make_shared<TracedFunction>();
-  std::vector<Derivative::Target> targets;
+  std::vector<Derivative::GradientRequest> targets;
   function->result =
       trace_body(trace, body, wrt != nullptr ? parameters(*wrt) : std::vector<Tensor>{}, arguments, targets);
   for (const Number* number : leaves_of(function->result).numbers) {

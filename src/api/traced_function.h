@@ -8,7 +8,7 @@
 namespace weft::v1::detail {
 
 struct TracedFunction {
-  Recording recording;
+  RecordedCall recording;
   Box result;                                    // without its tensors
   std::unique_ptr<const Derivative> derivative;  // if it was traced for vjp()
 };

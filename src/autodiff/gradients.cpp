@@ -4,7 +4,7 @@
 
 #include "autodiff/slots.h"
 #include "ops/gradients/internal_ops.h"
-#include "ops/gradients/trace.h"
+#include "ops/gradients/tape.h"
 #include "passes/binder.h"
 
 namespace weft {
@@ -101,7 +101,7 @@ class GraphSweep {
   GraphArg draws_of(int n, const GraphNode& node) {
     const Binder& binder = graph_.binder();
     if (!binder.program().is_random()) return {};
-    const int64_t count = ops::Trace(ops::op_function(node.op), binder.resolve(node.args)).draw_count();
+    const int64_t count = ops::Tape(ops::op_function(node.op), binder.resolve(node.args)).draw_count();
     return count > 0 ? GraphArg{graph_.add_node(ops::kDraws, {{NodeRef{n}}, {Scalar(count)}})} : GraphArg{};
   }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "ops/gradients/internal_ops.h"
-#include "ops/gradients/trace.h"
+#include "ops/gradients/tape.h"
 #include "passes/binder.h"
 
 namespace weft::autodiff {
@@ -16,7 +16,7 @@ bool has_statistics_to_reuse(const GraphNode& node, const ops::Value& result) {
                               "_native_batch_norm_legit.no_stats", "_batch_norm_with_update_functional"};
   if (std::ranges::find(kNames, node.op) == kNames.end()) return false;
   const ops::Vals results = ops::tensors_in(result);
-  return results[1].count() > 0 && results[0].dtype() == lane_type(results[0].dtype());
+  return results[1].count() > 0 && results[0].dtype() == compute_type(results[0].dtype());
 }
 
 std::map<int, NodeRef> add_recipes(TypedGraph& graph) {
@@ -38,7 +38,7 @@ std::optional<int> cost_of(const Node& node) {
   return std::nullopt;
 }
 
-Origin origin_of(const ops::Trace& trace, ops::Val result, const SlotIds& args) {
+Origin origin_of(const ops::Tape& trace, ops::Val result, const SlotIds& args) {
   // An empty result is a constant, but at other sizes it would be drawn.
   if (result.count() == 0 && trace.program().is_random()) return {{}, std::nullopt, true};
   Origin origin{{}, 0};
@@ -77,7 +77,7 @@ void Origins::trace(int node) {
     for (const SlotId id : results) origins_[id] = Origin{{}, std::nullopt, !call.op.empty()};
     return;
   }
-  const ops::Trace trace(ops::op_function(call.op), graph_.binder().resolve(call.args));
+  const ops::Tape trace(ops::op_function(call.op), graph_.binder().resolve(call.args));
   const SlotIds args = slots_.in(call.args);
   for (size_t i = 0; i < results.size(); ++i) origins_[results[i]] = origin_of(trace, trace.results()[i], args);
 }

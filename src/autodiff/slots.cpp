@@ -1,6 +1,6 @@
 #include "autodiff/slots.h"
 
-#include "ops/gradients/trace.h"
+#include "ops/gradients/tape.h"
 #include "passes/binder.h"
 
 namespace weft::autodiff {

@@ -1,8 +1,8 @@
 // The part of the DLPack 1.x binary interface that is needed to exchange tensors, for those who lack its header.
 #pragma once
 
-#include <array>
 #include <cstdint>
+#include <optional>
 
 #include "core/dtype.h"
 
@@ -16,29 +16,24 @@ struct Version {
 inline constexpr int32_t kCpu = 1;
 inline constexpr int32_t kExtension = 12;  // PyTorch's PrivateUse1
 
-enum class TypeCode : uint8_t { Int = 0, UInt = 1, Float = 2, BFloat = 4, Complex = 5, Bool = 6 };
-
 struct DataType {
-  TypeCode code;
+  uint8_t code;
   uint8_t bits;
   uint16_t lanes = 1;
 
+  static constexpr DataType of(DType dtype) {
+    return {dtype_info(dtype).dlpack_code, static_cast<uint8_t>(dtype_info(dtype).bits)};
+  }
+  // Nothing if Weft lacks it.
+  std::optional<DType> dtype() const {
+    for (const DTypeInfo& row : kDTypes) {
+      if (of(row.dtype) == *this) return row.dtype;
+    }
+    return std::nullopt;
+  }
+
   bool operator==(const DataType&) const = default;
 };
-
-// In the order of DType.
-inline constexpr std::array<DataType, kDTypeCount> kDataTypes{{{TypeCode::Bool, 8},
-                                                               {TypeCode::UInt, 8},
-                                                               {TypeCode::Int, 8},
-                                                               {TypeCode::Int, 16},
-                                                               {TypeCode::Int, 32},
-                                                               {TypeCode::Int, 64},
-                                                               {TypeCode::Float, 16},
-                                                               {TypeCode::BFloat, 16},
-                                                               {TypeCode::Float, 32},
-                                                               {TypeCode::Float, 64},
-                                                               {TypeCode::Complex, 64},
-                                                               {TypeCode::Complex, 128}}};
 
 struct View {
   void* data;

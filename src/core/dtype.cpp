@@ -1,23 +1,50 @@
 #include "core/dtype.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace weft {
+namespace {
 
-DType promote(DType a, DType b) {
-  const DType low = std::min(a, b);
-  const DType high = std::max(a, b);
-  if (low == DType::U8 && high == DType::I8) return DType::I16;
-  if (low == DType::F16 && high == DType::BF16) return DType::F32;
-  if (low == DType::F64 && high == DType::C64) return DType::C128;
-  return high;
+static_assert(std::ranges::all_of(kDTypes, [](const DTypeInfo& row) { return &dtype_info(row.dtype) == &row; }),
+              "each row must stand at its dtype's number");
+
+// Whether `wide` has every value of `narrow`, which is of the same category.
+bool holds(const DTypeInfo& wide, const DTypeInfo& narrow) {
+  return wide.digits >= narrow.digits && wide.max_exponent >= narrow.max_exponent &&
+         (wide.encoding != Encoding::Unsigned || narrow.encoding == Encoding::Unsigned) &&
+         (wide.encoding == Encoding::Complex || narrow.encoding != Encoding::Complex);
 }
 
-std::string to_text(DType dtype) {
-  constexpr std::array<const char*, kDTypeCount> names{"bool",    "uint8",   "int8",      "int16",
-                                                       "int32",   "int64",   "float16",   "bfloat16",
-                                                       "float32", "float64", "complex64", "complex128"};
-  return names[static_cast<size_t>(dtype)];
+}  // namespace
+
+// The dtype of the higher category, or else the narrowest of their category that holds both.
+DType promote(DType a, DType b) {
+  if (a == b || category(a) != category(b)) return category(a) > category(b) ? a : b;
+  const DTypeInfo* best = nullptr;
+  for (const DTypeInfo& row : kDTypes) {
+    const bool fits = category(row.dtype) == category(a) && holds(row, dtype_info(a)) && holds(row, dtype_info(b));
+    if (fits && (best == nullptr || holds(*best, row))) best = &row;
+  }
+  return best->dtype;
+}
+
+int64_t largest_integer(DType dtype) {
+  const int digits = dtype_info(dtype).digits;
+  return is_float(dtype) ? int64_t{1} << digits : INT64_MAX >> (63 - digits);
+}
+
+double largest_finite(DType dtype) {
+  return std::ldexp(1 - std::ldexp(1.0, -dtype_info(dtype).digits), dtype_info(dtype).max_exponent);
+}
+
+double smallest_normal(DType dtype) { return std::ldexp(1.0, 2 - dtype_info(dtype).max_exponent); }
+
+std::string to_text(DType dtype) { return std::string(dtype_info(dtype).name); }
+
+std::optional<DType> dtype_named(std::string_view name) {
+  const auto* const row = std::ranges::find(kDTypes, name, &DTypeInfo::name);
+  return row != kDTypes.end() ? std::optional(row->dtype) : std::nullopt;
 }
 
 }  // namespace weft

@@ -126,15 +126,15 @@ decltype(auto) visit_dtype(DType dtype, const Visitor& visitor) {
   }
 }
 
-// The C++ side of lane_type().
+// The C++ side of compute_type().
 template <class Element>
-using LaneOf = std::conditional_t<std::is_integral_v<Element>, int64_t,
-                                  std::conditional_t<std::is_same_v<Element, double>, double, float>>;
+using ComputeTypeOf = std::conditional_t<std::is_integral_v<Element>, int64_t,
+                                         std::conditional_t<std::is_same_v<Element, double>, double, float>>;
 
 template <class Visitor>
-decltype(auto) visit_lane(DType dtype, const Visitor& visitor) {
-  if (lane_type(dtype) == DType::F32) return visitor(float{});
-  return lane_type(dtype) == DType::F64 ? visitor(double{}) : visitor(int64_t{});
+decltype(auto) visit_compute_type(DType dtype, const Visitor& visitor) {
+  if (compute_type(dtype) == DType::F32) return visitor(float{});
+  return compute_type(dtype) == DType::F64 ? visitor(double{}) : visitor(int64_t{});
 }
 
 }  // namespace weft

@@ -1,5 +1,5 @@
-// The one heap behind workspaces, saved tensors and packed weights. It keeps freed pages, so that a steady loop takes
-// no page faults, and hands back those that have been idle for a while.
+// The heaps behind workspaces, saved tensors and packed weights. They keep freed pages, so that a steady loop takes no
+// page faults, and hand back those that have been idle for a while.
 #pragma once
 
 #include <cstdint>
@@ -13,6 +13,10 @@ inline constexpr int64_t kAlignment = 64;
 
 // Uninitialised and aligned to kAlignment. Safe under threads. Raises a Memory error when it cannot be had.
 Storage allocate(int64_t bytes);
+
+// The same for memory that only the calling thread will work in. It gets what that thread had before, which is still in
+// its core's cache: writing to lines that another core holds can take longer than the arithmetic.
+Storage allocate_scratch(int64_t bytes);
 
 // Hands every free page back to the system.
 void release_free_memory();

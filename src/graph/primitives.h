@@ -11,8 +11,8 @@
 
 namespace weft {
 
-// An element-wise function, as plain loops over each lane type (see lane_type). A loop is null where the function is
-// not defined. `out` may be one of `in`.
+// An element-wise function, as plain loops over each compute type (see compute_type). A loop is null where the function
+// is not defined. `out` may be one of `in`.
 struct ElementOp {
   using Loop = void (*)(void* out, const void* const* in, int64_t count);
 
@@ -23,9 +23,9 @@ struct ElementOp {
   Loop f64;
   Loop i64;
 
-  Loop loop(DType lane) const {
-    if (lane == DType::I64) return i64;
-    return lane == DType::F32 ? f32 : f64;
+  Loop loop(DType compute) const {
+    if (compute == DType::I64) return i64;
+    return compute == DType::F32 ? f32 : f64;
   }
 };
 
@@ -57,7 +57,7 @@ struct Random {
   bool operator==(const Random&) const = default;
 };
 
-// One to three inputs with the output's sizes. All are converted to the lane type of the last, and the function's
+// One to three inputs with the output's sizes. All are converted to the compute type of the last, and the function's
 // result to the output's dtype.
 struct Map {
   const ElementOp* op;
@@ -101,7 +101,7 @@ struct Assemble {
 };
 
 // In the products below (MatMul to AttentionBackward) no input is empty. Inputs share a dtype, and outputs have its
-// lane type, which a Cast then narrows.
+// compute type, which a Cast then narrows.
 
 // [batch..., M, K] x [batch..., K, N] -> [batch..., M, N]
 struct MatMul {
@@ -150,7 +150,7 @@ struct Attention {
   bool operator==(const Attention&) const = default;
 };
 
-// (dout, q, k, v, out, log-sum-exp in the lane type, and perhaps the mask) -> (dq, dk, dv)
+// (dout, q, k, v, out, log-sum-exp in the compute type, and perhaps the mask) -> (dq, dk, dv)
 struct AttentionBackward {
   AttentionRule rule;
   bool operator==(const AttentionBackward&) const = default;
@@ -178,13 +178,13 @@ struct MaxPoolBackward {
   bool operator==(const MaxPoolBackward&) const = default;
 };
 
-// x -> each window's sum, in the lane type. Average pooling divides it afterwards.
+// x -> each window's sum, in the compute type. Average pooling divides it afterwards.
 struct SumPool {
   PoolWindow window;
   bool operator==(const SumPool&) const = default;
 };
 
-// dy -> dx, in the lane type: for each position, the sum over the windows that hold it.
+// dy -> dx, in the compute type: for each position, the sum over the windows that hold it.
 struct SumPoolBackward {
   PoolWindow window;
   bool operator==(const SumPoolBackward&) const = default;

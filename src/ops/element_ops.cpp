@@ -2,7 +2,7 @@
 //
 // Each is written once, and is both compiled here and kept as text for the GPU kernel generator. So entries and helpers
 // keep to what C++, OpenCL C and CUDA share:
-//  - T is the lane type, and U the type in which arithmetic wraps: unsigned for integers, and T for floats.
+//  - T is the compute type, and U the type in which arithmetic wraps: unsigned for integers, and T for floats.
 //  - C's statements, casts, int, bool and local arrays. No recursion, pointers, macros, templates or `std::`.
 //  - A fraction is written (T)0.5, so that float32 arithmetic stays in float32.
 //  - Calls go to the helpers, to the C functions that ops/portable.h lists, to zero_divisor() and to broken_rule().

@@ -72,7 +72,7 @@ struct BufferUse {
 };
 
 // A step writes buffer `to` over buffer `from`, which no later step reads.
-struct Handover {
+struct Donation {
   BufferId from;
   BufferId to;
 };

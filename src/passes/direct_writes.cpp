@@ -70,7 +70,7 @@ bool write_directly(const Problem& problem, size_t output, Schedule& schedule) {
   return true;
 }
 
-void move_into_inputs(Schedule& schedule, std::span<const Handover> writes) {
+void move_into_inputs(Schedule& schedule, std::span<const Donation> writes) {
   std::vector<BufferId> input_of(schedule.buffers.count(), kNoBuffer);
   for (const auto& [input, output] : writes) input_of[output] = input;
   const auto rename = [&](BufferId& buffer) {

@@ -10,6 +10,6 @@ namespace weft {
 bool write_directly(const Problem& problem, size_t output, Schedule& schedule);
 
 // Makes the steps use each input (`from`) in place of its output's buffer (`to`).
-void move_into_inputs(Schedule& schedule, std::span<const Handover> writes);
+void move_into_inputs(Schedule& schedule, std::span<const Donation> writes);
 
 }  // namespace weft

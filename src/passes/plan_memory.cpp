@@ -34,7 +34,7 @@ bool reads_only_at(const Loop& loop, BufferId buffer, const Store& store) {
 
 }  // namespace
 
-void choose_handovers(std::vector<Step>& steps, const Buffers& buffers) {
+void choose_donations(std::vector<Step>& steps, const Buffers& buffers) {
   std::vector<BufferUse> uses;
   uses.reserve(steps.size());
   for (const Step& step : steps) uses.push_back(step.use());
@@ -48,7 +48,7 @@ void choose_handovers(std::vector<Step>& steps, const Buffers& buffers) {
         if (!store.reduction && spans[to].first == i && spans[from].last == i && !buffers[from].constant &&
             buffers[from].role == BufferRole::Temporary && buffers[from].bytes == buffers[to].bytes &&
             reads_only_at(*step.loop, from, store)) {
-          step.handover = {from, to};
+          step.donation = {from, to};
           cover(Optimisation::Donation);
         }
       }

@@ -8,7 +8,7 @@
 namespace weft {
 
 // Lets a loop write over a temporary that it is the last to read, which is still in cache.
-void choose_handovers(std::vector<Step>& steps, const Buffers& buffers);
+void choose_donations(std::vector<Step>& steps, const Buffers& buffers);
 
 // What to take from the heap before a step, and what to let go after it.
 struct Lifetimes {

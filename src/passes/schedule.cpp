@@ -60,7 +60,7 @@ Schedule order_steps(Problem& problem, Caches caches) {
 // False if the steps must be ordered again, since an output with gaps needs a buffer after all.
 bool write_inputs(Problem& problem, Schedule& schedule) {
   std::vector<Step> copies;
-  std::vector<Handover> direct;
+  std::vector<Donation> direct;
   bool holds = true;
   for (size_t i = 0; i < problem.outputs.size(); ++i) {
     ProblemOutput& output = problem.outputs[i];
@@ -100,9 +100,9 @@ Schedule make_schedule(Problem& problem, Caches caches) {
   while (!write_inputs(problem, schedule)) schedule = order_steps(problem, caches);
   after_pass("direct_writes", problem, schedule);
 
-  if (control.allows(Optimisation::Donation)) choose_handovers(schedule.steps, schedule.buffers);
+  if (control.allows(Optimisation::Donation)) choose_donations(schedule.steps, schedule.buffers);
   for (const Pipeline& pipeline : schedule.pipelines) {
-    for (Step& step : std::span(schedule.steps).subspan(pipeline.first_step, pipeline.steps)) step.handover.reset();
+    for (Step& step : std::span(schedule.steps).subspan(pipeline.first_step, pipeline.steps)) step.donation.reset();
   }
   after_pass("donation", problem, schedule, true);
   return schedule;

@@ -60,7 +60,7 @@ std::string to_text(const Schedule& schedule) {
   for (size_t i = 0; i < schedule.steps.size(); ++i) {
     const Step& step = schedule.steps[i];
     lines += text("\nstep ", i, ": ", step.constant ? "constant " : "", step.summary(), ", of ", step.origin, "\n");
-    if (step.handover) lines += text("  b", step.handover->from, " is donated to b", step.handover->to, "\n");
+    if (step.donation) lines += text("  b", step.donation->from, " is donated to b", step.donation->to, "\n");
     if (step.call) lines += operands_text("read", step.call->inputs) + operands_text("write", step.call->outputs);
     if (step.loop) lines += loop_text(*step.loop);
   }

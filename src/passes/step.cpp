@@ -80,7 +80,7 @@ double Step::flops() const {
 }
 
 double Step::bytes_moved() const {
-  if (!call && handover && loop && loop->is_copy()) return 0;  // its result takes over the memory that it would read
+  if (!call && donation && loop && loop->is_copy()) return 0;  // its result takes over the memory that it would read
   double bytes = call ? bytes_of_call(*call) : 0;
   if (loop) {
     for (const Instruction& load : loop->body) bytes += bytes_at(load.place, loop->sizes, load.dtype);

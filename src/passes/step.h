@@ -21,7 +21,7 @@ struct Step {
   std::string origin;
   bool constant = false;
   std::vector<BufferId> for_layout{};  // made because a reader could not address a value where it lies
-  std::optional<Handover> handover;
+  std::optional<Donation> donation;
   std::vector<int> graph_nodes{};  // whose work it does, in rising order
   bool may_fail = false;           // on its data; `origin` then names each op in it that can
 

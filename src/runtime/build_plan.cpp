@@ -1,10 +1,9 @@
 #include "runtime/build_plan.h"
 
-#include <unistd.h>
-
 #include <atomic>
 #include <cstdio>
 
+#include "core/platform.h"
 #include "passes/optimisations.h"
 #include "passes/verify/invalid_plan.h"
 #include "runtime/settings.h"
@@ -24,7 +23,7 @@ bool is_strict() {
 std::string next_dump_folder() {
   static std::atomic<int64_t> plans{0};
   const std::string_view folder = setting("WEFT_DUMP");
-  return folder.empty() ? "" : text(folder, "/", getpid(), "-", plans++);
+  return folder.empty() ? "" : text(folder, "/", platform::process_id(), "-", plans++);
 }
 
 std::shared_ptr<const Plan> build_without(const PlanKey& key, Optimisations disabled, bool verifies_each_pass) {

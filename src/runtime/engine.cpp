@@ -12,11 +12,6 @@ namespace {
 std::atomic<int64_t> layout_copies{0};
 std::atomic<int64_t> fallbacks{0};
 
-const Threads& calling_thread() {
-  static const Threads* const threads = make_thread_pool(1).release();
-  return *threads;
-}
-
 }  // namespace
 
 std::vector<RunValue> run(const Device& device, const std::shared_ptr<const Graph>& graph, std::vector<RunValue> inputs,

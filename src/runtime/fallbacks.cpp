@@ -1,11 +1,10 @@
 #include "runtime/fallbacks.h"
 
-#include <pthread.h>
-
 #include <mutex>
 #include <set>
 
 #include "core/error.h"
+#include "core/platform.h"
 #include "runtime/engine.h"
 #include "runtime/settings.h"
 
@@ -19,8 +18,7 @@ struct Announced {
 
 Announced& announced() {
   static Announced* const shared = [] {
-    const auto unlock = [] { announced().mutex.unlock(); };
-    pthread_atfork([] { announced().mutex.lock(); }, unlock, unlock);
+    platform::lock_across_forks([] { announced().mutex.lock(); }, [] { announced().mutex.unlock(); });
     return new Announced;  // never destroyed: other threads may outlive main
   }();
   return *shared;

@@ -27,7 +27,7 @@ struct Frame {
 struct Task {
   std::function<void(const Frame&)> run;  // called from several threads at once
   BufferUse use;
-  std::optional<Handover> handover;  // the runtime may ignore it
+  std::optional<Donation> donation;  // the runtime may ignore it
   bool constant = false;
   std::string origin;  // the op to name in an error
   std::string description;

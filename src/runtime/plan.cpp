@@ -124,7 +124,10 @@ class Plan::Execution {
   void poll() {
     const double time = now();
     if (time < next_poll_) return;
-    if (next_poll_ > 0) options_.poll();
+    if (next_poll_ > 0) {
+      frame_.threads.disband();
+      options_.poll();
+    }
     next_poll_ = time + kSecondsBetweenPolls;
   }
 
@@ -133,8 +136,8 @@ class Plan::Execution {
     try {
       for (const BufferId buffer : plan_.lifetimes_[index].begin) {
         if (addresses_[buffer] != nullptr) continue;  // the caller's
-        const Storage storage = task.handover && task.handover->to == buffer
-                                    ? storages_[task.handover->from]
+        const Storage storage = task.donation && task.donation->to == buffer
+                                    ? storages_[task.donation->from]
                                     : plan_.device_->allocate(plan_.lowering_.buffers[buffer].bytes);
         bind(buffer, storage.get(), storage);
       }
@@ -164,7 +167,7 @@ class Plan::Execution {
                      .graph_nodes = task.graph_nodes,
                      .reads = profiles_of(task.use.reads),
                      .writes = profiles_of(task.use.writes),
-                     .live_bytes = live_bytes_ - (task.handover ? workspace_bytes({task.handover->from}) : 0),
+                     .live_bytes = live_bytes_ - (task.donation ? workspace_bytes({task.donation->from}) : 0),
                      .layout_copies = task.layout_copies,
                      .constant = task.constant};
     live_bytes_ -= workspace_bytes(lifetimes.end);
@@ -266,7 +269,15 @@ void Plan::compute_constants(Execution& execution, FrozenConstants::Values& valu
 }
 
 std::vector<RunValue> Plan::run(std::span<RunValue> inputs, const Threads& threads, const RunOptions& options) const {
-  Execution execution(*this, threads, options);
+  std::vector<RunValue> results;
+  const auto run_on = [&](const Threads& team) { results = run_as_team(inputs, team, options); };
+  threads.as_team(std::cref(run_on));
+  return results;
+}
+
+std::vector<RunValue> Plan::run_as_team(std::span<RunValue> inputs, const Threads& team,
+                                        const RunOptions& options) const {
+  Execution execution(*this, team, options);
   for (BufferId i = 0; i < std::ssize(inputs); ++i) {
     if (const auto* number = std::get_if<Scalar>(&inputs[i]); graph_->inputs()[i].kind == InputKind::Number) {
       const auto bits = std::make_shared<int64_t>(number->bits());

@@ -17,7 +17,7 @@ class Plan {
   // Raises InvalidPlan if it fails the verifier.
   Plan(const PlanKey& key, PassControl control);
 
-  // `inputs` and `threads` must be those of the key.
+  // `inputs` and `threads` must be those of the key. The whole run is one parallel region.
   std::vector<RunValue> run(std::span<RunValue> inputs, const Threads& threads, const RunOptions& options) const;
 
   int layout_copies() const { return lowering_.layout_copies; }
@@ -28,6 +28,7 @@ class Plan {
   class Execution;
 
   Plan(const PlanKey& key, Bound bound);
+  std::vector<RunValue> run_as_team(std::span<RunValue> inputs, const Threads& team, const RunOptions& options) const;
   void find_kept_constants(const Program& program);
   void compute_constants(Execution& execution, FrozenConstants::Values& values) const;
 

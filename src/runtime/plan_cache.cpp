@@ -1,10 +1,8 @@
 #include "runtime/plan_cache.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 
-#include "core/system_memory.h"
+#include "core/platform.h"
 #include "runtime/build_plan.h"
 #include "runtime/device.h"
 #include "runtime/settings.h"
@@ -27,9 +25,7 @@ PlanCache& PlanCache::shared() {
   static PlanCache* const cache = [] {
     const int64_t capacity = megabytes_setting("WEFT_PLAN_CACHE_MB", 256);
     auto* made = new PlanCache(capacity);  // never destroyed: other threads may outlive main
-    // A child forked while another thread looks up a plan must not inherit a held lock.
-    const auto unlock = [] { shared().mutex_.unlock(); };
-    pthread_atfork([] { shared().mutex_.lock(); }, unlock, unlock);
+    platform::lock_across_forks([] { shared().mutex_.lock(); }, [] { shared().mutex_.unlock(); });
     return made;
   }();
   return *cache;
@@ -57,7 +53,7 @@ std::shared_ptr<const Plan> PlanCache::find_or_build(PlanKey key) {  // NOLINT(p
   };
   if (!is_built_apart(key)) return build_and_keep();
   std::shared_ptr<const Plan> plan;
-  run_in_another_arena([&] { plan = build_and_keep(); });
+  platform::run_in_another_arena([&] { plan = build_and_keep(); });
   return plan;
 }
 

@@ -27,8 +27,8 @@ void verify_tasks(const Lowering& lowering, std::span<const Lifetimes> lifetimes
              states[id] == State::Gone ? " after it is freed or donated" : ", which no task has written");
       verify(buffers[id].constant || !task.constant, "runs only once, but reads buffer ", id, ", which changes");
     }
-    if (task.handover) {
-      const auto [from, to] = *task.handover;
+    if (task.donation) {
+      const auto [from, to] = *task.donation;
       verify(states[from] == State::Written && buffers[from].bytes >= buffers[to].bytes, "takes over buffer ", from,
              ", which is not held or is too small");
       states[from] = State::Gone;

@@ -11,22 +11,24 @@ else()
   find_package(GTest REQUIRED)
 endif()
 
-file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB test_sources CONFIGURE_DEPENDS */*.cpp)
+list(FILTER test_sources EXCLUDE REGEX "/(api|tools)/[^/]+$")
 add_executable(weft_tests ${test_sources})
 set_target_properties(weft_tests PROPERTIES UNITY_BUILD ${WEFT_UNITY} UNITY_BUILD_BATCH_SIZE 10)
+target_include_directories(weft_tests PRIVATE .)
 target_compile_options(weft_tests PRIVATE $<$<CONFIG:Release>:-O1>)
 target_link_libraries(weft_tests PRIVATE weft GTest::gtest_main)
 # These only make and compare tensors, which would take most of the time of an unoptimised or sanitized run.
-set_property(SOURCE comparison.cpp graph_case.cpp kernel_harness.cpp random_tensor.cpp
+set_property(SOURCE support/comparison.cpp support/graph_case.cpp support/random_tensor.cpp cpu/kernel_harness.cpp
              PROPERTY COMPILE_OPTIONS $<$<CONFIG:None>:-O1 -fno-sanitize=all>)
 # The drivers' hand-written declarations are checked against these headers, where they are installed.
 find_path(WEFT_CUDA_INCLUDE_DIR nvrtc.h PATHS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES include)
 if(WEFT_CUDA_INCLUDE_DIR AND NOT CMAKE_CROSSCOMPILING)
-  set_property(SOURCE gpu_api_test.cpp PROPERTY COMPILE_OPTIONS -idirafter${WEFT_CUDA_INCLUDE_DIR})
+  set_property(SOURCE gpu/gpu_api_test.cpp PROPERTY COMPILE_OPTIONS -idirafter${WEFT_CUDA_INCLUDE_DIR})
 endif()
 add_test(NAME weft_tests COMMAND weft_tests)
 
-set_property(SOURCE stored_files.cpp api/module_test.cpp
+set_property(SOURCE serialize/model_files.cpp api/module_test.cpp
              PROPERTY COMPILE_DEFINITIONS WEFT_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
 
 # A program of its own, since a file cannot see both the public weft::Tensor and the engine's.
@@ -42,7 +44,7 @@ target_compile_options(weft_run_exported PRIVATE $<$<CONFIG:Release>:-O0>)
 target_link_libraries(weft_run_exported PRIVATE weft::weft)
 
 # Tests of vector code itself are built once for each target, as the kernels are.
-file(GLOB per_target_sources CONFIGURE_DEPENDS per_target/*.cpp)
+file(GLOB per_target_sources CONFIGURE_DEPENDS cpu/per_target/*.cpp)
 foreach(target IN LISTS WEFT_TARGETS)
   add_library(weft_tests_${target} OBJECT ${per_target_sources})
   weft_use_target(weft_tests_${target} ${target})

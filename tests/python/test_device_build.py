@@ -16,11 +16,11 @@ from torch_weft import _build, _build_cache, _native
 from torch_weft._build import Shim
 
 SOURCES = {
-    "python/device/one.cpp": '#include "own.h"\n#include <vector>\n',
-    "python/device/two.cpp": '#include "shared.h"\n',
-    "python/device/own.h": '#include "core/deep.h"\n',
-    "python/native/shared.h": "",
-    "python/native/shared.cpp": '#include "shared.h"\n',
+    "python/shim/one.cpp": '#include "own.h"\n#include <vector>\n',
+    "python/shim/two.cpp": '#include "shared.h"\n',
+    "python/shim/own.h": '#include "core/deep.h"\n',
+    "python/bindings/shared.h": "",
+    "python/bindings/shared.cpp": '#include "shared.h"\n',
     "src/core/deep.h": "",
     "src/core/unused.h": "",
 }
@@ -28,7 +28,7 @@ SOURCES = {
 COMPILER = """#!/bin/sh
 for output; do :; done
 echo $output >>{log}
-[ $output = shim.so ] || eval "$(sed -n 's|^//!||p' python/device/*.cpp)"
+[ $output = shim.so ] || eval "$(sed -n 's|^//!||p' python/shim/*.cpp)"
 cat shim.cpp >$output
 """
 
@@ -81,7 +81,7 @@ def test_it_builds_once_and_says_so(project, capsys):
     assert capsys.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize("name", [*SOURCES, "python/device/new.cpp"])
+@pytest.mark.parametrize("name", [*SOURCES, "python/shim/new.cpp"])
 def test_an_edit_to_what_it_reads_rebuilds_it(project, name):
     project.build()
     project.write(name, SOURCES.get(name, "") + "// edited\n")
@@ -112,7 +112,7 @@ def test_another_checkout_shares_the_build(project, monkeypatch):
 
 
 def test_an_edit_during_a_build_is_not_taken_for_built(project):
-    project.write("python/device/one.cpp", f"//! echo // edited >{project.root}/python/device/two.cpp\n")
+    project.write("python/shim/one.cpp", f"//! echo // edited >{project.root}/python/shim/two.cpp\n")
     Shim().build()
     assert not Shim().is_built()
 
@@ -149,7 +149,7 @@ def test_a_compiler_is_needed_only_to_build(project, monkeypatch, variable):
 
 
 def test_a_failure_shows_the_compilers_words(project):
-    project.write("python/device/two.cpp", '#include "shared.h"\n//! echo no such member >&2; exit 3\n')
+    project.write("python/shim/two.cpp", '#include "shared.h"\n//! echo no such member >&2; exit 3\n')
     with pytest.raises(RuntimeError, match=r"(?s)status 3.*no such member.*failure\.log.*CXX"):
         project.build()
     assert "no such member" in cached("failure.log")[0].read_text()
@@ -178,7 +178,7 @@ def is_running(process):
 
 def test_ctrl_c_ends_the_compiler_and_leaves_nothing_half_made(project):
     child = project.root / "child"
-    project.write("python/device/one.cpp", f"//! sleep 300 & echo $! >{child}; wait\n")
+    project.write("python/shim/one.cpp", f"//! sleep 300 & echo $! >{child}; wait\n")
 
     def press_ctrl_c():
         wait_for(lambda: child.exists() and child.read_text())
@@ -193,13 +193,13 @@ def test_ctrl_c_ends_the_compiler_and_leaves_nothing_half_made(project):
         signal.signal(signal.SIGINT, previous)
     wait_for(lambda: not is_running(int(child.read_text())))
     assert not cached("*.tmp") and not cached("*.so")
-    project.write("python/device/one.cpp", "")
+    project.write("python/shim/one.cpp", "")
     assert project.build()
 
 
 def test_two_processes_build_it_once(project):
     go = project.root / "go"
-    project.write("python/device/one.cpp", f"//! until [ -e {go} ]; do sleep 0.05; done\n")
+    project.write("python/shim/one.cpp", f"//! until [ -e {go} ]; do sleep 0.05; done\n")
     script = f"import torch_weft._build as b; b.ROOT = b.Path({str(project.root)!r}); print(b.Shim().build())"
     with ThreadPoolExecutor() as pool:
         ours = pool.submit(Shim().build)

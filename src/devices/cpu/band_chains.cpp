@@ -41,7 +41,7 @@ bool hands_on(const Step& writer, const Step& reader) {
       reader.call->inputs[1].buffer == image.buffer || writer.loop->stores.size() != 1) {
     return false;
   }
-  const Loop loop = TileSpace::for_epilogue(*writer.loop, result_shape(*writer.call), false).loop;
+  const Loop loop = LoopSpace::for_epilogue(*writer.loop, result_shape(*writer.call), false).loop;
   const Store& store = loop.stores[0];
   return !store.reduction && loop.body[store.value].dtype == image.dtype &&
          loop.sizes == Dims{element_count(sizes) / sizes[1], sizes[1]} &&
@@ -109,7 +109,7 @@ class ChainFinder {
   bool can_run_together(const std::vector<size_t>& members) const {
     std::vector<BufferId> read;
     for (size_t i = members.front(); i <= members.back(); ++i) {
-      const bool takes_over = steps_[i].handover && std::ranges::count(read, steps_[i].handover->from) > 0;
+      const bool takes_over = steps_[i].donation && std::ranges::count(read, steps_[i].donation->from) > 0;
       if (takes_over || std::ranges::find_first_of(uses_[i].writes, read) != uses_[i].writes.end()) return false;
       if (std::ranges::count(members, i) > 0) read.insert(read.end(), uses_[i].reads.begin(), uses_[i].reads.end());
     }

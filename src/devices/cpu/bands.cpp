@@ -4,7 +4,7 @@
 #include <cstring>
 #include <optional>
 
-#include "core/scratch.h"
+#include "core/memory.h"
 #include "devices/cpu/machine.h"
 #include "passes/verify/invalid_plan.h"
 

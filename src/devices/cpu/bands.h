@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "devices/cpu/bound_steps.h"
-#include "devices/cpu/conv_rows.h"
+#include "devices/cpu/regions/conv_rows.h"
 
 namespace weft::cpu {
 

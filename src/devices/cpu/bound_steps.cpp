@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "core/element.h"
-#include "core/scratch.h"
+#include "core/memory.h"
 #include "devices/cpu/sliding.h"
 #include "devices/reference/operand_tensor.h"
 #include "ops/reference.h"
@@ -24,7 +24,7 @@ std::vector<void*> addresses_of(const std::vector<Operand>& operands, const Fram
 }
 
 void launch(const BoundKernel& bound, const KernelCall& call, Sink* sink, const Frame& frame,
-            const Stretches& later = {}) {
+            const PrefetchRanges& later = {}) {
   if (!bound.kernel) {
     return run_reference(call.primitive, tensors_of(call.inputs, frame), tensors_of(call.outputs, frame), frame.seed);
   }
@@ -45,7 +45,7 @@ void for_each_batched(KernelCall& call, const Visit& visit) {
 }
 
 void add_to(void* total, const void* part, DType dtype, Range range) {
-  visit_lane(dtype, [&]<class T>(T) {
+  visit_compute_type(dtype, [&]<class T>(T) {
     for (int64_t i = range.begin; i < range.end; ++i) static_cast<T*>(total)[i] += static_cast<const T*>(part)[i];
   });
 }
@@ -89,7 +89,8 @@ class PipelineRun {
           run_loop_piece(*pipeline_.loops[loop], frame, elements_of(loop, piece));
         }
         for (size_t i = 0; i < stages_.size(); ++i) {
-          run_kernel(i, lane, piece, frame, addresses, piece + 1 < pieces.end ? to_fetch(piece + 1, i) : Stretches{});
+          run_kernel(i, lane, piece, frame, addresses,
+                     piece + 1 < pieces.end ? to_fetch(piece + 1, i) : PrefetchRanges{});
         }
       }
     }
@@ -122,7 +123,7 @@ class PipelineRun {
       carried_.push_back({index, store.place.buffer, 0, loop.body[store.value].dtype});
     for (const Instruction& load : loop.body) {
       if (load.kind == Instruction::Kind::Load && load.place.strides == loop.stores[0].place.strides &&
-          streamed_.size() < std::tuple_size_v<Stretches>) {
+          streamed_.size() < std::tuple_size_v<PrefetchRanges>) {
         streamed_.push_back({index, load.place.buffer, load.place.offset, load.dtype});
       }
     }
@@ -137,7 +138,7 @@ class PipelineRun {
   const BoundPipeline::Cut& cut_of(int64_t piece) const { return pipeline_.cuts[piece % std::ssize(pipeline_.cuts)]; }
 
   Range elements_of(size_t loop, int64_t piece) const {
-    const TileSpace& space = pipeline_.loops[loop]->space;
+    const LoopSpace& space = pipeline_.loops[loop]->space;
     const int64_t first = space.rows * space.columns / pipeline_.turns * turn_of(piece);
     const Range within = cut_of(piece).loops[loop];
     return {first + within.begin, first + within.end};
@@ -150,19 +151,20 @@ class PipelineRun {
   }
 
   // One kernel's share of what the loops read for a piece. That of a whole turn would not stay in the cache.
-  Stretches to_fetch(int64_t piece, size_t kernel) const {
-    Stretches stretches;
+  PrefetchRanges to_fetch(int64_t piece, size_t kernel) const {
+    PrefetchRanges stretches;
     for (size_t i = 0; i < streamed_.size() && pipeline_.cuts.size() > 1; ++i) {
       const auto& [loop, buffer, offset, dtype] = streamed_[i];
       const Range elements = elements_of(loop, piece);
-      const Stretch whole{frame_.address(buffer, offset + elements.begin, dtype), 1, elements.size() * size_of(dtype)};
+      const PrefetchRange whole{frame_.address(buffer, offset + elements.begin, dtype), 1,
+                                elements.size() * size_of(dtype)};
       stretches[i] = whole.share(std::ssize(stages_), static_cast<int64_t>(kernel));
     }
     return stretches;
   }
 
   void run_kernel(size_t index, int lane, int64_t piece, const Frame& frame, std::vector<void*>& addresses,
-                  const Stretches& later) {
+                  const PrefetchRanges& later) {
     const BoundKernel& bound = cut_of(piece).kernels[index];
     const int64_t turn = turn_of(piece);
     Stage& stage = stages_[index];

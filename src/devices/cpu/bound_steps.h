@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "devices/cpu/epilogue.h"
+#include "devices/cpu/epilogue/epilogue.h"
 #include "passes/step.h"
 
 namespace weft::cpu {
@@ -39,7 +39,7 @@ struct BoundPipeline {
 
   int64_t turns;
   int lanes;
-  std::vector<std::shared_ptr<const TileProgram>> loops;
+  std::vector<std::shared_ptr<const LoopProgram>> loops;
   std::vector<Cut> cuts;
 
   void run(const Frame& frame) const;

@@ -68,7 +68,7 @@ class Lowerer {
       const bool starts_sweep = sweep != sweeps.end() && sweep->first_step == i;
       const size_t members = starts_sweep ? sweep->steps : 1;
       const std::span<Step> group = steps.subspan(i, starts_pipeline ? pipeline->steps : members);
-      Task task{.handover = steps[i].handover, .constant = steps[i].constant, .origin = group.back().origin};
+      Task task{.donation = steps[i].donation, .constant = steps[i].constant, .origin = group.back().origin};
       if (starts_pipeline) {
         lower_pipeline(*pipeline++, group, task);
       } else if (starts_sweep) {
@@ -164,9 +164,10 @@ class Lowerer {
     if (first) task.description += text(" (", first->name(), ")");
     std::shared_ptr<const Epilogue> epilogue;
     if (step.loop) {
-      Finishing finishing = Finishing::Whole;
-      for (const auto& [shape, packed] : kernels) finishing = std::min(finishing, packed.kernel->finishing());
-      epilogue = make_epilogue(step, false, finishing);
+      PostOpSupport post_op_support = PostOpSupport::Whole;
+      for (const auto& [shape, packed] : kernels)
+        post_op_support = std::min(post_op_support, packed.kernel->post_op_support());
+      epilogue = make_epilogue(step, false, post_op_support);
       task.description += " | " + epilogue->description();
     }
     const auto is_packed = [](const auto& entry) { return entry.second.packed != kNoBuffer; };
@@ -177,7 +178,7 @@ class Lowerer {
 
   void lower_sweep(const RowSweep& sweep, std::span<Step> steps, Task& task) {
     BoundSweep bound{sweep};
-    task.handover = sweep.handover;
+    task.donation = sweep.donation;
     task.description = "sweep: ";
     for (const Step& step : steps) {
       if (&step != steps.data()) task.description += "; ";
@@ -212,12 +213,13 @@ class Lowerer {
     return stage;
   }
 
-  std::shared_ptr<const Epilogue> make_epilogue(const Step& step, bool transposed, Finishing finishing) const {
+  std::shared_ptr<const Epilogue> make_epilogue(const Step& step, bool transposed,
+                                                PostOpSupport post_op_support) const {
     const KernelCall& call = step.call.value();
-    return std::make_shared<const Epilogue>(TileSpace::for_epilogue(step.loop.value(), result_shape(call), transposed),
-                                            call.outputs[0].dtype,
-                                            control_.allows(Optimisation::PostOps) ? finishing : Finishing::None,
-                                            target_.tile_functions(), control_.allows(Optimisation::Chains));
+    return std::make_shared<const Epilogue>(
+        LoopSpace::for_epilogue(step.loop.value(), result_shape(call), transposed), call.outputs[0].dtype,
+        control_.allows(Optimisation::PostOps) ? post_op_support : PostOpSupport::None, target_.loop_functions(),
+        control_.allows(Optimisation::Chains));
   }
 
   PackedKernel make_kernel(const KernelCall& call, bool reuses_weight, int threads, const Step& step, Task& task) {
@@ -233,12 +235,12 @@ class Lowerer {
     return made;
   }
 
-  std::shared_ptr<const TileProgram> bind_loop(const Step& step, Task& task) {
+  std::shared_ptr<const LoopProgram> bind_loop(const Step& step, Task& task) {
     describe(step, task);
     add_use(step, task);
-    auto program = std::make_shared<const TileProgram>(TileSpace::for_loop(step.loop.value()),
-                                                       step.handover ? step.handover->to : kNoBuffer,
-                                                       target_.tile_functions(), control_.allows(Optimisation::Chains));
+    auto program = std::make_shared<const LoopProgram>(LoopSpace::for_loop(step.loop.value()),
+                                                       step.donation ? step.donation->to : kNoBuffer,
+                                                       target_.loop_functions(), control_.allows(Optimisation::Chains));
     task.description += text(" | ", program->description);
     return program;
   }
@@ -257,7 +259,7 @@ class Lowerer {
     static_cast<PackedKernel&>(bound) = make_kernel(call, reuses_weight, threads, step, task);
     if (bound.kernel) task.description += text(" (", bound.kernel->name(), ")");
     if (step.loop) {
-      bound.epilogue = make_epilogue(step, transposed, bound.kernel->finishing());
+      bound.epilogue = make_epilogue(step, transposed, bound.kernel->post_op_support());
       task.description += " | " + bound.epilogue->description();
     }
     if (bound.packed != kNoBuffer) call.inputs[1].buffer = kNoBuffer;
@@ -292,7 +294,7 @@ class Lowerer {
   }
 
   std::string_view target_name_;
-  const Target& target_;
+  const VectorTarget& target_;
   int threads_;
   const PassControl& control_;
   Lowering lowering_;

@@ -9,8 +9,8 @@
 
 #include "core/access.h"
 #include "core/threads.h"
-#include "devices/cpu/finish.h"
-#include "devices/cpu/lookahead.h"
+#include "devices/cpu/epilogue/post_ops.h"
+#include "devices/cpu/prefetch.h"
 #include "graph/primitives.h"
 
 namespace weft::cpu {
@@ -32,7 +32,7 @@ struct KernelRequest {
 };
 
 // Takes the result of MatMul, Conv or ConvInputGrad block by block, while it is in cache, and runs the fused epilogue
-// on it. The result is a matrix of the lane type: [batch * M, N], or [N * D * H * W, C].
+// on it. The result is a matrix of the compute type: [batch * M, N], or [N * D * H * W, C].
 class Sink {
  public:
   virtual ~Sink() = default;
@@ -43,14 +43,14 @@ class Sink {
   virtual void accept(int part, void* block, int64_t row_stride, Range rows, Range columns) = 0;
 
   // What accept() will read and write for this block, other than the block and its home.
-  virtual Stretches foresee(Range /*rows*/, Range /*columns*/) const { return {}; }
+  virtual PrefetchRanges foresee(Range /*rows*/, Range /*columns*/) const { return {}; }
 
   // If not null, element (r, c) is best built at home + r * home_stride + c, which saves accept() a copy. The kernel
   // may also keep partial sums there.
-  void* home = nullptr;
-  int64_t home_stride = 0;
+  void* destination = nullptr;
+  int64_t destination_stride = 0;
   // What the kernel must do to each element before it hands it over. It never asks more than Kernel::finishing().
-  std::optional<Finish> finish;
+  std::optional<PostOps> finish;
 };
 
 struct Launch {
@@ -59,7 +59,7 @@ struct Launch {
   const void* packed;              // what pack() wrote; input 1 may then be gone
   Sink* sink;
   const Threads& threads;
-  Stretches later{};  // that the caller reads next, each one row; a kernel may fetch them while it works
+  PrefetchRanges later{};  // that the caller reads next, each one row; a kernel may fetch them while it works
 };
 
 // Immutable once made, and run by several callers at once. Each part uses allocate_scratch(). No temporary may be a
@@ -72,7 +72,7 @@ class Kernel {
   virtual void run(const Launch& launch) const = 0;
   // The algorithm, for profiles.
   virtual std::string name() const = 0;
-  virtual Finishing finishing() const { return Finishing::None; }
+  virtual PostOpSupport post_op_support() const { return PostOpSupport::None; }
 
   // A kernel may want input 1 packed first. That is a step of its own, so frozen weights are packed once.
   virtual int64_t packed_bytes() const { return 0; }

@@ -1,23 +1,18 @@
 #include "devices/cpu/machine.h"
 
-#include <unistd.h>
-
 #include <algorithm>
+
+#include "core/platform.h"
 
 namespace weft::cpu {
 namespace {
 
 CacheSizes ask_system() {
-  CacheSizes found{int64_t{32} << 10, int64_t{512} << 10, int64_t{8} << 20};  // for systems that do not say
-#ifdef _SC_LEVEL1_DCACHE_SIZE
-  const auto ask = [](int name, int64_t& size, int64_t most) {
-    if (const int64_t answer = sysconf(name); answer > 0) size = std::min(answer, most);
+  const auto ask = [](int level, int64_t usual_kb, int64_t most_kb) {
+    const int64_t bytes = platform::cache_bytes(level);
+    return bytes > 0 ? std::min(bytes, most_kb << 10) : usual_kb << 10;
   };
-  ask(_SC_LEVEL1_DCACHE_SIZE, found.l1, int64_t{128} << 10);
-  ask(_SC_LEVEL2_CACHE_SIZE, found.l2, int64_t{2} << 20);
-  ask(_SC_LEVEL3_CACHE_SIZE, found.l3, int64_t{32} << 20);
-#endif
-  return found;
+  return {ask(1, 32, 128), ask(2, 512, 2048), ask(3, 8192, 32768)};
 }
 
 CacheSizes& known_sizes() {

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "devices/cpu/conv_rows.h"
+#include "devices/cpu/regions/conv_rows.h"
 
 namespace weft::cpu {
 

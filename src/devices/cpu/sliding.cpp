@@ -71,11 +71,6 @@ bool is_ordinary(const prim::PoolWindow& window, const KernelRequest& request) {
   return std::ranges::none_of(request.inputs, is_empty) && std::ranges::none_of(request.outputs, is_empty);
 }
 
-int parts_for(double operations, int threads) {
-  constexpr double kOperationsPerPart = 65536;  // a few microseconds, which is what waking a thread costs
-  return static_cast<int>(std::clamp<double>(operations / kOperationsPerPart, 1, threads));
-}
-
 SlidingPlan::SlidingPlan(const prim::PoolWindow& window, bool backward, const Dims& source, const Dims& target,
                          Vectors vectors, int threads)
     : images_(target[0]), channels_(target[1]), lanes_(vectors.lanes) {

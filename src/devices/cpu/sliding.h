@@ -50,9 +50,6 @@ struct ImageTile {
 // Whether no tensor is empty, and the window's numbers are small enough to multiply by any stride.
 bool is_ordinary(const prim::PoolWindow& window, const KernelRequest& request);
 
-// How many threads are worth waking for this many element operations.
-int parts_for(double operations, int threads);
-
 // Cuts the target into cache-sized tiles whose pixels are consecutive, and gives each part an even run of them.
 class SlidingPlan {
  public:

@@ -1,14 +1,14 @@
 #include <deque>
 
-#include "core/scratch.h"
+#include "core/memory.h"
+#include "devices/cpu/loops/run.h"
 #include "devices/cpu/sweeps.h"
-#include "devices/cpu/tile_run.h"
 
 namespace weft::cpu {
 
 void BoundSweep::run(const Frame& frame) const {
   const auto parts = static_cast<int>(std::min<int64_t>(frame.threads.count(), sweep.rows));
-  std::deque<TileRun> runs;
+  std::deque<LoopRun> runs;
   for (size_t i = 0; i < loops.size(); ++i) runs.emplace_back(*loops[i], frame, parts, sweep.totals_by_row[i]);
   frame.threads.run(parts, [&](int part) {
     std::vector<void*> addresses(frame.buffers.begin(), frame.buffers.end());
@@ -29,7 +29,7 @@ void BoundSweep::run(const Frame& frame) const {
       for (size_t i = 0; i < loops.size(); ++i) {
         runs[i].move_to(part, own);
         runs[i].run_elements(part, block_of(loops[i]->space.rows * loops[i]->space.columns));
-        if (sweep.totals_by_row[i]) runs[i].finish_totals(part, block_of(loops[i]->total_count), own);
+        if (sweep.totals_by_row[i]) runs[i].finish_accumulators(part, block_of(loops[i]->accumulator_count), own);
       }
     }
   });

@@ -89,7 +89,7 @@ class SweepFinder {
     std::vector<int64_t> totals_shares;
     int64_t rows = 0;
     for (size_t i = first; i < std::min(steps_.size(), first + kLongestSweep) && can_join_[i]; ++i) {
-      const Loop loop = TileSpace::for_loop(steps_[i].loop.value()).loop;
+      const Loop loop = LoopSpace::for_loop(steps_[i].loop.value()).loop;
       const Uses own = uses_of(loop);
       const Store* const reduction = first_reduction(loop);
       totals_shares.push_back(reduction == nullptr ? 1 : own.at(reduction->place.buffer).shares);
@@ -111,7 +111,7 @@ class SweepFinder {
     return longest;
   }
 
-  // False if a loop needs totals that are only written at the end.
+  // False if a loop needs accumulators that are only written at the end.
   bool complete(RowSweep& sweep, const Uses& uses) const {
     const std::span<const Step> members = steps_.subspan(sweep.first_step, sweep.steps);
     std::vector<BufferId> late;
@@ -136,9 +136,9 @@ class SweepFinder {
     }
     sweep.block_rows = std::clamp<int64_t>(cache_sizes().l2 / 4 / row_bytes, 1, sweep.rows);
     for (const Step& step : members) {
-      if (!step.handover) continue;
-      const auto [from, to] = *step.handover;
-      if (!uses.at(from).is_written && is_by_row(from) && !is_carried(to)) sweep.handover = step.handover;
+      if (!step.donation) continue;
+      const auto [from, to] = *step.donation;
+      if (!uses.at(from).is_written && is_by_row(from) && !is_carried(to)) sweep.donation = step.donation;
     }
     return true;
   }

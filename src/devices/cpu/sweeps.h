@@ -1,6 +1,6 @@
-// A softmax, a norm or their gradients are several loops over one tensor, each waiting for the last one's totals. A row
-// needs only its own, so a thread takes a few rows through all the loops while they are in its cache. Main memory is
-// then passed once, and no thread waits for another.
+// A softmax, a norm or their gradients are several loops over one tensor, each waiting for the last one's accumulators.
+// A row needs only its own, so a thread takes a few rows through all the loops while they are in its cache. Main memory
+// is then passed once, and no thread waits for another.
 #pragma once
 
 #include <memory>
@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "devices/cpu/tile_program.h"
+#include "devices/cpu/loops/program.h"
 #include "passes/pipelines.h"
 #include "runtime/lowering.h"
 
@@ -26,9 +26,9 @@ struct RowSweep {
   size_t steps;
   int64_t rows;
   int64_t block_rows = 1;
-  std::vector<bool> totals_by_row{};  // for each loop; its totals are otherwise written at the end
+  std::vector<bool> totals_by_row{};  // for each loop; its accumulators are otherwise written at the end
   std::vector<Carried> carried{};
-  std::optional<Handover> handover{};
+  std::optional<Donation> donation{};
 };
 
 std::vector<RowSweep> find_sweeps(std::span<const Step> steps, const Buffers& buffers,
@@ -36,7 +36,7 @@ std::vector<RowSweep> find_sweeps(std::span<const Step> steps, const Buffers& bu
 
 struct BoundSweep {
   RowSweep sweep;
-  std::vector<std::shared_ptr<const TileProgram>> loops;
+  std::vector<std::shared_ptr<const LoopProgram>> loops;
 
   void run(const Frame& frame) const;
 };

@@ -7,22 +7,22 @@ namespace weft::cpu {
 
 // NOLINTBEGIN(readability-identifier-naming): Highway names these namespaces
 namespace N_AVX3 {
-extern const Target kTarget;
+extern const VectorTarget kTarget;
 }
 namespace N_AVX2 {
-extern const Target kTarget;
+extern const VectorTarget kTarget;
 }
 namespace N_SSSE3 {
-extern const Target kTarget;
+extern const VectorTarget kTarget;
 }
 namespace N_NEON {
-extern const Target kTarget;
+extern const VectorTarget kTarget;
 }
 // NOLINTEND(readability-identifier-naming)
 
 namespace {
 
-using NamedTarget = std::pair<std::string, const Target*>;
+using NamedTarget = std::pair<std::string, const VectorTarget*>;
 
 const std::vector<NamedTarget>& runnable_targets() {
   static const std::vector<NamedTarget> targets = [] {
@@ -53,7 +53,7 @@ const std::vector<NamedTarget>& runnable_targets() {
 
 }  // namespace
 
-const Target& find_target(std::string_view name) {
+const VectorTarget& find_target(std::string_view name) {
   std::string names;
   for (const auto& [candidate, target] : runnable_targets()) {
     if (candidate == name) return *target;

@@ -8,16 +8,16 @@
 
 namespace weft::cpu {
 
-struct TileFunctions;
+struct LoopFunctions;
 
 // One build of the kernels. Its functions may only be called on a processor that has the target.
-struct Target {
+struct VectorTarget {
   KernelFactory make_kernel;
-  const TileFunctions& (*tile_functions)();
+  const LoopFunctions& (*loop_functions)();
 };
 
 // Raises unless `name` is one of cpu_targets().
-const Target& find_target(std::string_view name);
+const VectorTarget& find_target(std::string_view name);
 
 // The tuned kernel for a request, or null if none takes it.
 std::unique_ptr<Kernel> make_kernel(std::string_view target, const KernelRequest& request);

@@ -26,7 +26,7 @@ class RegionVerifier {
     for (size_t i = pipeline.first_step; i < pipeline.first_step + pipeline.steps; ++i) {
       claim(i);
       if (steps_[i].call) continue;
-      const Loop loop = TileSpace::for_loop(steps_[i].loop.value()).loop;
+      const Loop loop = LoopSpace::for_loop(steps_[i].loop.value()).loop;
       for (const BufferAccess& access : accesses_of(loop)) {
         verify(
             access.kind == BufferAccess::Kind::Read || access.footprint.keeps_to_shares(element_count(loop.sizes), 1),
@@ -46,7 +46,7 @@ class RegionVerifier {
       expect_private(carried, [&](size_t user) { return user == member || user == next; });
       // The member runs in the place of the last.
       for (size_t later = member + 1; later <= chain.steps.back(); ++later) {
-        const std::optional<Handover>& donation = steps_[later].handover;
+        const std::optional<Donation>& donation = steps_[later].donation;
         for (const BufferId buffer : uses_[member].reads) {
           verify(std::ranges::count(uses_[later].writes, buffer) == 0 && !(donation && donation->from == buffer),
                  "reads buffer ", buffer, ", which step ", later, " overwrites");
@@ -67,14 +67,14 @@ class RegionVerifier {
       for (const BufferId buffer : use.reads) ++loops_using[buffer];
     }
     for (size_t i = sweep.first_step; is_member(i); ++i) {
-      const Loop loop = TileSpace::for_loop(steps_[i].loop.value()).loop;
+      const Loop loop = LoopSpace::for_loop(steps_[i].loop.value()).loop;
       verify(element_count(loop.sizes) % sweep.rows == 0, "has a loop that does not split into ", sweep.rows, " rows");
       const bool totals_by_row = sweep.totals_by_row.at(i - sweep.first_step);
       for (const BufferAccess& access : accesses_of(loop)) {
         const BufferId buffer = access.buffer;
         const bool reduces = access.kind == BufferAccess::Kind::Reduce;
         const bool is_passed_on = loops_using[buffer] > 1 && std::ranges::count(written, buffer) > 0;
-        const bool is_donated = sweep.handover && (buffer == sweep.handover->from || buffer == sweep.handover->to);
+        const bool is_donated = sweep.donation && (buffer == sweep.donation->from || buffer == sweep.donation->to);
         if (!is_passed_on && !is_donated && !(reduces && totals_by_row)) continue;
         const int64_t row = schedule_.buffers[buffer].bytes / size_of(access.dtype) / sweep.rows;
         verify(access.footprint.keeps_to_shares(sweep.rows, row) && (!reduces || totals_by_row), "uses buffer ", buffer,

@@ -1,32 +1,29 @@
 // Loads NVIDIA's libraries.
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <vector>
 
+#include "core/platform.h"
 #include "devices/cuda/cublas_api.h"
 #include "devices/cuda/cudnn_api.h"
-#include "devices/gpu/library.h"
 
 namespace weft::cuda {
 namespace {
 
 // Importing PyTorch loads the libraries of its wheels, which are on no search path but are then found by name. A
 // version that is loaded goes before a newer one that is only installed.
-gpu::Library open_library(std::vector<const char*> names) {
-  std::stable_partition(names.begin(), names.end(),
-                        [](const char* name) { return dlopen(name, RTLD_LAZY | RTLD_NOLOAD) != nullptr; });
-  return gpu::Library(names);
+platform::Library open_library(std::vector<const char*> names) {
+  std::stable_partition(names.begin(), names.end(), platform::Library::is_loaded);
+  return platform::Library(names);
 }
 
 }  // namespace
 
 #define WEFT_BIND(name, ...) library.bind(functions.name, #name);
-#define WEFT_LOADER(FUNCTIONS, ...)                           \
-  [](auto functions) {                                        \
-    const gpu::Library library = open_library({__VA_ARGS__}); \
-    FUNCTIONS(WEFT_BIND)                                      \
-    return functions;                                         \
+#define WEFT_LOADER(FUNCTIONS, ...)                                \
+  [](auto functions) {                                             \
+    const platform::Library library = open_library({__VA_ARGS__}); \
+    FUNCTIONS(WEFT_BIND)                                           \
+    return functions;                                              \
   }
 
 const DriverApi& installed_driver() {

@@ -26,35 +26,6 @@ std::string read_output(Handle program, Status (*get_size)(Handle, size_t*), Sta
 
 }  // namespace
 
-std::string_view dialect() {
-  return R"(typedef signed char i8; typedef unsigned char u8; typedef short i16; typedef unsigned short u16;
-typedef int i32; typedef unsigned u32; typedef long long i64; typedef unsigned long long u64;
-#define KERNEL extern "C" __global__ void __launch_bounds__(GROUP_SIZE)
-#define FUNCTION static __device__ inline
-#define GLOBAL
-#define LOCAL __shared__
-#define THREAD ((int)threadIdx.x)
-#define GROUP ((I)blockIdx.x)
-#define BARRIER __syncthreads()
-#define float_of_bits(bits) __uint_as_float(bits)
-#define bits_of_float(value) __float_as_uint(value)
-#define double_of_bits(bits) __longlong_as_double(bits)
-#define bits_of_double(value) __double_as_longlong(value)
-#define high_product(a, b) __umulhi(a, b)
-#define claim(word, value) (atomicCAS(word, 0, value) == 0)
-FUNCTION float widen_half(u16 bits) {
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-  return value;
-}
-FUNCTION u16 narrow_half(float value) {
-  u16 bits;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-  return bits;
-}
-)";
-}
-
 Compiler::Compiler(int capability) : architecture_(text("--gpu-architecture=sm_", capability)) {
   int major = 0;
   int minor = 0;

@@ -1,13 +1,10 @@
-// The CUDA dialect and NVRTC. Neither needs a GPU or its driver.
+// NVRTC, which needs no GPU and no driver.
 #pragma once
 
 #include <string>
 #include <string_view>
 
 namespace weft::cuda {
-
-// For gpu::Target.
-std::string_view dialect();
 
 class Compiler {
  public:

@@ -11,7 +11,7 @@ bool is_captured(const Context& context) {
   return context.cu.cuStreamIsCapturing(context.stream(), &state) != 0 || state != kNotCapturing;
 }
 
-class CudaGraph final : public gpu::Recording {
+class CudaGraph final : public gpu::CapturedWork {
  public:
   CudaGraph(const Context& context, Handle executable) : context_(context), executable_(executable) {}
   CudaGraph(const CudaGraph&) = delete;
@@ -68,7 +68,7 @@ Handle Context::new_stream() const {
 
 Handle Context::stream() const { return capturing_context == this ? capture_stream_ : stream_(); }
 
-std::unique_ptr<gpu::Recording> Context::record(const std::function<void()>& work) {
+std::unique_ptr<gpu::CapturedWork> Context::record(const std::function<void()>& work) {
   const std::lock_guard lock(capture_mutex_);
   const Current current(*this);
   if (is_captured(*this) || cu.cuStreamBeginCapture_v2(capture_stream_, kCaptureThisThread) != 0) return nullptr;

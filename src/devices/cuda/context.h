@@ -39,7 +39,7 @@ class Context {
   // For this thread, just now.
   Handle stream() const;
   // As Driver::record, into a CUDA graph.
-  std::unique_ptr<gpu::Recording> record(const std::function<void()>& work);
+  std::unique_ptr<gpu::CapturedWork> record(const std::function<void()>& work);
 
   const DriverApi& cu;
 

@@ -52,7 +52,7 @@ Operations describe_convolution(int kind, const prim::ConvGeometry& geometry, Op
   if (!is_packed(weight, format_of({&weight}))) {
     fail(ErrorKind::Unsupported, "the weight has the strides ", weight.access.layout().strides);
   }
-  Operation convolution{kind, {}, tensor_type(lane_type(x.dtype))};
+  Operation convolution{kind, {}, tensor_type(compute_type(x.dtype))};
   for (const Operand* image : {&x, &weight, &y}) {
     convolution.values.push_back(operations.add(*image, format_of({image, &x, &y, &weight})));
   }

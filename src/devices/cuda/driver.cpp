@@ -2,6 +2,7 @@
 
 #include "devices/cuda/compiler.h"
 #include "devices/cuda/cuda.h"
+#include "devices/cuda/dialect.h"
 #include "devices/cuda/libraries.h"
 #include "runtime/settings.h"
 
@@ -55,7 +56,7 @@ class CudaDriver final : public gpu::Driver {
     info_.identity = text(info_.description, "\ndriver ", version, "\n", compiler_.identity());
     info_.largest_block = info_.memory_bytes = static_cast<int64_t>(memory_bytes);
     info_.can_record = parts.graphs;
-    info_.target = {.dialect = dialect(),
+    info_.target = {.dialect = &kDialect,
                     .most_threads = attribute(kMostBlockThreads),
                     .local_bytes = attribute(kSharedBytes),
                     .argument_bytes = kArgumentBytes,
@@ -134,7 +135,9 @@ class CudaDriver final : public gpu::Driver {
 
   const gpu::Libraries* libraries() const override { return libraries_.get(); }
 
-  std::unique_ptr<gpu::Recording> record(const std::function<void()>& work) override { return context_.record(work); }
+  std::unique_ptr<gpu::CapturedWork> record(const std::function<void()>& work) override {
+    return context_.record(work);
+  }
 
  private:
   void expect(Status status, const char* call) const { expect_cuda(cu_, status, call); }

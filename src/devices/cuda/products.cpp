@@ -64,7 +64,7 @@ class Matcher {
     for (int count = 0; count < 2; ++count) {
       Fusion next = found.back();
       const std::optional<int> sum = epilogue_.find([&](const Instruction& i) {
-        return is_map(i, "add") && i.dtype == lane_type(dtype_) && std::ranges::count(i.args, next.value) == 1;
+        return is_map(i, "add") && i.dtype == compute_type(dtype_) && std::ranges::count(i.args, next.value) == 1;
       });
       if (!sum) break;
       const std::vector<int>& args = body_[*sum].args;

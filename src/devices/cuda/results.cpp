@@ -93,7 +93,7 @@ std::optional<Place> store_narrow(Step& maker, BufferId wide, DType dtype, const
   if (store.reduction || cast.kind != Kind::Cast || loop.body[cast.args[0]].dtype != dtype) return std::nullopt;
   store.value = cast.args[0];
   simplify(loop);
-  maker.handover.reset();
+  maker.donation.reset();
   const Place from = loop.body[0].place;
   if (loop.is_copy() && buffers[from.buffer].role == BufferRole::Input && writers[from.buffer].empty() &&
       from.strides == store.place.strides) {
@@ -239,7 +239,7 @@ std::optional<Operand> NarrowOutputs::only_rounding(const Operand& wide, const s
 std::vector<gpu::Narrowing> NarrowOutputs::commit() {
   for (auto& [index, loop] : changed_) {
     offer_.later[index].loop = std::move(loop);
-    offer_.later[index].handover.reset();
+    offer_.later[index].donation.reset();
   }
   return std::move(narrowings_);
 }

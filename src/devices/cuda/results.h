@@ -9,8 +9,6 @@
 
 namespace weft::cuda {
 
-constexpr bool is_short_float(DType dtype) { return dtype == DType::F16 || dtype == DType::BF16; }
-
 // The planner widens a short bias ahead of its product, but cuBLASLt wants it in the result's dtype. This undoes that.
 void keep_biases_narrow(std::span<Step> steps, Buffers& buffers);
 

@@ -6,7 +6,7 @@
 #include <span>
 #include <string>
 
-#include "devices/gpu/target.h"
+#include "devices/gpu/codegen/target.h"
 
 namespace weft::gpu {
 
@@ -23,9 +23,9 @@ class Kernel {
 };
 
 // Work that can be queued again and again. One thread uses it at a time. It may be destroyed while it is queued.
-class Recording {
+class CapturedWork {
  public:
-  virtual ~Recording() = default;
+  virtual ~CapturedWork() = default;
 
   // False if it cannot be queued just now.
   virtual bool replay() = 0;
@@ -74,7 +74,7 @@ class Driver {
   virtual void* allocate_shared(int64_t /*bytes*/) { return nullptr; }
   virtual const Libraries* libraries() const { return nullptr; }
   // Keeps the launches and library calls that `work` makes on this thread, and queues none. Null if that fails.
-  virtual std::unique_ptr<Recording> record(const std::function<void()>& /*work*/) { return nullptr; }
+  virtual std::unique_ptr<CapturedWork> record(const std::function<void()>& /*work*/) { return nullptr; }
 };
 
 }  // namespace weft::gpu

@@ -5,9 +5,9 @@
 #include <utility>
 
 #include "core/error.h"
-#include "core/forks.h"
+#include "core/platform.h"
 #include "core/random.h"
-#include "devices/gpu/generate.h"
+#include "devices/gpu/codegen/generate.h"
 #include "ops/element_ops.h"
 #include "ops/rules.h"
 
@@ -81,7 +81,7 @@ GpuDevice::GpuDevice(std::unique_ptr<Driver> driver, DiskCache disk, Lender lend
       pool_(*driver_),
       lender_(std::move(lender)),
       kernels_(*driver_, std::move(disk)),
-      forks_when_made_(fork_count()),
+      forks_when_made_(platform::fork_count()),
       shared_fault_(static_cast<FaultRecord*>(driver_->allocate_shared(sizeof(FaultRecord)))),
       fault_record_(shared_fault_ != nullptr ? reinterpret_cast<Block>(shared_fault_)
                                              : driver_->allocate(sizeof(FaultRecord))) {
@@ -227,7 +227,7 @@ MemoryPool::Location GpuDevice::locate(const void* address) const {
 
 // The child has none of the driver's threads, and would wait for them for ever.
 void GpuDevice::refuse_forked_child() const {
-  if (fork_count() == forks_when_made_) return;
+  if (platform::fork_count() == forks_when_made_) return;
   fail(ErrorKind::Value, description(), " cannot be used in a forked child; start the process with 'spawn'");
 }
 
@@ -265,7 +265,7 @@ void GpuDevice::launch(const Launch& launch, const Kernel& kernel, int64_t origi
       locations[start->parameter].check_bounds(start->low, start->high);
       arguments[i] = locations[start->parameter].offset + start->offset;
     } else if (const auto* number = std::get_if<word::Number>(&launch.words[i])) {
-      arguments[i] = number->value.evaluate(number->lane, frame.buffers);
+      arguments[i] = number->value.evaluate(number->compute, frame.buffers);
     } else if (const auto* key = std::get_if<word::RandomKey>(&launch.words[i])) {
       arguments[i] = static_cast<int64_t>(stream_key(frame.seed, key->stream));
     } else {
@@ -315,7 +315,7 @@ bool GpuDevice::has_shared_fault() const {
 }
 
 void GpuDevice::release_free_memory() const {
-  if (fork_count() != forks_when_made_) return;
+  if (platform::fork_count() != forks_when_made_) return;
   pool_.release_idle();
   kernels_.release_unused();
 }

@@ -5,9 +5,9 @@
 #include <memory>
 #include <mutex>
 
-#include "devices/gpu/kernel_cache.h"
-#include "devices/gpu/memory_pool.h"
-#include "devices/gpu/replays.h"
+#include "devices/gpu/runtime/kernel_cache.h"
+#include "devices/gpu/runtime/memory_pool.h"
+#include "devices/gpu/runtime/replays.h"
 #include "devices/tf32.h"
 #include "runtime/device.h"
 

@@ -5,7 +5,7 @@
 #include <variant>
 #include <vector>
 
-#include "devices/gpu/host_values.h"
+#include "devices/gpu/codegen/host_values.h"
 
 namespace weft::gpu {
 
@@ -37,7 +37,7 @@ struct Start {
 
 struct Number {
   HostValue value;
-  DType lane;
+  DType compute;
 };
 
 struct RandomKey {

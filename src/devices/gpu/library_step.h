@@ -28,7 +28,7 @@ inline Operand add_workspace(Buffers& buffers, int64_t bytes) {
   return bytes > 0 ? buffers.add_temporary(-1, DType::U8, Layout::contiguous({bytes}), false) : Operand{};
 }
 
-// A kernel's output in the lane type, and the short floats that later steps now read in its place.
+// A kernel's output in the compute type, and the short floats that later steps now read in its place.
 struct Narrowing {
   Operand wide;
   Operand narrow;

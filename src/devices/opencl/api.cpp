@@ -1,7 +1,7 @@
 #include "devices/opencl/api.h"
 
 #include "core/error.h"
-#include "devices/gpu/library.h"
+#include "core/platform.h"
 
 namespace weft::opencl {
 
@@ -12,7 +12,7 @@ const Api& api() {
 #else
     constexpr const char* kNames[] = {"libOpenCL.so.1", "libOpenCL.so"};
 #endif
-    const gpu::Library library(kNames);
+    const platform::Library library(kNames);
     Api functions;
 #define WEFT_BIND(name, ...) library.bind(functions.name, #name);
     WEFT_OPENCL_FUNCTIONS(WEFT_BIND)

@@ -66,7 +66,7 @@ FoundDevice examine(Handle platform, Handle device) {
   info.memory_bytes = device_value<int64_t>(device, kMemoryBytes);
   const size_t most_threads = std::min(device_value<size_t>(device, kMostGroupThreads),
                                        device_value<std::array<size_t, 16>>(device, kMostAxisThreads)[0]);
-  info.target = {.dialect = kDialect,
+  info.target = {.dialect = &kDialect,
                  .most_threads = static_cast<int64_t>(most_threads),
                  .local_bytes = device_value<int64_t>(device, kLocalBytes),
                  .argument_bytes = static_cast<int64_t>(device_value<size_t>(device, kArgumentBytes)),

@@ -1,13 +1,12 @@
 #include "devices/opencl/driver.h"
 
-#include <unistd.h>
-
 #include <cstdlib>
 #include <deque>
 #include <mutex>
 #include <set>
 
 #include "core/error.h"
+#include "core/platform.h"
 
 namespace weft::opencl {
 namespace {
@@ -47,7 +46,7 @@ class OpenQueues {
   // Handlers run in reverse order, so this must follow the compiler's first use, which sets up its own.
   static void finish_at_exit() {
     [[maybe_unused]] static const int registered = std::atexit([] {
-      if (getpid() != all().process_) return;  // a forked child has none of those threads
+      if (platform::process_id() != all().process_) return;  // a forked child has none of those threads
       const std::lock_guard lock(all().mutex_);
       for (const Handle queue : all().queues_) api().clFinish(queue);
     });
@@ -61,7 +60,7 @@ class OpenQueues {
 
   std::mutex mutex_;
   std::set<Handle> queues_;
-  pid_t process_ = getpid();
+  int64_t process_ = platform::process_id();
 };
 
 class OpenClKernel final : public gpu::Kernel {

@@ -37,9 +37,9 @@ Val gelu_backward(const Call& c, Val g, Val x) {
 }
 
 Val hardtanh(const Call& c, Val x) {
-  const DType lane = lane_type(x.dtype());
-  const auto bound = [&](size_t i) { return cast(expect_bound(c.number(i), c.operand(0).dtype(), i == 1), lane); };
-  return clamp(cast(x, lane), bound(1), bound(2));
+  const DType compute = compute_type(x.dtype());
+  const auto bound = [&](size_t i) { return cast(expect_bound(c.number(i), c.operand(0).dtype(), i == 1), compute); };
+  return clamp(cast(x, compute), bound(1), bound(2));
 }
 
 // A number that is used in the dtype that x is computed in.

@@ -43,10 +43,10 @@ Val clamped(Val x, Val low, Val high) {
   check(low || high, "got no bound, expected a minimum or a maximum");
   const DType dtype = result_type({x, low, high});
   // Integers are compared as int64, so that a bound outside their range does not wrap.
-  const DType lane = is_integer(dtype) ? DType::I64 : dtype;
-  x = widen_as(x, lane);
-  if (low) x = maximum(x, widen_as(expect_bound(low, dtype, true), lane));
-  if (high) x = minimum(x, widen_as(expect_bound(high, dtype, false), lane));
+  const DType compute = is_integer(dtype) ? DType::I64 : dtype;
+  x = widen_as(x, compute);
+  if (low) x = maximum(x, widen_as(expect_bound(low, dtype, true), compute));
+  if (high) x = minimum(x, widen_as(expect_bound(high, dtype, false), compute));
   return cast(x, dtype);
 }
 
@@ -68,12 +68,6 @@ Val bitwise(const Call& c, Val a, Val b) {
 
 Val is_equal_to_float(Val x, double value) {
   return is_float(x.dtype()) ? eq(x, value) : full(x.program(), x.sizes(), false, DType::Bool);
-}
-
-double largest_finite(DType dtype) {
-  if (dtype == DType::F16) return 65504;
-  if (dtype == DType::BF16) return 0x1.fep127;
-  return dtype == DType::F32 ? std::numeric_limits<float>::max() : std::numeric_limits<double>::max();
 }
 
 Val nan_to_num(const Call& c, Val x) {

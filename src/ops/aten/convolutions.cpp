@@ -24,7 +24,7 @@ class Convolution {
                         : convolved_sizes(x.sizes());
   }
 
-  // The three products, named as for a convolution that is not transposed. They give the lane type.
+  // The three products, named as for a convolution that is not transposed. They give the compute type.
   Val forward(Val input) const { return run(prim::Conv{geometry_}, input, weight, convolved_sizes(input.sizes())); }
   Val input_gradient(Val dy, const Dims& sizes) const { return run(prim::ConvInputGrad{geometry_}, dy, weight, sizes); }
   Val weight_gradient(Val input, Val dy) const {

@@ -44,11 +44,6 @@ Val standard_gamma(const Call& c, Val given) {
   return where(shape < 1, result * apply("pow", {open_uniform(c, shape.sizes()), 1 / shape}), result);
 }
 
-double smallest_normal(DType dtype) {
-  if (dtype == DType::F16) return 0x1p-14;
-  return dtype == DType::F64 ? std::numeric_limits<double>::min() : std::numeric_limits<float>::min();
-}
-
 Val dirichlet(const Call& c) {
   const DType dtype = expect_rank(c.tensor(0), "concentration", 1, INT64_MAX).dtype();
   const Val parts = maximum(standard_gamma(c, c.tensor(0)), smallest_normal(DType::F64));

@@ -52,7 +52,7 @@ Val trilinear(const Call& c) {
   const int64_t rank = c.tensor(0).rank() + std::ssize(c.integers(3));
   Vals factors;
   for (size_t i = 0; i < 3; ++i) {
-    Val x = cast(expect_dtype(c.tensor(i), "operand", dtype), lane_type(dtype));
+    Val x = cast(expect_dtype(c.tensor(i), "operand", dtype), compute_type(dtype));
     for (const int64_t axis : c.axes(i + 3, rank)) x = unsqueeze(x, std::min(axis, x.rank()));
     factors.push_back(expect_rank(x, "operand with its new axes", rank));
   }

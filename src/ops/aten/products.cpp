@@ -10,14 +10,14 @@
 namespace weft::ops {
 namespace {
 
-// In the lane type. A vector on either side is a matrix of one row or column, whose axis the result lacks.
+// In the compute type. A vector on either side is a matrix of one row or column, whose axis the result lacks.
 Val product(Val a, int64_t a_rank, Val b, int64_t b_rank) {
   expect_rank(a, "first operand", a_rank);
   expect_dtype(expect_rank(b, "second operand", b_rank), "second operand", a.dtype());
   check(a.dtype() != DType::Bool, "got bool operands, expected integers or floats");
   check(a.size(-1) == b.size(b_rank == 1 ? 0 : -2) && (a_rank < 3 || a.size(0) == b.size(0)), "got ", a, " and ", b,
         ", expected sizes that can be multiplied");
-  if (a_rank == 1) return total(cast(a, lane_type(a.dtype())) * cast(b, lane_type(a.dtype())));
+  if (a_rank == 1) return total(cast(a, compute_type(a.dtype())) * cast(b, compute_type(a.dtype())));
   const Val matrix = b_rank == 1 ? unsqueeze(b, 1) : b;
   const Val result = emit_sum(prim::MatMul{}, {a, matrix}, with_size(a.sizes(), a_rank - 1, matrix.size(-1)));
   return b_rank == 1 ? drop_axes(result, {1}) : result;
@@ -89,22 +89,22 @@ Vals attention(const Call& c) {
   const AttentionOperands a(c, 0, 3);
   const DType log_sum_type = wide_type(a.q.dtype());
   if (a.is_empty()) return {zeros(a.q, a.output), full(c.program(), a.rows, 0, log_sum_type)};
-  const DType lane = lane_type(a.dtype);
+  const DType compute = compute_type(a.dtype);
   const Vals inputs = a.with_mask({cast(a.q, a.dtype), cast(a.k, a.dtype), cast(a.v, a.dtype)});
-  const Vals results = emit(c.program(), prim::Attention{a.rule}, inputs, {{lane, a.output}, {lane, a.rows}});
+  const Vals results = emit(c.program(), prim::Attention{a.rule}, inputs, {{compute, a.output}, {compute, a.rows}});
   return {cast(results[0], a.q.dtype()), cast(results[1], log_sum_type)};
 }
 
 Vals attention_backward(const Call& c) {
   const AttentionOperands a(c, 1, 6);
-  const DType lane = lane_type(a.dtype);
+  const DType compute = compute_type(a.dtype);
   const Vals inputs =
       a.with_mask({cast(expect_sizes(c.tensor(0), "gradient", a.output), a.dtype), cast(a.q, a.dtype),
                    cast(a.k, a.dtype), cast(a.v, a.dtype), cast(expect_sizes(c.tensor(4), "output", a.output), a.dtype),
-                   cast(expect_sizes(c.tensor(5), "log-sum-exp", a.rows), lane)});
+                   cast(expect_sizes(c.tensor(5), "log-sum-exp", a.rows), compute)});
   if (a.is_empty()) return {zeros(a.q, a.q.sizes()), zeros(a.k, a.k.sizes()), zeros(a.v, a.v.sizes())};
   Vals gradients = emit(c.program(), prim::AttentionBackward{a.rule}, inputs,
-                        {{lane, a.q.sizes()}, {lane, a.k.sizes()}, {lane, a.v.sizes()}});
+                        {{compute, a.q.sizes()}, {compute, a.k.sizes()}, {compute, a.v.sizes()}});
   for (Val& gradient : gradients) gradient = cast(gradient, a.q.dtype());
   return gradients;
 }

@@ -53,7 +53,7 @@ Val extreme(const Reducing& r, Reduction kind) {
 
 // The row-major position, among the reduced axes, of the first extreme or the first NaN.
 Val extreme_position(const Reducing& r, Reduction kind) {
-  const Val x = cast(r.x, lane_type(r.x.dtype()));
+  const Val x = cast(r.x, compute_type(r.x.dtype()));
   Val is_extreme = eq(x, reduce(kind, x, r.axes));
   if (is_float(r.x.dtype())) is_extreme = is_extreme | ne(x, x);
   const int64_t count = count_along(x, r.axes);
@@ -126,7 +126,7 @@ Val trace(const Call& c) {
 
 Val scan(const Call& c) {
   const DType dtype = c.dtype(2, accumulated_type(c.tensor(0)));
-  const Val x = cast(cast(c.tensor(0), dtype), lane_type(dtype));
+  const Val x = cast(cast(c.tensor(0), dtype), compute_type(dtype));
   const prim::Scan running{c.name() == "cumsum" ? Reduction::Sum : Reduction::Product, c.axis(1, x.rank())};
   return cast(x.rank() == 0 ? x : emit_one(running, {x}, x.dtype(), x.sizes()), dtype);
 }

@@ -53,7 +53,7 @@ Val resampled_backward(Val given, const Resampling& resampling, const Dims& inpu
 }
 
 // One axis of an upsampling. Positions are computed in the dtype and order that PyTorch uses, since they are rounded.
-struct Stretch {
+struct PrefetchRange {
   const Call* call;
   int64_t inputs;
   int64_t outputs;
@@ -118,8 +118,8 @@ Resampling upsampling(const Call& c, size_t options, const Dims& input_sizes) {
   for (int64_t d = 0; d < rank; ++d) {
     const size_t factor_at = options + d + (is_nearest ? 0 : 1);
     checked_mul(input_sizes[d + 2], 2);
-    const Stretch stretch{&c, input_sizes[d + 2], output[d], c.has(factor_at) ? c.real(factor_at) : 0,
-                          wide_type(dtype)};
+    const PrefetchRange stretch{&c, input_sizes[d + 2], output[d], c.has(factor_at) ? c.real(factor_at) : 0,
+                                wide_type(dtype)};
     if (is_nearest) {
       resampling.push_back(stretch.nearest(c.name_has("exact")));
     } else {

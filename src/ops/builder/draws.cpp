@@ -13,7 +13,7 @@ Val uniform(const Call& c, const Dims& sizes, DType dtype) {
   const Val u = draw(c, sizes);
   if (dtype == DType::F32) return u;
   if (dtype == DType::F64) return fma(cast(draw(c, sizes), dtype), 0x1p-24, cast(u, dtype));
-  const double levels = dtype == DType::F16 ? 0x1p11 : 0x1p8;
+  const auto levels = static_cast<double>(largest_integer(dtype));
   return floor(u * levels) / levels;
 }
 
@@ -25,14 +25,6 @@ Val open_uniform(const Call& c, const Dims& sizes, DType dtype) {
 Val normal(const Call& c, const Dims& sizes, DType dtype) {
   const Val radius = sqrt(-2 * log(1 - uniform(c, sizes, wide_type(dtype))));
   return radius * apply("cos", {uniform(c, sizes, wide_type(dtype)) * (2 * std::numbers::pi)});
-}
-
-int64_t largest_integer(DType dtype) {
-  if (dtype == DType::Bool) return 1;
-  if (dtype == DType::U8) return UINT8_MAX;
-  if (is_integer(dtype)) return INT64_MAX >> (64 - 8 * size_of(dtype));
-  if (size_of(dtype) == 2) return dtype == DType::F16 ? 1 << 11 : 1 << 8;
-  return int64_t{1} << (dtype == DType::F32 ? 24 : 53);
 }
 
 }  // namespace weft::ops

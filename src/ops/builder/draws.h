@@ -14,7 +14,4 @@ Val open_uniform(const Call& c, const Dims& sizes, DType dtype = DType::F64);
 // Standard, in the wide type.
 Val normal(const Call& c, const Dims& sizes, DType dtype);
 
-// Up to here the dtype holds every integer.
-int64_t largest_integer(DType dtype);
-
 }  // namespace weft::ops

@@ -28,7 +28,7 @@ Val drop_axes(Val x, const Dims& axes) {
 }
 
 Val reduce(Reduction kind, Val x, const Dims& axes) {
-  x = cast(x, lane_type(x.dtype()));
+  x = cast(x, compute_type(x.dtype()));
   const int64_t count = count_along(x, axes);
   if (count == 1) return x;
   if (count > 1) return emit_one(prim::Reduce{kind}, {x}, x.dtype(), reduced_sizes(x, axes));

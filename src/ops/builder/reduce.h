@@ -1,4 +1,4 @@
-// Reductions. Results have the input's lane type, and size 1 on the reduced axes.
+// Reductions. Results have the input's compute type, and size 1 on the reduced axes.
 #pragma once
 
 #include "ops/builder/val.h"

@@ -73,7 +73,7 @@ Val gather(Val table, const Selection& selection) {
 }
 
 Val scatter(Val table, const Selection& selection, Val updates, Combine combine) {
-  const DType dtype = combine == Combine::Replace ? table.dtype() : lane_type(table.dtype());
+  const DType dtype = combine == Combine::Replace ? table.dtype() : compute_type(table.dtype());
   updates = expand(cast(updates, dtype), selection.sizes);
   if (updates.count() == 0) return table;
   const Vals inputs = with_indices({cast(table, dtype), updates}, selection);

@@ -24,7 +24,7 @@ Val take_along(Val x, int64_t axis, Val index) {
 }
 
 Val running_sum(Val x, int64_t axis) {
-  x = cast(x, x.dtype() == DType::Bool ? DType::I64 : lane_type(x.dtype()));
+  x = cast(x, x.dtype() == DType::Bool ? DType::I64 : compute_type(x.dtype()));
   return emit_one(prim::Scan{Reduction::Sum, axis}, {x}, x.dtype(), x.sizes());
 }
 

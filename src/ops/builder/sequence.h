@@ -17,7 +17,7 @@ Val shifted(Val x, int64_t axis, int64_t distance, Scalar fill);
 // `index` has x's rank, and broadcasts to it on the other axes.
 Val take_along(Val x, int64_t axis, Val index);
 
-// Inclusive. Bool is counted in int64, and the rest is added in its lane type.
+// Inclusive. Bool is counted in int64, and the rest is added in its compute type.
 Val running_sum(Val x, int64_t axis);
 // An inclusive scan by any associative function, in linear work and logarithmic depth.
 Val running(Val x, int64_t axis, const std::function<Val(Val earlier, Val later)>& combine);

@@ -29,16 +29,16 @@ Val emit_elementwise(const Primitive& primitive, const Vals& inputs, DType dtype
 }
 
 std::optional<Scalar> fold(const ElementOp& function, const Vals& inputs) {
-  const DType lane = lane_type(inputs.back().dtype());
+  const DType compute = compute_type(inputs.back().dtype());
   alignas(8) std::array<std::array<std::byte, 8>, 3> lanes{};
   for (size_t k = 0; k < inputs.size(); ++k) {
     const std::optional<Scalar> value = constant_of(inputs[k]);
     if (!value) return std::nullopt;
-    value->store(&lanes.at(k), lane);
+    value->store(&lanes.at(k), compute);
   }
   const std::array<const void*, 3> operands{&lanes[0], &lanes[1], &lanes[2]};
-  function.loop(lane)(&lanes[0], operands.data(), 1);
-  return Scalar::load(&lanes[0], lane);
+  function.loop(compute)(&lanes[0], operands.data(), 1);
+  return Scalar::load(&lanes[0], compute);
 }
 
 // The input that the function would hand on unchanged, if there is one.
@@ -109,11 +109,11 @@ Val emit_one(const Primitive& primitive, const Vals& inputs, DType dtype, const 
 }
 
 Val emit_sum(const Primitive& primitive, const Vals& inputs, const Dims& sizes) {
-  const DType lane = lane_type(inputs[0].dtype());
+  const DType compute = compute_type(inputs[0].dtype());
   if (std::ranges::any_of(inputs, [](Val x) { return x.count() == 0; })) {
-    return full(inputs[0].program(), sizes, 0, lane);
+    return full(inputs[0].program(), sizes, 0, compute);
   }
-  return emit_one(primitive, inputs, lane, sizes);
+  return emit_one(primitive, inputs, compute, sizes);
 }
 
 Val number(Program& program, Scalar value) { return {program, full(program, {}, value, value.dtype()).id(), true}; }
@@ -157,7 +157,7 @@ DType result_type(const Vals& operands) {
   return result;
 }
 
-DType wide_type(DType dtype) { return is_float(dtype) ? lane_type(dtype) : dtype; }
+DType wide_type(DType dtype) { return is_float(dtype) ? compute_type(dtype) : dtype; }
 
 DType float_type(DType dtype) { return is_float(dtype) ? dtype : DType::F32; }
 
@@ -178,7 +178,7 @@ Val widen_as(Val x, DType dtype) { return cast(x.is_wrapped() ? x : cast(x, dtyp
 
 Val map(const ElementOp& function, const Vals& inputs, DType result) {
   const DType dtype = inputs.back().dtype();
-  check(function.loop(lane_type(dtype)) != nullptr, "got ", dtype, " operands, expected ",
+  check(function.loop(compute_type(dtype)) != nullptr, "got ", dtype, " operands, expected ",
         function.i64 != nullptr ? "integers" : "floats");
   Dims sizes;
   for (const Val x : inputs) sizes = broadcast_sizes(sizes, x.sizes());

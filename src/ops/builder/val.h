@@ -50,7 +50,7 @@ std::string to_text(Val x);
 // Adds a node as it is, but for one whose outputs are empty, which gives constants.
 Vals emit(Program& program, const Primitive& primitive, const Vals& inputs, const std::vector<TensorType>& outputs);
 Val emit_one(const Primitive& primitive, const Vals& inputs, DType dtype, const Dims& sizes);
-// For a sum of products: the result has the lane type, and is zero if an input is empty.
+// For a sum of products: the result has the compute type, and is zero if an input is empty.
 Val emit_sum(const Primitive& primitive, const Vals& inputs, const Dims& sizes);
 
 Val number(Program& program, Scalar value);

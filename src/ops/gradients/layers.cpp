@@ -136,9 +136,9 @@ Vals input_gradients(const prim::Attention& attention, const NodeTangents& at) {
     gradients.resize(at.inputs.size());
     return gradients;
   }
-  const DType lane = lane_type(q.dtype());
+  const DType compute = compute_type(q.dtype());
   return emit(q.program(), prim::AttentionBackward{attention.rule}, in,
-              {{lane, q.sizes()}, {lane, in[2].sizes()}, {lane, in[3].sizes()}});
+              {{compute, q.sizes()}, {compute, in[2].sizes()}, {compute, in[3].sizes()}});
 }
 
 Vals input_gradients(const prim::AttentionBackward& attention, const NodeTangents& at) {

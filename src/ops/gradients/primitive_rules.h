@@ -7,7 +7,7 @@
 
 namespace weft::ops {
 
-// A node, and the tangents of its outputs in their lane types. An absent tangent is zero; at least one is present.
+// A node, and the tangents of its outputs in their compute types. An absent tangent is zero; at least one is present.
 struct NodeTangents {
   Vals inputs;
   Vals outputs;

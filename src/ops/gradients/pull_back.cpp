@@ -10,7 +10,7 @@
 namespace weft::ops {
 namespace {
 
-Val in_lane_type(Val x) { return cast(x, lane_type(x.dtype())); }
+Val in_lane_type(Val x) { return cast(x, compute_type(x.dtype())); }
 
 // Zero wherever the mask is false, whatever the value is there. The mask is applied as late as it can be, so that an
 // infinite slope in a branch that `where` did not take gives 0 and not NaN.
@@ -48,7 +48,7 @@ Slopes slopes_of(const ElementOp& function) {
 // The trace gives the structure. All values are built in the caller's program, where they meet the forward call's.
 class ReverseSweep {
  public:
-  ReverseSweep(Program& program, const Trace& trace, const Pullback& call)
+  ReverseSweep(Program& program, const Tape& trace, const Pullback& call)
       : program_(program),
         trace_(trace),
         call_(call),
@@ -126,7 +126,7 @@ class ReverseSweep {
 
   void add(ValueId id, MaskedTangent tangent) {
     if (!tangent.value || !states_[id].is_active || tangent.value.count() == 0) return;
-    tangent.value = cast(tangent.value, lane_type(type(id).dtype));
+    tangent.value = cast(tangent.value, compute_type(type(id).dtype));
     states_[id].tangent.add(tangent);
   }
 
@@ -165,8 +165,8 @@ class ReverseSweep {
     const Val y = in_lane_type(states_[node.outputs[0]].value);
     if (is_inner_root(function, node)) tangent = tangent.only_where(ne(y, 0));
     Vals in = values(node.inputs);
-    const DType lane = lane_type(in.back().dtype());
-    for (Val& x : in) x = x.dtype() == DType::Bool && function.name == "where" ? x : cast(x, lane);
+    const DType compute = compute_type(in.back().dtype());
+    for (Val& x : in) x = x.dtype() == DType::Bool && function.name == "where" ? x : cast(x, compute);
     in.resize(3);
     const std::vector<Operand> slopes = slopes_of(function)(in[0], in[1], in[2], y);
     for (size_t i = 0; i < node.inputs.size(); ++i) {
@@ -208,7 +208,7 @@ class ReverseSweep {
   }
 
   Program& program_;
-  const Trace& trace_;
+  const Tape& trace_;
   const Pullback& call_;
   std::vector<const Node*> nodes_;
   std::vector<State> states_;  // for each value of the trace, of which the arguments are the first
@@ -217,7 +217,7 @@ class ReverseSweep {
 }  // namespace
 
 Vals pull_back(Program& program, const Function& function, const Pullback& call) {
-  const Trace trace(function, call.args);
+  const Tape trace(function, call.args);
   const Vals& results = trace.results();
   check(call.tangents.size() == results.size(), "got ", call.tangents.size(), " tangents, expected ", results.size());
   for (size_t i = 0; i < results.size(); ++i) {

@@ -1,7 +1,7 @@
 // Reverse-mode differentiation of a function, through its primitives.
 #pragma once
 
-#include "ops/gradients/trace.h"
+#include "ops/gradients/tape.h"
 
 namespace weft::ops {
 
@@ -14,7 +14,7 @@ struct Pullback {
   Vals draws{};              // what the call's Random nodes gave, the last first
 };
 
-// A gradient for each tensor argument, in its lane type. It is absent if it is not wanted or no tangent reaches it.
+// A gradient for each tensor argument, in its compute type. It is absent if it is not wanted or no tangent reaches it.
 Vals pull_back(Program& program, const Function& function, const Pullback& call);
 
 }  // namespace weft::ops

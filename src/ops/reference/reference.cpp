@@ -24,7 +24,7 @@ Tensor view_of(const Tensor& source, const AffineMap& map, const Dims& sizes) {
 }
 
 template <class T>
-void map_in_lanes(ElementOp::Loop loop, Tensors in, const Tensor& out) {
+void map_in_compute_type(ElementOp::Loop loop, Tensors in, const Tensor& out) {
   const std::vector<Dense<T>> operands(in.begin(), in.end());
   std::array<const void*, 3> data{};
   for (size_t k = 0; k < operands.size(); ++k) data[k] = operands[k].data();
@@ -52,11 +52,11 @@ void run(const prim::Random& random, uint64_t seed, const Tensor& out) {
 }
 
 void run(const prim::Map& map, Tensors in, Tensors out) {
-  const DType lane = lane_type(in.back().dtype);
-  const ElementOp::Loop loop = map.op->loop(lane);
+  const DType compute = compute_type(in.back().dtype);
+  const ElementOp::Loop loop = map.op->loop(compute);
   check(loop != nullptr, map.op->name, " is not defined for ", in.back().dtype);
-  if (lane == DType::F32) return map_in_lanes<float>(loop, in, out[0]);
-  with_wide_type(lane, [&]<class T>(T) { map_in_lanes<T>(loop, in, out[0]); });
+  if (compute == DType::F32) return map_in_compute_type<float>(loop, in, out[0]);
+  with_wide_type(compute, [&]<class T>(T) { map_in_compute_type<T>(loop, in, out[0]); });
 }
 
 void run(const prim::Cast&, Tensors in, Tensors out) { convert_elements(in[0], out[0]); }

@@ -17,6 +17,6 @@ void verify_schedule(const Problem& problem, const Schedule& schedule);
 
 // Each `to` may lie in the memory of its `from`: from the first write of `to` on, the only read of `from` is that
 // write's own, of the element that it replaces.
-void verify_shared_memory(const Schedule& schedule, std::span<const Handover> pairs);
+void verify_shared_memory(const Schedule& schedule, std::span<const Donation> pairs);
 
 }  // namespace weft

@@ -94,11 +94,11 @@ class ScheduleVerifier {
       State& state = states_[access.buffer];
       (access.kind == AccessKind::Read ? state.last_read_in : state.last_written_in) = pipeline;
     }
-    if (!step.handover) return;
-    const Buffer& from = buffers_[step.handover->from];
+    if (!step.donation) return;
+    const Buffer& from = buffers_[step.donation->from];
     verify(pipeline == nullptr && from.role == BufferRole::Temporary && !from.constant &&
-               from.bytes >= buffers_[step.handover->to].bytes,
-           "takes over buffer ", step.handover->from, ", which is not its to take or is too small");
+               from.bytes >= buffers_[step.donation->to].bytes,
+           "takes over buffer ", step.donation->from, ", which is not its to take or is too small");
   }
 
   void verify_bounds(const BufferAccess& access) {
@@ -166,7 +166,7 @@ class ScheduleVerifier {
 };
 
 // Whether the step's loop writes `to` element by element, and reads `from` only at the element that it writes.
-bool replaces_in_place(const std::vector<BufferAccess>& accesses, const Handover& pair) {
+bool replaces_in_place(const std::vector<BufferAccess>& accesses, const Donation& pair) {
   for (const BufferAccess& write : accesses) {
     if (write.buffer != pair.to) continue;
     if (write.kind != AccessKind::Write || write.place == nullptr) return false;
@@ -182,7 +182,7 @@ bool replaces_in_place(const std::vector<BufferAccess>& accesses, const Handover
 
 }  // namespace
 
-void verify_shared_memory(const Schedule& schedule, std::span<const Handover> pairs) {
+void verify_shared_memory(const Schedule& schedule, std::span<const Donation> pairs) {
   if (pairs.empty()) return;
   constexpr size_t kNoStep = -1;
   std::vector<size_t> first_write(schedule.buffers.count(), kNoStep);
@@ -192,7 +192,7 @@ void verify_shared_memory(const Schedule& schedule, std::span<const Handover> pa
     for (const BufferId buffer : use.reads) last_read[buffer] = i;
     for (const BufferId buffer : use.writes) first_write[buffer] = std::min(first_write[buffer], i);
   }
-  for (const Handover& pair : pairs) {
+  for (const Donation& pair : pairs) {
     const size_t writer = first_write[pair.to];
     const size_t reader = last_read[pair.from];
     if (writer == kNoStep || reader == kNoStep || reader < writer) continue;
@@ -206,9 +206,9 @@ void verify_shared_memory(const Schedule& schedule, std::span<const Handover> pa
 
 void verify_schedule(const Problem& problem, const Schedule& schedule) {
   ScheduleVerifier(problem, schedule).run();
-  std::vector<Handover> donations;
+  std::vector<Donation> donations;
   for (const Step& step : schedule.steps) {
-    if (step.handover) donations.push_back(*step.handover);
+    if (step.donation) donations.push_back(*step.donation);
   }
   verify_shared_memory(schedule, donations);
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "devices/cpu/kernel.h"
-#include "devices/cpu/kernels/simd.h"
+#include "devices/cpu/kernels/simd/simd.h"
 
 namespace weft::cpu::HWY_NAMESPACE {
 

@@ -9,9 +9,9 @@
 
 #include "core/element.h"
 #include "core/memory.h"
-#include "devices/cpu/kernels/blocks.h"
 #include "devices/cpu/kernels/factories.h"
-#include "devices/cpu/kernels/simd.h"
+#include "devices/cpu/kernels/simd/blocks.h"
+#include "devices/cpu/kernels/simd/simd.h"
 #include "devices/cpu/sliding.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -128,7 +128,7 @@ class Indexer final : public Kernel {
         first_index_(scatters_ ? 2 : 1),
         table_((scatters_ ? request.outputs[0] : request.inputs[0]).access.layout()) {
     const bool combines = scatters_ && *combine != prim::Combine::Replace;
-    widens_ = combines && (dtype_ == DType::F16 || dtype_ == DType::BF16);
+    widens_ = combines && is_short_float(dtype_);
     mover_ = combines ? combiner(dtype_, *combine) : scatters_ ? copier<true>(dtype_) : copier<false>(dtype_);
     const Dims strides = widens_ ? Layout::contiguous(table_.sizes).strides : table_.strides;
     for (const int64_t axis : indexing.indexed) indexed_.push_back({table_.sizes[axis], strides[axis]});

@@ -1,13 +1,13 @@
 // Tiles of [N, C, D, H, W] tensors in the form that depthwise and pooling kernels work on: channels innermost, in the
-// lane type, and at least one vector wide.
+// compute type, and at least one vector wide.
 #pragma once
 
 #include <algorithm>
 #include <cstring>
 
-#include "core/scratch.h"
-#include "devices/cpu/kernels/blocks.h"
-#include "devices/cpu/kernels/simd.h"
+#include "core/memory.h"
+#include "devices/cpu/kernels/simd/blocks.h"
+#include "devices/cpu/kernels/simd/simd.h"
 #include "devices/cpu/sliding.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -21,7 +21,7 @@ struct PatchImage {
 
   // Whether vectors of `lanes` channels can be used where they lie.
   bool is_direct(int64_t lanes) const {
-    return dtype == lane_type(dtype) && layout.strides[1] == 1 && layout.sizes[1] >= lanes;
+    return dtype == compute_type(dtype) && layout.strides[1] == 1 && layout.sizes[1] >= lanes;
   }
 };
 
@@ -116,7 +116,7 @@ class TileStage {
   }
 
   // The memory of the tile's last depth, if its channels are innermost and it has a simple shape.
-  Stretch stretch(const ImageTile& tile) const {
+  PrefetchRange stretch(const ImageTile& tile) const {
     const Dims& strides = image_.layout.strides;
     const auto& [depths, rows, columns] = tile.box;
     if (strides[1] != 1 || tile.pixels() == 0) return {};

@@ -8,7 +8,7 @@
 #include "core/error.h"
 #include "devices/cpu/kernels/factories.h"
 #include "devices/cpu/kernels/patch.h"
-#include "devices/cpu/kernels/simd.h"
+#include "devices/cpu/kernels/simd/simd.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE {
@@ -219,7 +219,7 @@ class MaxPoolGrad final : public Kernel {
         dx_(PatchImage::of(request.outputs[0])),
         pixel_stride_(plane_stride(request.outputs[0])) {
     const Dims& sizes = dx_.layout.sizes;
-    if (dx_.dtype != lane_type(dx_.dtype)) pixel_stride_.reset();
+    if (dx_.dtype != compute_type(dx_.dtype)) pixel_stride_.reset();
     parts_ = parts_for(4 * static_cast<double>(element_count(sizes)), request.threads);
     constexpr int64_t kLine = kAlignment / sizeof(T);
     const bool whole_pixels = pixel_stride_ && dx_.layout.strides[1] == 1;

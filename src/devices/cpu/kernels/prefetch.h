@@ -6,7 +6,7 @@
 #include <array>
 #include <cstdint>
 
-#include "devices/cpu/lookahead.h"
+#include "devices/cpu/prefetch.h"
 
 namespace weft::cpu {
 
@@ -20,7 +20,7 @@ class Prefetcher {
   }
 
   // A full queue drops the stretch.
-  void add(Stretch stretch) {
+  void add(PrefetchRange stretch) {
     if (stretch.rows <= 0 || stretch.bytes <= 0 || count_ == queue_.size()) return;
     if (stretch.stride == stretch.bytes) stretch = {stretch.first, 1, stretch.rows * stretch.bytes, 0};
     queue_[count_++] = stretch;
@@ -59,12 +59,12 @@ class Prefetcher {
     return true;
   }
 
-  std::array<Stretch, 8> queue_;
+  std::array<PrefetchRange, 8> queue_;
   size_t count_ = 0;
   size_t started_ = 0;
   int64_t bursts_ = 0;
   int64_t bursts_per_step_ = 0;
-  Stretch current_;  // from the row that is being fetched
+  PrefetchRange current_;  // from the row that is being fetched
   uintptr_t line_ = 0;
   uintptr_t row_end_ = 0;
 };

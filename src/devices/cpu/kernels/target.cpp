@@ -2,7 +2,7 @@
 #include <initializer_list>
 
 #include "devices/cpu/kernels/factories.h"
-#include "devices/cpu/kernels/tiles.h"
+#include "devices/cpu/kernels/loops/functions.h"
 #include "devices/cpu/targets.h"
 
 namespace weft::cpu::HWY_NAMESPACE {
@@ -31,7 +31,7 @@ std::unique_ptr<Kernel> choose_kernel(const KernelRequest& request) {
 
 }  // namespace
 
-extern const Target kTarget;
-const Target kTarget{choose_kernel, tile_functions};
+extern const VectorTarget kTarget;
+const VectorTarget kTarget{choose_kernel, loop_functions};
 
 }  // namespace weft::cpu::HWY_NAMESPACE

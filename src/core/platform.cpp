@@ -1,0 +1,138 @@
+// The platform on Linux.
+#include "core/platform.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <fstream>
+#include <future>
+
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
+#include "core/error.h"
+#include "core/layout.h"
+
+namespace weft::platform {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Version 2 has "QUOTA PERIOD" in one file, and version 1 a file for each. No limit reads as "max" or -1.
+std::optional<int> quota_in(const fs::path& group) {
+  int64_t quota = 0;
+  int64_t period = 0;
+  std::ifstream(group / "cpu.max") >> quota >> period;
+  std::ifstream(group / "cpu.cfs_quota_us") >> quota;
+  std::ifstream(group / "cpu.cfs_period_us") >> period;
+  return quota > 0 && period > 0 ? std::optional<int>(ceil_div(quota, period)) : std::nullopt;
+}
+
+void advise_huge_pages(void* first, int64_t bytes, int advice) {
+  const auto address = reinterpret_cast<intptr_t>(first);
+  const int64_t skipped = round_up(address, kHugePage) - address;
+  const int64_t length = (bytes - skipped) / kHugePage * kHugePage;
+  if (length > 0) madvise(static_cast<char*>(first) + skipped, length, advice);
+}
+
+}  // namespace
+
+// Each line of the list is "NUMBER:CONTROLLERS:PATH". A group is bound by its ancestors too, and a container often sees
+// its own group as the top one.
+std::optional<int> cpu_quota(const fs::path& root) {
+  std::optional<int> least;
+  std::ifstream list(root / "proc/self/cgroup");
+  for (std::string number, controllers, path;
+       getline(list, number, ':') && getline(list, controllers, ':') && getline(list, path);) {
+    if (!controllers.empty() && text(",", controllers, ",").find(",cpu,") == std::string::npos) continue;
+    const fs::path top = root / "sys/fs/cgroup" / (controllers.empty() ? "" : "cpu");
+    for (fs::path group = fs::path(path).relative_path();; group = group.parent_path()) {
+      if (const std::optional<int> quota = quota_in(top / group)) least = std::min(*quota, least.value_or(*quota));
+      if (group.empty()) break;
+    }
+  }
+  return least;
+}
+
+int usable_cores() {
+  cpu_set_t allowed;
+  const int cores = sched_getaffinity(0, sizeof(allowed), &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
+  return std::min(cores, cpu_quota().value_or(cores));
+}
+
+int64_t cache_bytes([[maybe_unused]] int level) {
+#ifdef _SC_LEVEL1_DCACHE_SIZE
+  constexpr std::array kNames{_SC_LEVEL1_DCACHE_SIZE, _SC_LEVEL2_CACHE_SIZE, _SC_LEVEL3_CACHE_SIZE};
+  return std::max<int64_t>(sysconf(kNames.at(level - 1)), 0);
+#else
+  return 0;
+#endif
+}
+
+void* map_pages(int64_t bytes) {
+  void* const first = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  return first != MAP_FAILED ? first : nullptr;
+}
+
+bool unmap_pages(void* first, int64_t bytes) { return munmap(first, bytes) == 0; }
+
+void prefer_huge_pages(void* first, int64_t bytes) { advise_huge_pages(first, bytes, MADV_HUGEPAGE); }
+
+void drop_pages(void* first, int64_t bytes) { advise_huge_pages(first, bytes, MADV_DONTNEED); }
+
+bool is_address_space_limited() {
+  for (const auto resource : {RLIMIT_AS, RLIMIT_DATA}) {
+    if (rlimit limit{}; getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) return true;
+  }
+  return std::ifstream("/proc/sys/vm/overcommit_memory").get() == '2';
+}
+
+// malloc chooses an arena by thread and in no other way. One whose thread has ended goes to the next new thread. If the
+// process may have no more threads, the work is deferred to this one.
+void run_in_another_arena(const std::function<void()>& work) {
+  std::async(std::launch::async | std::launch::deferred, std::cref(work)).get();
+}
+
+void trim_malloc() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
+
+int64_t process_id() { return getpid(); }
+
+int64_t fork_count() {
+  static std::atomic<int64_t> count{0};
+  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++count; });
+  return count;
+}
+
+void lock_across_forks(void (*lock)(), void (*unlock)()) { pthread_atfork(lock, unlock, unlock); }
+
+Library::Library(std::span<const char* const> names) {
+  std::string first_reason;
+  for (const char* const name : names) {
+    name_ = name;
+    handle_ = dlopen(name, RTLD_NOW | RTLD_LOCAL);
+    if (handle_ != nullptr) return;
+    if (const char* const reason = dlerror(); reason != nullptr && first_reason.empty()) first_reason = reason;
+  }
+  fail(ErrorKind::Unsupported, "its library could not be loaded (", first_reason, ")");
+}
+
+bool Library::is_loaded(const char* name) { return dlopen(name, RTLD_LAZY | RTLD_NOLOAD) != nullptr; }
+
+void* Library::find(const char* symbol) const {
+  void* const address = dlsym(handle_, symbol);
+  if (address == nullptr) fail(ErrorKind::Unsupported, name_, " has no ", symbol);
+  return address;
+}
+
+}  // namespace weft::platform

@@ -1,0 +1,70 @@
+#pragma once
+
+#include "devices/cpu/epilogue/post_ops_plan.h"
+#include "devices/cpu/kernel.h"
+#include "devices/cpu/loops/run.h"
+
+namespace weft::cpu {
+
+// The loop that takes a product's result.
+class Epilogue {
+ public:
+  Epilogue(LoopSpace space, DType compute, PostOpSupport post_op_support, const LoopFunctions& functions,
+           bool joins_chains);
+
+  const LoopProgram& program() const { return program_; }
+  std::string description() const;
+
+ private:
+  friend class EpilogueSink;
+
+  // An output that is a row-major matrix of the result's type, so that the kernel can work in it.
+  struct Destination {
+    BufferId buffer = kNoBuffer;
+    int64_t offset = 0;
+    int64_t stride = 0;
+    bool holds_result = false;  // the loop has no store for it
+  };
+
+  static Destination take_destination(LoopSpace& space, DType compute);
+
+  DType compute_;
+  std::optional<PostOpsPlan> post_ops_;
+  Destination destination_;
+  LoopProgram program_;
+};
+
+// One run of an epilogue, which one launch of a kernel feeds, or several.
+class EpilogueRun {
+ public:
+  EpilogueRun(const Epilogue& epilogue, const Frame& frame, int parts)
+      : epilogue_(epilogue), frame_(frame), run_(epilogue.program(), frame, parts, false) {}
+
+  void finish() { run_.finish(); }
+
+ private:
+  friend class EpilogueSink;
+
+  const Epilogue& epilogue_;
+  const Frame& frame_;
+  LoopRun run_;
+};
+
+// Takes the result of one launch, which counts its rows and its parts from these.
+class EpilogueSink final : public Sink {
+ public:
+  explicit EpilogueSink(EpilogueRun& run, int64_t first_row = 0, int first_part = 0);
+
+  void accept(int part, void* block, int64_t row_stride, Range rows, Range columns) override;
+  PrefetchRanges foresee(Range rows, Range columns) const override;
+
+ private:
+  Range in_whole(Range rows) const { return {first_row_ + rows.begin, first_row_ + rows.end}; }
+
+  const Epilogue& epilogue_;
+  LoopRun& run_;
+  int64_t first_row_;
+  int first_part_;
+};
+
+}  // namespace weft::cpu

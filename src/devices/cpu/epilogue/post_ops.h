@@ -1,0 +1,27 @@
+// The start of an epilogue, when it is so simple that a kernel can do it while its float32 sums are in registers.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+namespace weft::cpu {
+
+// How much of a PostOps a kernel can do.
+enum class PostOpSupport : uint8_t { None, WithoutAddend, Whole };
+
+// Element (r, c) becomes sum + bias[c] + addend[r * addend_stride + c], held within the bounds. A NaN stays.
+struct PostOps {
+  const float* bias = nullptr;
+  const float* addend = nullptr;
+  int64_t addend_stride = 0;
+  float lowest = -std::numeric_limits<float>::infinity();
+  float highest = std::numeric_limits<float>::infinity();
+
+  // For a block that starts there.
+  PostOps from(int64_t row, int64_t column) const {
+    return {bias == nullptr ? nullptr : bias + column,
+            addend == nullptr ? nullptr : addend + row * addend_stride + column, addend_stride, lowest, highest};
+  }
+};
+
+}  // namespace weft::cpu

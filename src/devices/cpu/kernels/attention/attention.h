@@ -1,0 +1,171 @@
+// What attention's kernels share. Scores are held transposed, as [key][query], in panels two vectors wide. A lane is
+// then a query, so softmax needs no sums across lanes, and keys and values are only ever broadcast, never transposed.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <limits>
+#include <optional>
+
+#include "core/memory.h"
+#include "devices/cpu/kernel.h"
+#include "devices/cpu/kernels/simd/blocks.h"
+#include "devices/cpu/kernels/simd/simd.h"
+#include "devices/cpu/kernels/simd/vector_math.h"
+#include "devices/cpu/sliding.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace weft::cpu::HWY_NAMESPACE {
+
+template <class T>
+inline constexpr int64_t kPanel = 2 * kLanes<T>;
+template <class T>
+inline constexpr T kMinusInfinity = -std::numeric_limits<T>::infinity();
+
+// One head's matrix, of any dtype and strides.
+struct HeadMatrix {
+  char* data;
+  DType dtype;
+  BlockStrides strides;
+  int64_t columns;
+
+  char* at(int64_t row, int64_t column = 0) const {
+    return data + (row * strides.row + column * strides.column) * size_of(dtype);
+  }
+  template <class T>
+  void read(Range rows, T* to, int64_t stride) const {
+    read_block(at(rows.begin), dtype, strides, to, stride, rows.size(), columns);
+  }
+  template <class T>
+  void read_transposed(Range rows, T* to, int64_t stride) const {
+    read_block(at(rows.begin), dtype, {strides.column, strides.row}, to, stride, columns, rows.size());
+  }
+  // These two do nothing for an output that is not wanted.
+  template <class T>
+  void write(Range rows, const T* from, int64_t stride) const {
+    if (data) write_block(from, stride, at(rows.begin), dtype, strides, rows.size(), columns);
+  }
+  template <class T>
+  void write_transposed(Range rows, const T* from, int64_t stride) const {
+    if (data) write_block(from, stride, at(rows.begin), dtype, {strides.column, strides.row}, columns, rows.size());
+  }
+};
+
+// An operand of [batch, head, row] or [batch, head, row, column].
+class HeadTensor {
+ public:
+  explicit HeadTensor(const OperandSpec& operand) : dtype_(operand.dtype), layout_(operand.access.layout()) {
+    layout_.sizes.resize(4, 1);
+    layout_.strides.resize(4, 0);
+  }
+
+  // `head` counts through the whole batch.
+  HeadMatrix matrix(void* data, int64_t head) const {
+    const Dims& strides = layout_.strides;
+    const int64_t offset = head / layout_.sizes[1] * strides[0] + head % layout_.sizes[1] * strides[1];
+    return {data ? static_cast<char*>(data) + offset * size_of(dtype_) : nullptr,
+            dtype_,
+            {strides[2], strides[3]},
+            layout_.sizes[3]};
+  }
+
+ private:
+  DType dtype_;
+  Layout layout_;
+};
+
+struct AttentionProblem {
+  // q, k and v are the inputs from `first`; the mask, if any, is input `mask_input`.
+  AttentionProblem(const KernelRequest& request, const prim::AttentionRule& rule, size_t first, size_t mask_input);
+
+  std::optional<HeadMatrix> mask_of(const Launch& launch, int64_t head) const {
+    return mask ? std::optional(mask->matrix(launch.inputs.back(), head)) : std::nullopt;
+  }
+  // Queries below `query_end` see only keys below this.
+  int64_t visible_keys(int64_t query_end) const { return causal ? std::min(query_end, keys) : keys; }
+
+  HeadTensor q, k, v;
+  std::optional<HeadTensor> mask;
+  double scale;
+  bool causal;
+  int64_t heads;  // in the whole batch
+  int64_t heads_per_key_head;
+  int64_t queries, keys, width, value_width;
+  int parts;
+};
+
+// Points each of one thread's buffers, given with its size, into a single allocation.
+template <class T>
+class Scratch {
+ public:
+  explicit Scratch(std::initializer_list<std::pair<T**, int64_t>> buffers) {
+    constexpr int64_t kLine = kAlignment / sizeof(T);
+    int64_t total = 0;
+    for (const auto& [pointer, size] : buffers) total += round_up(size, kLine);
+    storage_ = allocate_scratch(total * int64_t{sizeof(T)});
+    T* next = static_cast<T*>(storage_.get());
+    for (const auto& [pointer, size] : buffers) {
+      *pointer = next;
+      next += round_up(size, kLine);
+    }
+  }
+
+ private:
+  Storage storage_;
+};
+
+template <class T>
+struct Strided {
+  T* data;
+  int64_t stride;
+};
+
+// For one panel of columns: c = a b, plus the old c times `keep`, a factor for each column, unless that is null.
+template <class T>
+void multiply_panel(const T* a, BlockStrides a_strides, Strided<const T> b, Strided<T> c, int64_t rows, int64_t depth,
+                    const T* keep);
+
+template <class T>
+inline constexpr std::array<T, kPanel<T>> kKeepAll = [] {
+  std::array<T, kPanel<T>> ones{};
+  ones.fill(1);
+  return ones;
+}();
+
+// panel[column][row] = factor * matrix[row][column], with zeros for the rows that a short panel lacks.
+template <class T>
+void read_panel(const HeadMatrix& matrix, Range rows, T factor, T* panel);
+
+// The masked scores of a panel of scaled queries against packed keys.
+template <class T>
+void score_panel(const AttentionProblem& problem, const std::optional<HeadMatrix>& mask, const T* query_panel,
+                 Range queries, const T* packed_keys, Range keys, Strided<T> scores);
+
+// For arguments that are not positive, but for rounding.
+HWY_INLINE Vec<float> softmax_exp(Vec<float> x) { return vector_exp_nonpositive(x); }
+HWY_INLINE Vec<double> softmax_exp(Vec<double> x) {
+  double lanes[kLanes<double>];
+  store(x, lanes);
+  for (double& lane : lanes) lane = std::exp(lane);
+  return load(lanes);
+}
+
+// Each thread makes a Worker from `arguments`, and runs units as it comes free, since causal ones differ in cost. No
+// result may depend on which thread that is.
+template <class Worker, class... Arguments>
+void run_units(const Threads& threads, int parts, int64_t units, const Arguments&... arguments) {
+  std::atomic<int64_t> next{0};
+  const int64_t together = std::max<int64_t>(units / (8 * int64_t{parts}), 1);  // neighbouring heads share pages
+  threads.run(static_cast<int>(std::min<int64_t>(parts, units)), [&](int) {
+    Worker worker(arguments...);
+    for (int64_t first = next.fetch_add(together); first < units; first = next.fetch_add(together)) {
+      for (int64_t unit = first; unit < std::min(first + together, units); ++unit) worker.run(unit);
+    }
+  });
+}
+
+std::unique_ptr<Kernel> make_attention_backward(const KernelRequest& request, const prim::AttentionRule& rule);
+
+}  // namespace weft::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

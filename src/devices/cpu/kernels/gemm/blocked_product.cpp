@@ -1,0 +1,359 @@
+#include "devices/cpu/kernels/gemm/blocked_product.h"
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+
+#include "core/memory.h"
+#include "devices/cpu/kernels/simd/simd.h"
+#include "devices/cpu/machine.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace weft::cpu::HWY_NAMESPACE {
+namespace {
+
+// Costs are counted in scalar multiply-adds.
+constexpr double kPackCost = 8;          // for an element of the right operand
+constexpr double kReadCost = 4;          // for an element that is only read
+constexpr double kPartialCost = 24;      // for writing a partial result and adding it up
+constexpr double kBarrierCost = 100000;  // for starting the threads and waiting for them
+constexpr double kPartCost = 2000;
+
+constexpr int64_t kLargestBundle = 16;
+
+// The other half of L2 is for the rows and results that pass through.
+template <class T>
+int64_t right_block_size() {
+  return cache_sizes().l2 / 2 / static_cast<int64_t>(sizeof(T));
+}
+
+Range shifted(Range range, int64_t by) { return {range.begin + by, range.end + by}; }
+
+}  // namespace
+
+template <class T>
+int64_t best_kc(int64_t columns) {
+  // A strip of the left operand stays in L1 while the panels stream past it.
+  const int64_t deepest = cache_sizes().l1 / 2 / (kTileRows * static_cast<int64_t>(sizeof(T)));
+  return std::clamp(right_block_size<T>() / round_up(columns, kPanelWidth<T>), deepest * 3 / 5, deepest);
+}
+
+// One thread's share of one run.
+template <class T>
+class BlockedProduct<T>::Part {
+ public:
+  Part(const BlockedProduct& product, const Launch& launch, int index, T* partials)
+      : product_(product), shape_(product.shape_), launch_(launch), index_(index) {
+    const Split& split = product.split_;
+    const int slice_part = index / (split.columns * split.rows * split.bundles);
+    columns_ = share(shape_.columns, split.columns, index % split.columns, kPanelWidth<T>);
+    rows_ = share(shape_.rows, split.rows, index / split.columns % split.rows, shape_.row_quantum);
+    bundles_ = share(product.bundles(), split.bundles, index / (split.columns * split.rows) % split.bundles);
+    slices_ = share(shape_.slices, split.slices, slice_part);
+    is_partial_ = partials != nullptr;
+    destination_ = is_partial_ ? partials + slice_part * product.result_rows_ * product.result_columns_
+                               : static_cast<T*>(launch.sink->destination);
+    stride_ = is_partial_ ? product.result_columns_ : launch.sink->destination_stride;
+  }
+
+  void run() {
+    if (columns_.size() == 0 || rows_.size() == 0 || bundles_.size() == 0) return;
+    const int64_t width = round_up(product_.block_columns_, kPanelWidth<T>);
+    staging_size_ = shape_.packs_ahead ? 0 : width * shape_.kc;
+    if (destination_ == nullptr) stride_ = round_up(product_.block_columns_ * product_.bundle_, kLanes<T>);
+    const int64_t band_size = destination_ == nullptr ? product_.band_rows_ * stride_ : 0;
+    const int64_t offset_bytes = round_up(product_.scratch_offsets_ * int64_t{sizeof(int64_t)}, kAlignment);
+    const int64_t values = staging_size_ * product_.bundle_ + band_size + product_.scratch_values_;
+    const Storage storage = allocate_scratch(offset_bytes + values * int64_t{sizeof(T)});
+    staging_ = reinterpret_cast<T*>(static_cast<char*>(storage.get()) + offset_bytes);
+    band_ = staging_ + staging_size_ * product_.bundle_;
+    scratch_ = {band_ + band_size, static_cast<int64_t*>(storage.get()), {}};
+
+    foresee_later();
+    for (std::optional<Pass> pass = Pass{bundles_.begin, columns_.begin, rows_.begin, slices_.begin}; pass;) {
+      const std::optional<Pass> next = after(*pass);
+      run_pass(*pass, next);
+      pass = next;
+    }
+  }
+
+ private:
+  // One block of the right operand against one band of rows. The loops, from the outermost.
+  struct Pass {
+    int64_t bundle;
+    int64_t column;
+    int64_t row;
+    int64_t slice;
+  };
+
+  std::optional<Pass> after(Pass pass) const {
+    if (++pass.slice < slices_.end) return pass;
+    pass.slice = slices_.begin;
+    pass.row = band_of(pass).end;
+    if (pass.row < rows_.end) return pass;
+    pass.row = rows_.begin;
+    pass.column += product_.block_columns_;
+    if (pass.column < columns_.end) return pass;
+    pass.column = columns_.begin;
+    if (++pass.bundle < bundles_.end) return pass;
+    return std::nullopt;
+  }
+
+  Range band_of(const Pass& pass) const {
+    return {pass.row, slices_.size() == 1 ? rows_.end : std::min(rows_.end, pass.row + product_.band_rows_)};
+  }
+
+  RightBlock block_of(const Pass& pass, int64_t member = 0) const {
+    return {pass.bundle * product_.bundle_ + member, pass.slice,
+            Range{pass.column, std::min(columns_.end, pass.column + product_.block_columns_)}};
+  }
+
+  Range first_rows(Range rows) const { return {rows.begin, product_.end_of_block(rows)}; }
+
+  const T* packed(const RightBlock& block) const {
+    return static_cast<const T*>(launch_.packed) + product_.packed_offset(block);
+  }
+
+  void prefetch_b(const RightBlock& block, int64_t work) {
+    if (!shape_.packs_ahead) return product_.prefetch_b(launch_.inputs[1], block, work, scratch_.ahead.right());
+    const int64_t bytes = round_up(block.columns.size(), kPanelWidth<T>) * shape_.kc * int64_t{sizeof(T)};
+    scratch_.ahead.right().aim({packed(block), 1, bytes, 0}, work);
+  }
+
+  void foresee_later() {
+    const int64_t work = bundles_.size() * product_.bundle_ * rows_.size() * ceil_div(columns_.size(), kLanes<T>) *
+                         slices_.size() * shape_.kc;
+    for (size_t i = 0; i < launch_.later.size() && launch_.later[i].rows > 0; ++i) {
+      scratch_.ahead.later(i).aim(launch_.later[i].share(product_.split_.parts(), index_), work);
+    }
+  }
+
+  bool completes(const Pass& pass) const { return !is_partial_ && pass.slice + 1 == slices_.end; }
+
+  std::optional<PostOps> post_ops_of(const Pass& pass, Range rows, int64_t member = 0) const {
+    const std::optional<PostOps>& whole = launch_.sink->finish;
+    if (!whole || !completes(pass)) return std::nullopt;
+    return whole->from(result_rows(pass, rows).begin, result_columns(pass).begin + member * shape_.columns);
+  }
+
+  Range result_rows(const Pass& pass, Range rows) const {
+    return shifted(rows, shape_.groups_side_by_side ? 0 : block_of(pass).group * shape_.rows);
+  }
+
+  Range result_columns(const Pass& pass) const {
+    const RightBlock first = block_of(pass);
+    const Range columns = shifted(first.columns, shape_.groups_side_by_side ? first.group * shape_.columns : 0);
+    return {columns.begin, columns.end + (product_.members_from(first.group) - 1) * shape_.columns};
+  }
+
+  T* sums_of(const Pass& pass, Range rows) const {
+    if (destination_ != nullptr)
+      return destination_ + result_rows(pass, rows).begin * stride_ + result_columns(pass).begin;
+    return band_ + (slices_.size() == 1 ? 0 : rows.begin - pass.row) * stride_;
+  }
+
+  void foresee_block(const Pass& pass, Range rows, int64_t work) {
+    product_.prefetch_a(launch_.inputs[0], rows, block_of(pass), work, scratch_.ahead.left());
+    constexpr int64_t kSize = sizeof(T);
+    const int64_t row_bytes = result_columns(pass).size() * kSize;
+    if (const std::optional<PostOps> finish = post_ops_of(pass, rows); finish && finish->addend != nullptr) {
+      scratch_.ahead.addend().aim({finish->addend, rows.size(), row_bytes, finish->addend_stride * kSize}, work);
+    }
+    if (destination_ == nullptr && slices_.size() == 1) return;  // the same few rows serve every block
+    scratch_.ahead.sums().aim({sums_of(pass, rows), rows.size(), row_bytes, stride_ * kSize, true}, work);
+  }
+
+  void run_pass(const Pass& pass, const std::optional<Pass>& next) {
+    const RightBlock first = block_of(pass);
+    const int64_t members = product_.members_from(first.group);
+    std::array<Panels<T>, kLargestBundle> panels;
+    for (int64_t m = 0; m < members; ++m) {
+      panels[m] = shape_.packs_ahead ? Panels<T>{packed(block_of(pass, m)), kPanelWidth<T>, product_.panel_stride()}
+                                     : product_.open_right(launch_.inputs[1], block_of(pass, m),
+                                                           staging_ + m * staging_size_, scratch_);
+    }
+    const Range band = band_of(pass);
+    const int64_t row_work = members * ceil_div(first.columns.size(), kLanes<T>) * shape_.kc;
+    if (next) prefetch_b(block_of(*next), band.size() * row_work);
+
+    const Range columns = result_columns(pass);
+    for (Range rows = first_rows(band); rows.size() > 0;) {
+      const Range following = rows.end < band.end ? first_rows({rows.end, band.end}) : Range{0, 0};
+      const int64_t work = rows.size() * row_work;
+      if (following.size() > 0) {
+        foresee_block(pass, following, work);
+      } else if (next) {
+        foresee_block(*next, first_rows(band_of(*next)), work);
+      }
+      if (completes(pass)) {
+        const PrefetchRanges stretches = launch_.sink->foresee(result_rows(pass, rows), columns);
+        for (size_t i = 0; i < stretches.size(); ++i) scratch_.ahead.sink(i).aim(stretches[i], work);
+      }
+      T* const sums = sums_of(pass, rows);
+      for (int64_t m = 0; m < members; ++m) {
+        const std::optional<PostOps> finish = post_ops_of(pass, rows, m);
+        product_.multiply_block(
+            launch_.inputs[0], rows, block_of(pass, m), panels[m],
+            {sums + m * shape_.columns, stride_, pass.slice != slices_.begin, nullptr, finish ? &*finish : nullptr},
+            scratch_);
+      }
+      if (completes(pass)) launch_.sink->accept(index_, sums, stride_, result_rows(pass, rows), columns);
+      rows = following;
+    }
+  }
+
+  const BlockedProduct& product_;
+  const ProductShape& shape_;
+  const Launch& launch_;
+  int index_;
+  Range bundles_{};
+  Range rows_{};
+  Range columns_{};
+  Range slices_{};
+  bool is_partial_;
+  T* destination_;
+  int64_t stride_;
+  T* staging_ = nullptr;
+  int64_t staging_size_ = 0;
+  T* band_ = nullptr;  // holds the sums when there is no home
+  ProductScratch<T> scratch_{};
+};
+
+template <class T>
+double BlockedProduct<T>::cost(const Split& split) const {
+  const auto largest = [](int64_t total, int parts, int64_t quantum) {
+    return static_cast<double>(share(total, parts, 0, quantum).size());
+  };
+  const double rows = largest(shape_.rows, split.rows, shape_.row_quantum);
+  const double columns = largest(round_up(shape_.columns, kLanes<T>), split.columns, kPanelWidth<T>);
+  const double depth = largest(shape_.slices, split.slices, 1) * static_cast<double>(shape_.kc);
+  const double left_reads = std::max(1.0, columns / static_cast<double>(block_columns_));
+  double total =
+      largest(shape_.groups, split.bundles, bundle_) * depth *
+      (rows * columns + columns * (shape_.packs_ahead ? kReadCost : kPackCost) + rows * left_reads * kReadCost);
+  if (split.parts() > 1) total += kBarrierCost + kPartCost * split.parts();
+  if (split.slices > 1) {
+    const double partials = static_cast<double>(result_rows_ * result_columns_) * split.slices;
+    if (partials * sizeof(T) > static_cast<double>(cache_sizes().l3)) return HUGE_VAL;
+    total += kBarrierCost + kPartialCost * partials / split.parts();
+  }
+  // Of two equal splits the one with whole rows is better: the next step finds them in the same core's cache.
+  return split.columns > 1 ? total * 1.01 : total;
+}
+
+template <class T>
+void BlockedProduct<T>::plan(const ProductShape& shape, int threads) {
+  shape_ = shape;
+  result_rows_ = shape.rows * (shape.groups_side_by_side ? 1 : shape.groups);
+  result_columns_ = shape.columns * (shape.groups_side_by_side ? shape.groups : 1);
+  constexpr int64_t kWidestBlock = 2048;
+  const int64_t widest = std::clamp(right_block_size<T>() / shape.kc, kPanelWidth<T>, kWidestBlock);
+  block_columns_ = widest;
+  if (shape.groups_side_by_side) {
+    const int64_t fitting = std::min(widest, kWidestBlock / 8) / round_up(shape.columns, kPanelWidth<T>);
+    bundle_ = even_piece(shape.groups, std::min(fitting, kLargestBundle));
+  }
+
+  double least = cost(split_);
+  const int64_t panels = bundle_ > 1 ? 1 : ceil_div(shape.columns, kPanelWidth<T>);
+  for (int b = 1; b <= threads && b <= bundles(); ++b) {
+    for (int s = 1; b * s <= threads && s <= shape.slices; ++s) {
+      for (int c = 1; b * s * c <= threads && c <= panels; ++c) {
+        for (int r = 1; b * s * c * r <= threads && r <= ceil_div(shape.rows, shape.row_quantum); ++r) {
+          if (const double candidate = cost({b, r, c, s}); candidate < least) {
+            least = candidate;
+            split_ = {b, r, c, s};
+          }
+        }
+      }
+    }
+  }
+  block_columns_ = even_piece(share(shape.columns, split_.columns, 0, kPanelWidth<T>).size(), widest, kPanelWidth<T>);
+  constexpr int64_t kTallestBand = 1536;  // enough that packing the right operand again for each costs little
+  const int64_t rows = share(shape.rows, split_.rows, 0, shape.row_quantum).size();
+  band_rows_ = even_piece(rows, kTallestBand, shape.row_quantum);
+}
+
+template <class T>
+void BlockedProduct<T>::reserve(int64_t values, int64_t offsets) {
+  scratch_values_ = values;
+  scratch_offsets_ = offsets;
+}
+
+template <class T>
+int64_t BlockedProduct<T>::block_rows() const {
+  constexpr int64_t kUnit = 8 * kTileRows;  // whole tiles, and whole cache lines of a transposed operand
+  const int64_t fitting = cache_sizes().l1 / (block_columns_ * bundle_ * int64_t{sizeof(T)});
+  return std::clamp<int64_t>(fitting / kUnit, 1, 8) * kUnit;
+}
+
+template <class T>
+void BlockedProduct<T>::run(const Launch& launch) const {
+  const Storage partials =
+      split_.slices > 1 ? allocate(split_.slices * result_rows_ * result_columns_ * int64_t{sizeof(T)}) : nullptr;
+  launch.threads.run(split_.parts(),
+                     [&](int part) HWY_ATTR { Part(*this, launch, part, static_cast<T*>(partials.get())).run(); });
+  if (partials) add_partial_results(launch, static_cast<T*>(partials.get()));
+}
+
+template <class T>
+PostOpSupport BlockedProduct<T>::post_op_support() const {
+  return std::is_same_v<T, float> && split_.slices == 1 && applies_post_ops() ? PostOpSupport::Whole
+                                                                              : PostOpSupport::None;
+}
+
+template <class T>
+void BlockedProduct<T>::add_partial_results(const Launch& launch, T* partials) const {
+  const int64_t size = result_rows_ * result_columns_;
+  const int64_t step = ceil_div(cache_sizes().l1 / 2, result_columns_ * int64_t{sizeof(T)});
+  const auto parts = static_cast<int>(std::min<int64_t>(split_.parts(), ceil_div(result_rows_, step)));
+  launch.threads.run(parts, [&](int part) HWY_ATTR {
+    const Range mine = share(result_rows_, parts, part);
+    for (int64_t row = mine.begin; row < mine.end; row += step) {
+      const Range rows{row, std::min(mine.end, row + step)};
+      T* const total = partials + row * result_columns_;
+      for (int other = 1; other < split_.slices; ++other) {
+        for (int64_t i = 0; i < rows.size() * result_columns_; ++i) total[i] += total[other * size + i];
+      }
+      launch.sink->accept(part, total, result_columns_, rows, {0, result_columns_});
+    }
+  });
+}
+
+// Packed ahead, the right operand is [group][slice][panel][depth][column].
+template <class T>
+int64_t BlockedProduct<T>::packed_offset(const RightBlock& block) const {
+  const int64_t width = round_up(shape_.columns, kPanelWidth<T>);
+  return ((block.group * shape_.slices + block.slice) * width + block.columns.begin) * shape_.kc;
+}
+
+template <class T>
+int64_t BlockedProduct<T>::packed_bytes() const {
+  return shape_.packs_ahead ? packed_offset({shape_.groups, 0, {0, 0}}) * int64_t{sizeof(T)} : 0;
+}
+
+template <class T>
+void BlockedProduct<T>::pack(const void* weight, void* packed, const Threads& threads) const {
+  const int64_t blocks = ceil_div(shape_.columns, block_columns_);
+  const int64_t total = shape_.groups * shape_.slices * blocks;
+  const auto parts = static_cast<int>(std::min<int64_t>(threads.count(), total));
+  threads.run(parts, [&](int part) HWY_ATTR {
+    const Storage values = allocate_scratch(scratch_values_ * int64_t{sizeof(T)});
+    ProductScratch<T> scratch{static_cast<T*>(values.get()), nullptr, {}};
+    const Range mine = share(total, parts, part);
+    for (int64_t i = mine.begin; i < mine.end; ++i) {
+      const int64_t column = i % blocks * block_columns_;
+      const RightBlock block{i / blocks / shape_.slices, i / blocks % shape_.slices,
+                             Range{column, std::min(shape_.columns, column + block_columns_)}};
+      open_right(weight, block, static_cast<T*>(packed) + packed_offset(block), scratch);
+    }
+  });
+}
+
+template int64_t best_kc<float>(int64_t);
+template int64_t best_kc<double>(int64_t);
+template class BlockedProduct<float>;
+template class BlockedProduct<double>;
+
+}  // namespace weft::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

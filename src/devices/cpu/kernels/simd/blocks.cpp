@@ -1,0 +1,183 @@
+#include "devices/cpu/kernels/simd/blocks.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "core/element.h"
+#include "devices/cpu/kernels/simd/short_floats.h"
+#include "devices/cpu/kernels/simd/simd.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace weft::cpu::HWY_NAMESPACE {
+namespace {
+
+template <class T>
+HWY_INLINE void copy_row(const T* from, T* to, int64_t count) {
+  if (count < kLanes<T>) {
+    if (!HWY_MEM_OPS_MIGHT_FAULT) return store_first(load_first(from, count), to, count);
+    for (int64_t i = 0; i < kLanes<T> - 1; ++i) {
+      if (i < count) to[i] = from[i];
+    }
+    return;
+  }
+  // The last vector overlaps the one before it.
+  for (int64_t i = 0; i + kLanes<T> < count; i += kLanes<T>) store(load(from + i), to + i);
+  store(load(from + count - kLanes<T>), to + count - kLanes<T>);
+}
+
+template <class T>
+HWY_INLINE void fill_row(T value, T* to, int64_t count) {
+  if (count < kLanes<T>) return store_first(splat(value), to, count);
+  for (int64_t i = 0; i + kLanes<T> < count; i += kLanes<T>) store(splat(value), to + i);
+  store(splat(value), to + count - kLanes<T>);
+}
+
+// kWidth rows of `from`, four wide, become four rows of `to`.
+template <size_t kWidth>
+HWY_INLINE void transpose_strip(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
+  const hn::FixedTag<float, kWidth> d;
+  const hn::Repartition<uint64_t, decltype(d)> pairs;
+  const auto row = [&](int64_t r) HWY_ATTR {
+    if constexpr (kWidth == 4) {
+      return hn::LoadU(d, from + r * from_stride);
+    } else {
+      const hn::Half<decltype(d)> half;
+      return hn::Combine(d, hn::LoadU(half, from + (r + 4) * from_stride), hn::LoadU(half, from + r * from_stride));
+    }
+  };
+  const auto r0 = row(0), r1 = row(1), r2 = row(2), r3 = row(3);
+  const auto low01 = hn::BitCast(pairs, hn::InterleaveLower(d, r0, r1));
+  const auto low23 = hn::BitCast(pairs, hn::InterleaveLower(d, r2, r3));
+  const auto high01 = hn::BitCast(pairs, hn::InterleaveUpper(d, r0, r1));
+  const auto high23 = hn::BitCast(pairs, hn::InterleaveUpper(d, r2, r3));
+  hn::StoreU(hn::BitCast(d, hn::InterleaveLower(pairs, low01, low23)), d, to);
+  hn::StoreU(hn::BitCast(d, hn::InterleaveUpper(pairs, low01, low23)), d, to + to_stride);
+  hn::StoreU(hn::BitCast(d, hn::InterleaveLower(pairs, high01, high23)), d, to + 2 * to_stride);
+  hn::StoreU(hn::BitCast(d, hn::InterleaveUpper(pairs, high01, high23)), d, to + 3 * to_stride);
+}
+
+// to[c * to_stride + r] = from[r * from_stride + c], for at least kWidth rows and four columns. Edges overlap.
+template <size_t kWidth>
+void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride, int64_t rows, int64_t columns) {
+  constexpr auto kRows = static_cast<int64_t>(kWidth);
+  for (int64_t next_row = 0; next_row < rows; next_row += kRows) {
+    const int64_t r = std::min(next_row, rows - kRows);
+    for (int64_t next_column = 0; next_column < columns; next_column += 4) {
+      const int64_t c = std::min(next_column, columns - 4);
+      transpose_strip<kWidth>(from + r * from_stride + c, from_stride, to + c * to_stride + r, to_stride);
+    }
+  }
+}
+
+template <class From, class To>
+void move_block(const From* from, BlockStrides in, To* to, BlockStrides out, int64_t rows, int64_t columns);
+
+// For short floats whose rows run along memory, while the floats' do not: piece by piece through a small buffer.
+template <class From, class To>
+void convert_across(const From* from, BlockStrides in, To* to, BlockStrides out, int64_t rows, int64_t columns) {
+  constexpr int64_t kRows = 16;
+  constexpr int64_t kColumns = 64;
+  constexpr BlockStrides kStaged{kColumns, 1};
+  HWY_ALIGN float staged[kRows * kColumns];
+  for (int64_t r = 0; r < rows; r += kRows) {
+    for (int64_t c = 0; c < columns; c += kColumns) {
+      const int64_t height = std::min(kRows, rows - r);
+      const int64_t width = std::min(kColumns, columns - c);
+      move_block(from + r * in.row + c * in.column, in, staged, kStaged, height, width);
+      move_block<float>(staged, kStaged, to + r * out.row + c * out.column, out, height, width);
+    }
+  }
+}
+
+template <class From, class To>
+void move_block(const From* from, BlockStrides in, To* to, BlockStrides out, int64_t rows, int64_t columns) {
+  const bool unit_columns = in.column == 1 && out.column == 1;
+  if (unit_columns && in.row == columns && out.row == columns) {
+    columns *= rows;
+    rows = 1;
+  }
+  if constexpr (std::is_same_v<From, To>) {
+    if (unit_columns) {
+      for (int64_t r = 0; r < rows; ++r) copy_row(from + r * in.row, to + r * out.row, columns);
+      return;
+    }
+  }
+  if constexpr (std::is_same_v<To, ComputeTypeOf<From>>) {
+    if (in.column == 0 && out.column == 1) {
+      for (int64_t r = 0; r < rows; ++r) fill_row(convert<To>(from[r * in.row]), to + r * out.row, columns);
+      return;
+    }
+  }
+  if constexpr (kHasVectorForm<From> || kHasVectorForm<To>) {
+    if (unit_columns) {
+      for (int64_t r = 0; r < rows; ++r) convert_row(from + r * in.row, to + r * out.row, columns);
+      return;
+    }
+    if ((kHasVectorForm<From> ? in : out).row == 1 && rows >= 4) {
+      return convert_across(from, {in.column, in.row}, to, {out.column, out.row}, columns, rows);
+    }
+  }
+  if constexpr (std::is_same_v<From, float> && std::is_same_v<To, float>) {
+    const bool reads_rows = in.column == 1 && out.row == 1;
+    if (rows >= 4 && columns >= 4 && (reads_rows || (in.row == 1 && out.column == 1))) {
+      constexpr size_t kWide = std::min<size_t>(kLanes<float>, 8);
+      const int64_t lines = reads_rows ? rows : columns;
+      const auto kernel = lines >= static_cast<int64_t>(kWide) ? transpose<kWide> : transpose<4>;
+      return reads_rows ? kernel(from, in.row, to, out.column, rows, columns)
+                        : kernel(from, in.column, to, out.row, columns, rows);
+    }
+  }
+  if (unit_columns) {  // a loop of its own, which the compiler vectorises
+    for (int64_t r = 0; r < rows; ++r) {
+      const From* HWY_RESTRICT source = from + r * in.row;
+      To* HWY_RESTRICT target = to + r * out.row;
+      for (int64_t c = 0; c < columns; ++c) target[c] = convert<To>(source[c]);
+    }
+    return;
+  }
+  if (columns < 8 && rows > columns) {  // keeps the inner loop long
+    std::swap(rows, columns);
+    std::swap(in.row, in.column);
+    std::swap(out.row, out.column);
+  }
+  for (int64_t r = 0; r < rows; ++r) {
+    for (int64_t c = 0; c < columns; ++c)
+      to[r * out.row + c * out.column] = convert<To>(from[r * in.row + c * in.column]);
+  }
+}
+
+}  // namespace
+
+template <class T>
+void read_block(const void* from, DType dtype, BlockStrides strides, T* to, int64_t to_stride, int64_t rows,
+                int64_t columns) {
+  visit_dtype(dtype, [&]<class Element>(Element) {
+    if constexpr (std::is_same_v<ComputeTypeOf<Element>, T>) {
+      move_block(static_cast<const Element*>(from), strides, to, {to_stride, 1}, rows, columns);
+    } else {
+      fail(ErrorKind::Value, "read_block: the block is not of the compute type of ", dtype);
+    }
+  });
+}
+
+template <class T>
+void write_block(const T* from, int64_t from_stride, void* to, DType dtype, BlockStrides strides, int64_t rows,
+                 int64_t columns) {
+  visit_dtype(dtype, [&]<class Element>(Element) {
+    if constexpr (std::is_same_v<ComputeTypeOf<Element>, T>) {
+      move_block(from, {from_stride, 1}, static_cast<Element*>(to), strides, rows, columns);
+    } else {
+      fail(ErrorKind::Value, "write_block: the block is not of the compute type of ", dtype);
+    }
+  });
+}
+
+template void read_block(const void*, DType, BlockStrides, float*, int64_t, int64_t, int64_t);
+template void read_block(const void*, DType, BlockStrides, double*, int64_t, int64_t, int64_t);
+template void read_block(const void*, DType, BlockStrides, int64_t*, int64_t, int64_t, int64_t);
+template void write_block(const float*, int64_t, void*, DType, BlockStrides, int64_t, int64_t);
+template void write_block(const double*, int64_t, void*, DType, BlockStrides, int64_t, int64_t);
+template void write_block(const int64_t*, int64_t, void*, DType, BlockStrides, int64_t, int64_t);
+
+}  // namespace weft::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

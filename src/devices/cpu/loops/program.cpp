@@ -1,0 +1,366 @@
+#include "devices/cpu/loops/program.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+
+#include "core/error.h"
+#include "core/memory.h"
+#include "devices/cpu/machine.h"
+#include "passes/coverage.h"
+#include "passes/verify/invalid_plan.h"
+
+namespace weft::cpu {
+namespace {
+
+using Kind = TileOp::Kind;
+
+constexpr int64_t kSmallestTile = 256;
+constexpr int64_t kLargestTile = 4096;
+constexpr int64_t kMostRunningColumns = 16384;
+// From this width on, a call for each row costs less than gathering the rows would.
+constexpr int64_t kWideRow = 256;
+constexpr int64_t kTransposedWidth = 32;
+constexpr int64_t kColumnQuantum = 32;
+
+bool is_one_of(std::string_view name, std::initializer_list<std::string_view> names) {
+  return std::ranges::find(names, name) != names.end();
+}
+
+// Turns instructions into ops, joining those for which there is a chain.
+class Translator {
+ public:
+  Translator(LoopProgram& program, bool joins_chains)
+      : program_(program),
+        joins_chains_(joins_chains),
+        loop_(program.space.loop),
+        uses_(loop_.body.size()),
+        only_stored_(loop_.body.size(), true),
+        values_(loop_.body.size(), -1) {
+    for (const Instruction& instruction : loop_.body) {
+      for (const int arg : instruction.args) {
+        ++uses_[arg];
+        only_stored_[arg] = false;
+      }
+    }
+    for (const Store& store : loop_.stores) {
+      ++uses_[store.value];
+      if (store.reduction) only_stored_[store.value] = false;
+    }
+  }
+
+  void run() {
+    for (const Store& store : loop_.stores) {
+      const int value = value_of(store.value);
+      const DType dtype = loop_.body[store.value].dtype;
+      if (store.reduction) {
+        add_reduction(store, *store.reduction, value, dtype);
+      } else {
+        program_.stores.push_back({value, add_stream(store.place, dtype)});
+      }
+    }
+  }
+
+ private:
+  // A call that the next instruction may still join.
+  struct Pending {
+    std::string name;
+    ElementOp::Loop function = nullptr;
+    std::vector<int> args;
+  };
+
+  int add_stream(const Place& place, DType dtype) {
+    program_.streams.push_back({place, dtype, program_.space.row_stride(place), program_.space.column_stride(place)});
+    return static_cast<int>(program_.streams.size()) - 1;
+  }
+
+  int add(const TileOp& op) {
+    program_.ops.push_back(op);
+    return static_cast<int>(program_.ops.size()) - 1;
+  }
+
+  int add_call(const Pending& call, DType compute) {
+    TileOp op{.dtype = compute, .function = call.function, .arg_count = static_cast<int>(call.args.size())};
+    verify(call.args.size() <= op.args.size(), "the chain '", call.name, "' has ", call.args.size(),
+           " inputs, expected at most ", op.args.size());
+    std::ranges::copy(call.args, op.args.begin());
+    if (compute == DType::F32 && !call.name.empty()) cover("chain", call.name);
+    if (!call.name.empty()) program_.description += text(program_.description.empty() ? "" : ", ", call.name);
+    return add(op);
+  }
+
+  int add_constant(Kind kind, const Instruction& constant) {
+    TileOp op{kind, compute_type(constant.dtype)};
+    constant.value.store(&op.bits, op.dtype);
+    return add(op);
+  }
+
+  int convert(int value, DType dtype) {
+    return add_call({"", program_.functions->conversion(program_.ops[value].dtype, dtype), {value}},
+                    compute_type(dtype));
+  }
+
+  // Writing a tile rounds it too.
+  int round(int value, int index) {
+    const DType dtype = loop_.body[index].dtype;
+    const bool same_compute_type = program_.ops[value].dtype == compute_type(dtype);
+    return same_compute_type && (dtype == compute_type(dtype) || only_stored_[index]) ? value : convert(value, dtype);
+  }
+
+  void add_reduction(const Store& store, prim::Reduction kind, int value, DType dtype) {
+    std::vector<TileReduction>& all = program_.reductions;
+    auto same = std::ranges::find_if(
+        all, [&](const TileReduction& other) { return other.kind == kind && other.value == value; });
+    if (same == all.end()) {
+      constexpr std::array kNames{"sum", "product", "max", "min", "moments"};
+      program_.description += text(program_.description.empty() ? "" : ", ", kNames[static_cast<size_t>(kind)]);
+      same = all.insert(same, {kind, dtype, value, program_.functions->reducer(kind, dtype), {}});
+    }
+    same->outputs.push_back(store);
+    if (program_.accumulator_stream >= 0) return;
+    Place accumulators{.strides = Dims(loop_.sizes.size())};
+    program_.accumulator_count = 1;
+    for (size_t d = loop_.sizes.size(); d-- > 0;) {
+      if (store.place.strides[d] == 0) continue;
+      accumulators.strides[d] = program_.accumulator_count;
+      program_.accumulator_count *= loop_.sizes[d];
+    }
+    program_.accumulator_stream = add_stream(accumulators, DType::F64);
+  }
+
+  bool is_single_value(int index) const {
+    const Instruction& instruction = loop_.body[index];
+    return instruction.kind == Instruction::Kind::Constant && !std::isnan(instruction.value.to_double());
+  }
+
+  // Such as a norm's statistics. Spreading them over a tile would cost as much as the arithmetic.
+  bool is_single_in_row(int index) const {
+    const Instruction& load = loop_.body[index];
+    return load.kind == Instruction::Kind::Load && load.dtype == DType::F32 && !program_.transposes &&
+           program_.space.column_stride(load.place) == 0 && loop_.sizes.back() >= kWideRow;
+  }
+
+  // The stages for a constant bound are wrong for a NaN.
+  bool can_be_single(const Instruction& map, int index) const {
+    return is_single_value(index) || (is_single_in_row(index) && !is_one_of(map.op->name, {"maximum", "minimum"}));
+  }
+
+  int add_single(int index) {
+    const Instruction& instruction = loop_.body[index];
+    if (instruction.kind == Instruction::Kind::Constant) return add_constant(Kind::Single, instruction);
+    if (program_.space.row_stride(instruction.place) != 0) program_.row_by_row = true;
+    return add({Kind::ReadSingle, DType::F32, -1, add_stream(instruction.place, DType::F32)});
+  }
+
+  DType compute_of(const Instruction& map) const { return compute_type(loop_.body[map.args.back()].dtype); }
+
+  static bool gives_truth(const Instruction& map) {
+    return map.op->name.starts_with("logical_") ||
+           is_one_of(map.op->name, {"eq", "ne", "lt", "le", "gt", "ge", "outside"});
+  }
+
+  bool can_start_chain(int index) const {
+    const Instruction& map = loop_.body[index];
+    return map.kind == Instruction::Kind::Map && uses_[index] == 1 && compute_of(map) == DType::F32 &&
+           (map.dtype == DType::F32 || (map.dtype == DType::Bool && gives_truth(map)));
+  }
+
+  int value_as(int index, DType compute) {
+    const int value = value_of(index);
+    return program_.ops[value].dtype == compute ? value : convert(value, compute);
+  }
+
+  Pending call_of(const Instruction& map) {
+    const DType compute = compute_of(map);
+    std::vector<int> args = map.args;
+    if (is_one_of(map.op->name, {"add", "mul", "logical_or"}) &&
+        (can_be_single(map, args[0]) || (!can_start_chain(args[0]) && can_start_chain(args[1])))) {
+      std::swap(args[0], args[1]);
+    }
+    Pending call{std::string(map.op->name), map.op->loop(compute)};
+    const bool vectorised = compute == DType::F32 && program_.functions->chain(call.name) != nullptr;
+    size_t singles = 0;
+    while (vectorised && singles + 1 < args.size() && can_be_single(map, args[singles + 1])) ++singles;
+    while (singles > 0 && program_.functions->chain(call.name + std::string(singles, '#')) == nullptr) --singles;
+    call.name.append(singles, '#');
+    if (vectorised && can_start_chain(args[0])) {
+      const Pending before = call_of(loop_.body[args[0]]);
+      const std::string joined = text(before.name, " ", call.name);
+      const bool joins = joins_chains_ && program_.functions->chain(joined) != nullptr;
+      call.args = joins ? before.args : std::vector{add_call(before, compute)};
+      if (joins) {
+        call.name = joined;
+        cover(Optimisation::Chains);
+      }
+    } else {
+      call.args = {value_as(args[0], compute)};
+    }
+    for (size_t i = 1; i < args.size(); ++i) {
+      call.args.push_back(i <= singles ? add_single(args[i]) : value_as(args[i], compute));
+    }
+    if (vectorised) call.function = program_.functions->chain(call.name);
+    if (call.function == nullptr) fail(ErrorKind::Unsupported, map.op->name, " is not defined for ", compute);
+    return call;
+  }
+
+  int translate(int index) {
+    const Instruction& instruction = loop_.body[index];
+    const DType compute = compute_type(instruction.dtype);
+    const auto add_source = [&](Kind kind) {
+      return add({kind, compute, -1, add_stream(instruction.place, instruction.dtype), instruction.value.bits()});
+    };
+    switch (instruction.kind) {
+      case Instruction::Kind::Load:
+        return add_source(program_.space.row_stride(instruction.place) == 0 &&
+                                  loop_.sizes[program_.space.row_axes - 1] > 1
+                              ? Kind::ReadRepeated
+                              : Kind::Read);
+      case Instruction::Kind::Result:
+        program_.result_bytes = size_of(compute);
+        return add_source(Kind::Result);
+      case Instruction::Kind::Index:
+        return add_source(Kind::Index);
+      case Instruction::Kind::Random:
+        return add_source(Kind::Random);
+      case Instruction::Kind::Constant:
+        return add_constant(Kind::Fill, instruction);
+      case Instruction::Kind::Cast:
+        return round(value_of(instruction.args[0]), index);
+      case Instruction::Kind::Map:
+        break;
+    }
+    const int value = add_call(call_of(instruction), compute_of(instruction));
+    return gives_truth(instruction) && program_.ops[value].dtype == compute ? value : round(value, index);
+  }
+
+  int value_of(int index) {
+    if (values_[index] < 0) values_[index] = translate(index);
+    return values_[index];
+  }
+
+  LoopProgram& program_;
+  bool joins_chains_;
+  const Loop& loop_;
+  std::vector<int> uses_;
+  std::vector<bool> only_stored_;
+  std::vector<int> values_;
+};
+
+// The last op that reads each value; ops.size() if a store or a reduction does.
+std::vector<int> last_uses(const LoopProgram& program) {
+  const auto end = static_cast<int>(program.ops.size());
+  std::vector<int> last(end);
+  for (int i = 0; i < end; ++i) {
+    for (const int arg : std::span(program.ops[i].args).first(program.ops[i].arg_count)) last[arg] = i;
+  }
+  for (const TileStore& store : program.stores) last[store.value] = end;
+  for (const TileReduction& reduction : program.reductions) last[reduction.value] = end;
+  return last;
+}
+
+// Lets calls write straight to memory, unless that would destroy an input that is still needed.
+void choose_direct_stores(LoopProgram& program, BufferId shared, const std::vector<int>& last) {
+  const auto is_shared = [&](const TileStore& store) {
+    const BufferId buffer = program.streams[store.stream].place.buffer;
+    return buffer == shared || loads_from(program.space.loop, buffer);
+  };
+  std::stable_partition(program.stores.begin(), program.stores.end(), std::not_fn(is_shared));
+  for (const TileStore& store : program.stores) {
+    const Stream& stream = program.streams[store.stream];
+    TileOp& op = program.ops[store.value];
+    bool safe = op.kind == Kind::Call && op.stream < 0 && op.dtype == stream.dtype;
+    for (size_t i = 0; i < program.ops.size() && is_shared(store); ++i) {
+      const TileOp& input = program.ops[i];
+      const bool may_overlap =
+          input.kind == Kind::Result ||
+          (input.kind == Kind::Read && program.streams[input.stream].place.strides == stream.place.strides);
+      if (may_overlap && last[i] > store.value) safe = false;
+    }
+    if (safe) op.stream = store.stream;
+  }
+}
+
+void assign_slots(LoopProgram& program, const std::vector<int>& last) {
+  std::vector<int> free;
+  const auto is_kept = [](const TileOp& op) { return op.kind == Kind::Fill || op.kind == Kind::ReadRepeated; };
+  for (int i = 0; i < std::ssize(program.ops); ++i) {
+    TileOp& op = program.ops[i];
+    if (op.kind == Kind::Single || op.kind == Kind::ReadSingle) continue;
+    // A call may write over an argument only if their elements are the same size.
+    std::vector<int> free_afterwards;
+    for (const int arg : std::span(op.args).first(op.arg_count)) {
+      const TileOp& source = program.ops[arg];
+      std::vector<int>& list = source.dtype == op.dtype ? free : free_afterwards;
+      if (last[arg] == i && source.slot >= 0 && !is_kept(source) && std::ranges::count(list, source.slot) == 0) {
+        list.push_back(source.slot);
+      }
+    }
+    if (free.empty() || is_kept(op)) {
+      op.slot = program.slot_count++;
+    } else {
+      op.slot = free.back();
+      free.pop_back();
+    }
+    free.insert(free.end(), free_afterwards.begin(), free_afterwards.end());
+  }
+}
+
+void choose_column_reducers(LoopProgram& program) {
+  if (program.accumulator_stream < 0) return;
+  const Stream& accumulators = program.streams[program.accumulator_stream];
+  const Dims& sizes = program.space.loop.sizes;
+  if (accumulators.column == 0 || accumulators.row != 0 || sizes.back() > kMostRunningColumns) return;
+  for (TileReduction& reduction : program.reductions) {
+    if (reduction.dtype == DType::F32) reduction.by_columns = program.functions->column_reducer(reduction.kind);
+    if (reduction.by_columns.add != nullptr) program.running_plane = round_up(sizes.back(), kColumnQuantum);
+  }
+}
+
+void choose_tile_size(LoopProgram& program) {
+  int64_t element_bytes = 4;
+  for (const TileOp& op : program.ops) element_bytes = std::max(element_bytes, size_of(op.dtype));
+  const int64_t live_tiles = program.slot_count + std::ssize(program.stores) + 1;
+  const int64_t fitting = cache_sizes().l1 * 3 / 4 / (live_tiles * element_bytes);
+  program.tile_size = std::clamp(fitting / kSmallestTile * kSmallestTile, kSmallestTile, kLargestTile);
+  program.slot_size = std::min(program.tile_size * 3 / 2 + kColumnQuantum, program.space.rows * program.space.columns);
+  // The extra line keeps slots from falling on the same cache sets.
+  program.slot_bytes = round_up(program.slot_size * element_bytes, kAlignment) + kAlignment;
+}
+
+bool lies_across(LoopSpace& space) {
+  return std::ranges::any_of(space.loop.places(), [&](const Place* place) {
+    return place->buffer != kNoBuffer && space.row_stride(*place) == 1 && space.column_stride(*place) > 1;
+  });
+}
+
+}  // namespace
+
+LoopProgram::LoopProgram(LoopSpace loop_space, BufferId shared, const LoopFunctions& loop_functions, bool joins_chains)
+    : space(std::move(loop_space)), functions(&loop_functions) {
+  transposes = lies_across(space);
+  Translator(*this, joins_chains).run();
+  const std::vector<int> last = last_uses(*this);
+  choose_direct_stores(*this, shared, last);
+  assign_slots(*this, last);
+  choose_column_reducers(*this);
+  choose_tile_size(*this);
+}
+
+TileShape LoopProgram::tile_shape(TileShape segment, int64_t result_stride) const {
+  const int64_t width = transposes ? std::max(kTransposedWidth, tile_size / segment.rows) : tile_size;
+  const int64_t pieces = std::max<int64_t>((segment.columns + width / 2) / width, 1);
+  const int64_t columns = std::min(segment.columns, round_up(ceil_div(segment.columns, pieces), kColumnQuantum));
+  if (row_by_row) return {1, columns};
+  const bool reduces_down = accumulator_stream >= 0 && streams[accumulator_stream].column != 0;
+  const auto has_gaps = [&](const Stream& stream) {
+    return stream.place.buffer != kNoBuffer && stream.column == 1 && stream.row != 0 && stream.row != columns;
+  };
+  if (columns >= kWideRow && !transposes && (!reduces_down || running_plane > 0) &&
+      ((result_bytes > 0 && result_stride != columns) || std::ranges::any_of(streams, has_gaps))) {
+    return {1, columns};
+  }
+  const int64_t rows = std::max<int64_t>(tile_size / columns, 1);
+  return {reduces_down ? std::min(rows, kMostRowsToReduce) : rows, columns};
+}
+
+}  // namespace weft::cpu

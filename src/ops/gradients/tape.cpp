@@ -1,0 +1,63 @@
+#include "ops/gradients/tape.h"
+
+#include <algorithm>
+#include <set>
+
+#include "ops/compose.h"
+
+namespace weft::ops {
+namespace {
+
+void collect_tensors(const Value& value, Vals& tensors) {
+  if (const auto* tensor = value.get_if<Val>()) tensors.push_back(*tensor);
+  if (const auto* list = value.get_if<Value::List>()) {
+    for (const Value& item : *list) collect_tensors(item, tensors);
+  }
+}
+
+void replace_by_inputs(Value::List& values, Program& program) {
+  for (Value& value : values) {
+    if (auto* list = std::get_if<Value::List>(&value.value)) replace_by_inputs(*list, program);
+    if (auto* x = std::get_if<Val>(&value.value)) {
+      const ValueId id = program.add(prim::Input{program.value_count()}, {}, {{x->dtype(), x->sizes()}})[0];
+      *x = Val(program, id, x->is_wrapped());
+    }
+  }
+}
+
+}  // namespace
+
+Function op_function(std::string_view name) {
+  return [name = std::string(name)](Program& program, const Value::List& args) { return run_op(program, name, args); };
+}
+
+Vals tensors_in(const Value& value) {
+  Vals tensors;
+  collect_tensors(value, tensors);
+  return tensors;
+}
+
+Tape::Tape(const Function& function, const Value::List& args) {
+  Value::List inputs = args;
+  replace_by_inputs(inputs, program_);
+  results_ = tensors_in(function(program_, inputs));
+}
+
+std::vector<const Node*> Tape::nodes_behind(const Vals& values) const {
+  std::set<const Node*> found;
+  std::vector<ValueId> pending;
+  for (const Val value : values) pending.push_back(value.id());
+  while (!pending.empty()) {
+    const Node& node = program_.producer(pending.back());
+    pending.pop_back();
+    if (found.insert(&node).second) pending.insert(pending.end(), node.inputs.begin(), node.inputs.end());
+  }
+  return {found.begin(), found.end()};
+}
+
+int64_t Tape::draw_count() const {
+  return std::ranges::count_if(nodes_behind(results_),
+                               [](const Node* node) { return node->as<prim::Random>() != nullptr; });
+}
+
+}  // namespace weft::ops

@@ -1,0 +1,131 @@
+#include "serialize/dispatch.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "passes/decompose.h"
+
+namespace weft::serialize {
+namespace {
+
+constexpr size_t kMostChoices = 4096;
+
+bool holds(const Condition& condition, const Dims& sizes) {
+  std::vector<InputBinding> bindings;
+  for (const int64_t size : sizes) bindings.emplace_back(Scalar(size));
+  try {
+    const BoundGraph bound = decompose(condition.graph, bindings);
+    const auto* result = std::get_if<Scalar>(&bound.outputs[0]);
+    return result != nullptr && *result == Scalar(true);
+  } catch (const Error&) {
+    return false;  // it divides by zero or overflows at these sizes
+  }
+}
+
+}  // namespace
+
+std::string type_text(const Input& input) {
+  std::string sizes;
+  for (const Size& size : input.sizes) {
+    sizes += std::visit([&](const auto& each) { return text(sizes.empty() ? "" : ", ", each); }, size);
+  }
+  return text(input.dtype, "[", sizes, "]");
+}
+
+Dispatch::Dispatch(const Model& model, int64_t most_work)
+    : definition_(model.definition), frozen_(model.weights.size(), true), most_work_(most_work) {
+  for (const Weight& weight : model.weights) weights_.push_back({weight.tensor.dtype, weight.tensor.sizes()});
+  for (const Variant& variant : definition_->inference) {
+    for (const int weight : variant.updates) frozen_[weight] = false;
+  }
+}
+
+Choice Dispatch::choose(std::span<const TensorType> inputs, bool training) const {
+  const std::pair key(training, axis_sizes(inputs));
+  const std::scoped_lock lock(mutex_);
+  if (const auto known = choices_.find(key); known != choices_.end()) return known->second;
+  Choice choice = prepare(variant_for(key.second, training), inputs, training);
+  const auto same = std::ranges::find_if(choices_, [&](const auto& entry) {
+    return entry.second.variant == choice.variant && *entry.second.graph == *choice.graph;
+  });
+  if (same != choices_.end()) choice.graph = same->second.graph;
+  if (choices_.size() >= kMostChoices) choices_.clear();
+  return choices_[key] = choice;
+}
+
+Dims Dispatch::axis_sizes(std::span<const TensorType> inputs) const {
+  const std::vector<std::string>& axes = definition_->axes;
+  check(inputs.size() == definition_->inputs.size(), "got ", inputs.size(), " inputs, expected ",
+        definition_->inputs.size());
+  Dims sizes(axes.size());
+  std::vector<const Input*> set_by(axes.size());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Input& input = definition_->inputs[i];
+    const auto refuse = [&](const auto&... more) {
+      fail(ErrorKind::Value, "got ", inputs[i], " as the input '", input.name, "', expected ", type_text(input),
+           more...);
+    };
+    if (inputs[i].dtype != input.dtype || inputs[i].sizes.size() != input.sizes.size()) refuse();
+    for (size_t d = 0; d < input.sizes.size(); ++d) {
+      const int64_t given = inputs[i].sizes[d];
+      const auto* name = std::get_if<std::string>(&input.sizes[d]);
+      if (name == nullptr) {
+        if (given != std::get<int64_t>(input.sizes[d])) refuse();
+        continue;
+      }
+      const auto axis = std::ranges::find(axes, *name) - axes.begin();
+      if (set_by[axis] == nullptr) {
+        set_by[axis] = &input;
+        sizes[axis] = given;
+      }
+      if (given != sizes[axis]) refuse(" with ", *name, " = ", sizes[axis], " as in '", set_by[axis]->name, "'");
+    }
+  }
+  return sizes;
+}
+
+const Variant& Dispatch::variant_for(const Dims& sizes, bool training) const {
+  const std::vector<Variant>& variants = training ? definition_->training : definition_->inference;
+  check(!variants.empty(), "the model has no training graph, since it was exported with training=False");
+  const Condition* first_broken = nullptr;
+  for (const Variant& variant : variants) {
+    const auto broken = std::ranges::find_if(variant.conditions, [&](const Condition& c) { return !holds(c, sizes); });
+    if (broken == variant.conditions.end()) return variant;
+    if (first_broken == nullptr) first_broken = &*broken;
+  }
+  std::string given;
+  for (size_t axis = 0; axis < sizes.size(); ++axis) {
+    const std::string& name = definition_->axes[axis];
+    const auto input = std::ranges::find_if(
+        definition_->inputs, [&](const Input& each) { return std::ranges::count(each.sizes, Size(name)) > 0; });
+    given += text(name, " = ", sizes[axis], " in the input '", input->name, "', ");
+  }
+  fail(ErrorKind::Value, "got ", given, "expected ", first_broken->text, training ? " in training" : "");
+}
+
+Choice Dispatch::prepare(const Variant& variant, std::span<const TensorType> inputs, bool training) const {
+  std::vector<TensorType> types(inputs.begin(), inputs.end());
+  types.insert(types.end(), weights_.begin(), weights_.end());
+  const Demands demands = check_work(variant.graph, types, static_cast<int>(inputs.size()), most_work_);
+
+  const auto graph = std::make_shared<Graph>();
+  for (size_t i = 0; i < types.size(); ++i) {
+    const bool frozen = !training && demands.may_freeze && i >= inputs.size() && frozen_[i - inputs.size()];
+    graph->add_input(frozen ? InputKind::FrozenTensor : InputKind::Tensor);
+  }
+  for (const GraphNode& node : std::span(variant.graph.nodes()).subspan(types.size())) {
+    graph->add_node(node.op, node.args);
+  }
+  for (size_t i = 0; i < demands.outputs.size(); ++i) {
+    GraphOutput output{variant.graph.outputs()[i].value};
+    if (i < variant.outputs.size()) {
+      output.order = identity_order(demands.outputs[i].sizes.size());
+    } else {
+      output.overwrites_input = static_cast<int>(inputs.size()) + variant.updates[i - variant.outputs.size()];
+    }
+    graph->add_output(output);
+  }
+  return {&variant, graph, demands.is_random};
+}
+
+}  // namespace weft::serialize

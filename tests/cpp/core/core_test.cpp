@@ -1,0 +1,152 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <cstring>
+
+#include "core/access.h"
+#include "core/element.h"
+#include "core/free_ranges.h"
+#include "core/threads.h"
+#include "support/random_tensor.h"
+
+namespace weft::test::core_test {
+namespace {
+
+Dims offsets_of(const Access& access) {
+  Dims offsets = axis_offsets(access.joined(0, access.axes.size()));
+  for (int64_t& offset : offsets) offset += access.offset;
+  return offsets;
+}
+
+TEST(Access, FlattensChannelsLastWithoutMovingIt) {
+  const Access image = Access::of(Layout::dense({2, 6, 7, 9}, {0, 2, 3, 1}));
+  const Access flat = image.reshaped({2, 378}).value();
+  EXPECT_EQ(flat.axes[1], (Axis{{6, 1}, {63, 6}}));
+  EXPECT_EQ(flat.reshaped({2, 6, 7, 9}), image);
+  EXPECT_FALSE(Access::of({{2, 3}, {1, 2}}).reshaped({3, 2}));
+}
+
+TEST(Access, SlicesOfRunsPointAtTheRightElementsOrAreRefused) {
+  Rng rng(1);
+  int accepted = 0;
+  for (int round = 0; round < 2000; ++round) {
+    const Dims sizes{rng.integer(1, 4), rng.integer(1, 4), rng.integer(1, 4)};
+    const int64_t count = element_count(sizes);
+    const Access flat = Access::of(Layout::dense(sizes, rng.permutation(3))).reshaped({count}).value();
+    const int64_t start = rng.integer(0, count - 1);
+    const int64_t step = rng.pick<int64_t>({-2, -1, 1, 1, 1, 2, 3, 4});
+    const int64_t size = rng.integer(1, (step > 0 ? count - 1 - start : start) / std::abs(step) + 1);
+    const std::optional<Access> slice = flat.viewed({{start}, {{step}}}, {size});
+    if (!slice) continue;
+    ++accepted;
+    const Dims all = offsets_of(flat);
+    Dims want;
+    for (int64_t i = 0; i < size; ++i) want.push_back(all[start + i * step]);
+    ASSERT_EQ(offsets_of(*slice), want) << to_text(flat) << " from " << start << " by " << step;
+  }
+  EXPECT_GT(accepted, 1000);
+}
+
+TEST(Layout, RefusesSizesThatOverflow) {
+  EXPECT_THROW(element_count({int64_t{1} << 40, int64_t{1} << 40}), Error);
+  EXPECT_THROW(byte_count({int64_t{1} << 62}, DType::F32), Error);
+  EXPECT_THROW(element_count({2, -1}), Error);
+  EXPECT_THROW(Layout::dense({2, 3}, {0, 0}), Error);
+}
+
+TEST(Half, EveryValueSurvivesAndMidpointsRoundToEven) {
+  for (uint16_t bits = 0; bits < 0x7c00; ++bits) {
+    const float value = Half{bits}.widen();
+    ASSERT_EQ(Half::from(value).bits, bits);
+    ASSERT_EQ(Half::from(-value).bits, bits | 0x8000);
+    const float next = bits == 0x7bff ? 65536.0F : Half{static_cast<uint16_t>(bits + 1)}.widen();
+    ASSERT_EQ(Half::from((value + next) / 2).bits, bits + bits % 2);
+  }
+  EXPECT_EQ(Half{0x3c00}.widen(), 1.0F);
+  EXPECT_EQ(Half{1}.widen(), 0x1p-24F);
+  EXPECT_TRUE(std::isnan(Half::from(NAN).widen()));
+  EXPECT_TRUE(std::isnan(BFloat16::from(NAN).widen()));
+  EXPECT_EQ(BFloat16::from(1.00390625F).widen(), 1.0F);
+}
+
+TEST(Random, IsThreefry) {
+  EXPECT_EQ(threefry(0, 0), 0x99ba4efe6b200159ULL);
+  EXPECT_EQ(threefry(0x0370734413198a2eULL, 0x85a308d3243f6a88ULL), 0x483df7a0c4923a9cULL);
+}
+
+TEST(Memory, LiveBlocksNeverOverlap) {
+  Rng rng(2);
+  const int64_t before = memory_use().in_use;
+  std::vector<std::pair<Storage, int64_t>> blocks(32);
+  for (int round = 0; round < 2000; ++round) {
+    const auto mark = static_cast<uint8_t>(rng.integer(0, 31));
+    auto& [storage, bytes] = blocks[mark];
+    const auto* data = static_cast<const uint8_t*>(storage.get());
+    ASSERT_EQ(std::count(data, data + bytes, mark), bytes);
+    bytes = rng.integer(0, rng.pick<int64_t>({100, 200000}));
+    storage = allocate(bytes);
+    ASSERT_EQ(reinterpret_cast<uintptr_t>(storage.get()) % kAlignment, 0U);
+    std::memset(storage.get(), mark, bytes);
+    if (round % 500 == 0) release_free_memory();
+  }
+  blocks.clear();
+  EXPECT_EQ(memory_use().in_use, before);
+  EXPECT_THROW(allocate(int64_t{1} << 50), Error);
+}
+
+TEST(FreeRanges, AreTakenLowestFirstAndJoined) {
+  constexpr int64_t kSize = 2000;
+  Rng rng(5);
+  FreeRanges ranges(kSize);
+  std::string cells(kSize, ' ');
+  std::vector<std::pair<int64_t, int64_t>> taken(300);
+  for (int round = 0; round < 5000; ++round) {
+    auto& [offset, length] = taken[rng.integer(0, std::ssize(taken) - 1)];
+    if (length > 0) {
+      ranges.give_back(offset, length);
+      cells.replace(offset, length, length, ' ');
+      length = 0;
+      continue;
+    }
+    const int64_t wanted = rng.integer(1, rng.pick<int64_t>({3, 60}));
+    const size_t lowest = cells.find(std::string(wanted, ' '));
+    const std::optional<int64_t> found = ranges.take(wanted);
+    ASSERT_EQ(found.value_or(-1), lowest == std::string::npos ? -1 : static_cast<int64_t>(lowest));
+    if (!found) continue;
+    offset = *found;
+    length = wanted;
+    cells.replace(offset, length, length, 'x');
+  }
+  std::string listed(kSize, 'x');
+  ranges.for_each([&](int64_t offset, int64_t length) { listed.replace(offset, length, length, ' '); });
+  EXPECT_EQ(listed, cells);
+  for (const auto& [offset, length] : taken) {
+    if (length > 0) ranges.give_back(offset, length);
+  }
+  EXPECT_EQ(ranges.longest(), kSize);
+}
+
+TEST(FreeRanges, StayShallowWithManyHoles) {
+  // A search through all the holes would take minutes, and a tree as deep as their number would overflow the stack.
+  constexpr int64_t kHoles = 200000;
+  FreeRanges ranges(2 * kHoles + 2);
+  ASSERT_EQ(ranges.take(2 * kHoles), 0);
+  for (int64_t hole = 0; hole < kHoles; ++hole) {
+    ranges.give_back(2 * hole, 1);
+    ASSERT_EQ(ranges.take(2), 2 * kHoles);
+    ranges.give_back(2 * kHoles, 2);
+  }
+}
+
+TEST(Threads, RunEachPartOnceAndPassOnErrors) {
+  const std::unique_ptr<Threads> pool = make_thread_pool(3);
+  EXPECT_THROW(pool->run(3, [](int part) { check(part != 2, "part ", part); }), Error);
+  std::array<std::atomic<int>, 7> calls{};
+  pool->run(7, [&](int part) { ++calls[part]; });
+  for (const std::atomic<int>& count : calls) EXPECT_EQ(count, 1);
+}
+
+}  // namespace
+}  // namespace weft::test::core_test

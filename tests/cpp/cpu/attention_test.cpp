@@ -1,0 +1,103 @@
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+#include "cpu/kernel_harness.h"
+#include "ops/reference.h"
+
+namespace weft::test::attention_test {
+namespace {
+
+struct Shape {
+  int64_t batch, key_heads, heads_per_key_head, queries, keys, width, value_width;
+  bool causal;
+  bool masked;
+};
+
+// Some keys are hidden from each query, and all of them from some.
+Tensor random_mask(Rng& rng, DType dtype, const Dims& sizes) {
+  Tensor mask = random_tensor(rng, dtype, sizes);
+  std::vector<double> values = values_of(mask);
+  for (auto row = values.begin(); row != values.end(); row += sizes[3]) {
+    const double hidden = rng.pick({0.0, 0.3, 0.3, 0.98, 1.0});
+    for (int64_t key = 0; key < sizes[3]; ++key) {
+      if (rng.chance(hidden)) row[key] = -HUGE_VAL;
+    }
+  }
+  set_values(mask, values);
+  return mask;
+}
+
+void expect_both_directions(Rng& rng, const Shape& shape, DType dtype, double sharpness = 3) {
+  SCOPED_TRACE(shape.causal ? "causal" : "not causal");
+  const int64_t heads = shape.key_heads * shape.heads_per_key_head;
+  const prim::AttentionRule rule{sharpness / std::sqrt(static_cast<double>(shape.width)), shape.causal};
+  const Dims out_sizes{shape.batch, heads, shape.queries, shape.value_width};
+  const auto blank = [&](const Dims& sizes) { return blank_tensor(rng, compute_type(dtype), sizes); };
+  const Tensor q = random_tensor(rng, dtype, {shape.batch, heads, shape.queries, shape.width});
+  const Tensor k = random_tensor(rng, dtype, {shape.batch, shape.key_heads, shape.keys, shape.width});
+  const Tensor v = random_tensor(rng, dtype, {shape.batch, shape.key_heads, shape.keys, shape.value_width});
+
+  KernelCase forward{prim::Attention{rule}, {q, k, v}, {blank(out_sizes), blank({shape.batch, heads, shape.queries})}};
+  if (shape.masked) forward.inputs.push_back(random_mask(rng, dtype, {shape.batch, heads, shape.queries, shape.keys}));
+  run_reference(forward.primitive, forward.inputs, forward.outputs, 0);
+  const Tensor out = tensor_of(dtype, out_sizes, values_of(forward.outputs[0]));
+  KernelCase backward{prim::AttentionBackward{rule},
+                      {random_tensor(rng, dtype, out_sizes), q, k, v, out, forward.outputs[1]},
+                      {blank(q.sizes()), blank(k.sizes()), blank(v.sizes())}};
+  if (shape.masked) backward.inputs.push_back(forward.inputs.back());
+
+  for (KernelCase* test : {&forward, &backward}) {
+    if (rng.chance(0.2)) test->outputs[rng.integer(0, std::ssize(test->outputs) - 1)].data = nullptr;
+    expect_matches_reference(*test);
+  }
+}
+
+TEST(Attention, RandomShapesLayoutsAndDTypes) {
+  for (uint64_t seed = 0; seed < 80 && !HasFailure(); ++seed) {
+    Rng rng(seed);
+    const Shape shape{
+        rng.integer(1, 2),  rng.integer(1, 2),        rng.integer(1, 3),        rng.pick({1, 2, 7, 16, 33, 70}),
+        rng.integer(1, 60), rng.pick({1, 5, 16, 24}), rng.pick({1, 7, 16, 33}), rng.chance(0.4),
+        rng.chance(0.5)};
+    expect_both_directions(rng, shape, rng.pick({DType::F32, DType::F32, DType::F64, DType::F16, DType::BF16}));
+  }
+}
+
+TEST(Attention, SpansManyBlocks) {
+  Rng rng(1);
+  for (const bool causal : {false, true}) {
+    expect_both_directions(rng, {1, 1, 1, 197, 290, 16, 20, causal, true}, DType::F32);
+    expect_both_directions(rng, {1, 2, 1, 270, 140, 8, 8, causal, false}, DType::F32);
+  }
+}
+
+TEST(Attention, DecodesAgainstManyKeys) {
+  Rng rng(2);
+  for (const bool masked : {false, true}) {
+    expect_both_directions(rng, {2, 2, 2, 1, 300, 64, 80, false, masked}, DType::F32);
+  }
+}
+
+TEST(Attention, ScoresBeyondTheRangeOfExp) {
+  Rng rng(3);
+  for (const int64_t queries : {1, 40}) {
+    expect_both_directions(rng, {1, 1, 1, queries, 300, 16, 16, false, false}, DType::F32, 400);
+  }
+}
+
+TEST(Attention, NaNReachesOnlyItsOwnQuery) {
+  Rng rng(4);
+  for (const int64_t queries : {2, 20}) {
+    std::vector<double> values(queries * 4, 0.5);
+    values[5] = NAN;
+    const Tensor k = random_tensor(rng, DType::F32, {1, 1, 9, 4});
+    expect_matches_reference(
+        {prim::Attention{{1.0, false}},
+         {tensor_of(DType::F32, {1, 1, queries, 4}, values), k, k},
+         {blank_tensor(rng, DType::F32, {1, 1, queries, 4}), blank_tensor(rng, DType::F32, {1, 1, queries})}});
+  }
+}
+
+}  // namespace
+}  // namespace weft::test::attention_test
