@@ -9,3 +9,6 @@ foreach(name IN ITEMS composite_backward fashion_step)
   add_executable(weft_${name} EXCLUDE_FROM_ALL ${name}.cpp)
   target_link_libraries(weft_${name} PRIVATE weft::weft)
 endforeach()
+
+add_executable(weft_micro_kernels EXCLUDE_FROM_ALL micro_kernels.cpp)
+target_link_libraries(weft_micro_kernels PRIVATE weft)

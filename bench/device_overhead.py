@@ -2,13 +2,21 @@
 
 import argparse
 import timeit
+from collections.abc import Callable
 
 import torch
 
+import timing
 import torch_weft
 
 STATEMENTS = ("x + y", "x * 0.5", "x.relu()", "x.tanh()", "x.add_(y, alpha=0.5)", "x.t() * y", "x.sum()", "x @ y")
 CALLS = 2000
+
+
+def calls_of(statement: str, device: torch.device, size: int) -> Callable[[], object]:
+    x, y = (torch.randn(size, size, device=device) for _ in range(2))
+    loop = timeit.Timer(statement, globals={"x": x, "y": y})  # it compiles the statement into a loop with no call
+    return lambda: (loop.timeit(CALLS), torch.accelerator.synchronize())
 
 
 def main() -> None:
@@ -21,13 +29,8 @@ def main() -> None:
     print(f"{torch.weft.get_device_name()}; PyTorch {torch.__version__}")  # type: ignore[attr-defined]
     print(f"{'':22} {'CPU, us':>8} {'weft, us':>9} {'ratio':>6}")
     for statement in STATEMENTS:
-        timers = []
-        for device in devices:
-            x, y = (torch.randn(arguments.size, arguments.size, device=device) for _ in range(2))
-            timers.append(timeit.Timer(statement, setup=torch.accelerator.synchronize, globals={"x": x, "y": y}))
-        # In turns, so that a slow spell of the machine's falls on both.
-        rounds = [[timer.timeit(CALLS) for timer in timers] for _ in range(arguments.rounds)]
-        cpu, weft = (1e6 * min(times) / CALLS for times in zip(*rounds, strict=True))
+        works = {device.type: calls_of(statement, device, arguments.size) for device in devices}
+        cpu, weft = (1e6 * seconds / CALLS for seconds in timing.best_times(works, arguments.rounds).values())
         print(f"{statement:22} {cpu:8.2f} {weft:9.2f} {weft / cpu:6.2f}")
 
 

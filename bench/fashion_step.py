@@ -3,11 +3,12 @@
 import argparse
 import statistics
 import subprocess
-import time
+from collections.abc import Callable
 
 import torch
 from torch import nn
 
+import timing
 from peak import BUILD
 
 
@@ -27,14 +28,13 @@ def eager_step(layout: torch.memory_format, batch: int, steps: int) -> float:
     optimiser = torch.optim.AdamW(model.parameters(), lr=1e-4)
     images = torch.randint(256, (batch, 1, 28, 28), dtype=torch.uint8)
     labels = torch.randint(10, (batch,))
-    times = []
-    for _ in range(steps):
-        start = time.perf_counter()
+
+    def step() -> None:
         optimiser.zero_grad()
         nn.functional.cross_entropy(model(images / 255), labels).backward()
         optimiser.step()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+
+    return statistics.median(timing.repeated(step, steps))
 
 
 def main() -> None:
@@ -46,15 +46,18 @@ def main() -> None:
     torch.set_num_threads(options.threads)
     subprocess.run(["cmake", "--build", BUILD, "--target", "weft_fashion_step"], check=True, stdout=subprocess.DEVNULL)
 
-    times: dict[str, list[float]] = {"Weft": [], "eager": [], "eager channels_last": []}
-    for _ in range(options.rounds):
-        command = [str(BUILD / "bench/weft_fashion_step"), str(options.threads), str(options.steps)]
-        seconds, batch, parameters = subprocess.check_output(command, text=True).split()
-        if int(parameters) != sum(parameter.numel() for parameter in network().parameters()):
-            raise SystemExit("This network is no longer the one in examples/fashion_mnist.h.")
-        times["Weft"].append(float(seconds))
-        times["eager"].append(eager_step(torch.contiguous_format, int(batch), options.steps))
-        times["eager channels_last"].append(eager_step(torch.channels_last, int(batch), options.steps))
+    def run_weft(steps: int) -> list[str]:
+        return subprocess.check_output([BUILD / "bench/weft_fashion_step", str(options.threads), str(steps)], text=True).split()
+
+    batch, parameters = map(int, run_weft(1)[1:])
+    if parameters != sum(parameter.numel() for parameter in network().parameters()):
+        raise SystemExit("This network is no longer the one in examples/fashion_mnist.h.")
+    turns: dict[str, Callable[[], float]] = {
+        "Weft": lambda: float(run_weft(options.steps)[0]),
+        "eager": lambda: eager_step(torch.contiguous_format, batch, options.steps),
+        "eager channels_last": lambda: eager_step(torch.channels_last, batch, options.steps),
+    }
+    times = timing.take_turns(turns, options.rounds)
 
     medians = {name: statistics.median(rounds) for name, rounds in times.items()}
     for name, median in medians.items():

@@ -2,11 +2,11 @@
 
 import argparse
 import sys
-import timeit
 from collections.abc import Callable
 
 import torch
 
+import timing
 import torch_weft
 from torch_weft import _native
 
@@ -25,12 +25,8 @@ def launches_of(route: Chain, x: torch.Tensor, y: torch.Tensor) -> int:
     return _native.launches_and_waits(0)[0] - before
 
 
-def timer_for(route: Chain, x: torch.Tensor, y: torch.Tensor) -> timeit.Timer:
-    def run_to_the_end() -> None:
-        route(x, y)
-        torch.accelerator.synchronize()
-
-    return timeit.Timer(run_to_the_end, setup=torch.accelerator.synchronize)
+def run_to_the_end(route: Chain, x: torch.Tensor, y: torch.Tensor) -> Callable[[], object]:
+    return lambda: (route(x, y), torch.accelerator.synchronize())
 
 
 def main() -> str | None:
@@ -48,10 +44,9 @@ def main() -> str | None:
     for route in routes.values():
         torch.testing.assert_close(route(x, y).cpu(), chain(*operands))
     launches = [launches_of(route, x, y) for route in routes.values()]
-    timers = [timer_for(route, x, y) for route in routes.values()]
-    # In turns, so that a slow spell of the machine's falls on both.
-    rounds = [[timer.timeit(1) for timer in timers] for _ in range(arguments.rounds)]
-    apart, fused = seconds = [min(times) for times in zip(*rounds, strict=True)]
+    torch.accelerator.synchronize()
+    works = {name: run_to_the_end(route, x, y) for name, route in routes.items()}
+    apart, fused = seconds = timing.best_times(works, arguments.rounds).values()
 
     print(f"{description}\n{'':12} {'launches':>8} {'ms':>9}")
     for name, count, time in zip(routes, launches, seconds, strict=True):

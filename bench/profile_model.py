@@ -4,11 +4,11 @@ import argparse
 import collections
 import dataclasses
 import re
-import time
 from collections.abc import Callable, Iterable
 
 import torch
 
+import timing
 import torch_weft
 import workloads
 from torch_weft._inspection import peak
@@ -75,9 +75,7 @@ def main() -> None:
 
     torch.set_num_threads(arguments.threads)
     step = workloads.make_step(workloads.load(arguments.model, arguments.batch), "weft")
-    start = time.perf_counter()
-    step()
-    first = time.perf_counter() - start
+    first = timing.seconds_for(step)
     step()
     torch_weft.reset_stats()
     step()

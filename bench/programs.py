@@ -4,13 +4,13 @@ The first results of each route must match eager's, and a fall-back is an error.
 """
 
 import argparse
-import math
+import functools
 import os
-import time
 
 import torch
 
 import real_programs
+import timing
 import torch_weft
 
 WARM_UP_RUNS = 2
@@ -19,19 +19,18 @@ WARM_UP_RUNS = 2
 def race(program: str, routes: list[str], rounds: int) -> None:
     torch.compiler.reset()
     works = {route: real_programs.start(program, route, pretrained=True) for route in ("eager", *routes)}
-    first_seconds, results = {}, {}
-    for route, work in works.items():
-        start = time.perf_counter()
-        results[route] = work()
-        first_seconds[route] = time.perf_counter() - start
-        real_programs.assert_alike(results[route], results["eager"])
-    best = dict.fromkeys(works, math.inf)
-    for turn in range(WARM_UP_RUNS - 1 + rounds):
-        for route, work in works.items():
-            start = time.perf_counter()
-            work()[-1].cpu()
-            if turn >= WARM_UP_RUNS - 1:
-                best[route] = min(best[route], time.perf_counter() - start)
+    results = {}
+
+    def run(route: str) -> None:
+        results[route] = works[route]()
+        results[route][-1].cpu()
+
+    runs = {route: functools.partial(run, route) for route in works}
+    first_seconds = timing.best_times(runs, 1)
+    for result in results.values():
+        real_programs.assert_alike(result, results["eager"])
+    timing.take_turns(runs, WARM_UP_RUNS - 1)
+    best = timing.best_times(runs, rounds)
     for route, seconds in best.items():
         print(
             f"{program:10} {route:8} {1e3 * seconds:9.1f} {best['eager'] / seconds:8.2f}x {first_seconds[route]:9.1f}"

@@ -5,21 +5,18 @@ import contextlib
 import dataclasses
 import json
 import statistics
-import subprocess
 import sys
-import time
 
 import torch
 from torchvision.models.resnet import BasicBlock
 
+import timing
 import workloads
 from torch_weft._inspection.recording import Recording
 
 CHANNELS = 64
 IMAGE_SIZE = 56
 WARM_STEPS = 15
-# Idle OpenMP threads spin for a while, which would slow the next process.
-SECONDS_TO_SETTLE = 0.05
 
 
 @dataclasses.dataclass
@@ -35,39 +32,29 @@ def serve(blocks: int, batch: int) -> None:
     images = torch.randn(batch, CHANNELS, IMAGE_SIZE, IMAGE_SIZE)
     compiled = torch.compile(model, backend="weft")
     before = workloads.peak_megabytes()
-    planning = None
+
+    def step() -> None:
+        compiled(images).sum().backward()
+
+    recording = Recording()
+    with recording.watching():
+        step()
+    print("Warm", flush=True)
     for _ in sys.stdin:
-        recording = Recording()
-        start = time.perf_counter()
-        with recording.watching() if planning is None else contextlib.nullcontext():
-            compiled(images).sum().backward()
-        seconds = time.perf_counter() - start
-        planning = planning or recording.seconds_between_steps()
-        time.sleep(SECONDS_TO_SETTLE)
-        costs = Costs(1e3 * seconds, 1e3 * planning, workloads.peak_megabytes() - before)
+        seconds = timing.seconds_for(step)
+        costs = Costs(1e3 * seconds, 1e3 * recording.seconds_between_steps(), workloads.peak_megabytes() - before)
         print(json.dumps(dataclasses.asdict(costs)), flush=True)
 
 
-def next_step(worker: "subprocess.Popen[str]") -> Costs:
-    assert worker.stdin is not None
-    assert worker.stdout is not None
-    print(file=worker.stdin, flush=True)
-    return Costs(**json.loads(worker.stdout.readline()))
-
-
 def measure(cases: list[tuple[int, int]]) -> list[Costs]:
-    """Each case has its own process, and they take steps in turn, so that the host's noise falls on all alike."""
     with contextlib.ExitStack() as stack:
-        workers = []
+        turns = {}
         for blocks, batch in cases:
             command = [sys.executable, __file__, f"--blocks={blocks}", f"--batch={batch}", "--serve"]
-            worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-            workers.append(stack.enter_context(worker))
-        rounds = [[next_step(worker) for worker in workers] for _ in range(1 + WARM_STEPS)]
-    return [
-        dataclasses.replace(steps[-1], step_ms=statistics.median(step.step_ms for step in steps))
-        for steps in zip(*rounds[1:], strict=True)
-    ]
+            turns[blocks, batch] = stack.enter_context(timing.process(command))
+        answers = timing.take_turns(turns, WARM_STEPS)
+    each = [[Costs(**json.loads(line)) for line in lines] for lines in answers.values()]
+    return [dataclasses.replace(steps[-1], step_ms=statistics.median(step.step_ms for step in steps)) for steps in each]
 
 
 def main() -> None:

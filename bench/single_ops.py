@@ -7,10 +7,8 @@ does them, so Winograd's can pass 100%. Bytes are those of the inputs and result
 
 import argparse
 import ctypes
-import math
 import os
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +16,8 @@ import torch
 
 import peak
 import single_op_cases
+import timing
 
-TURN_SECONDS = 0.02
 Call = Callable[[], list[torch.Tensor]]
 
 
@@ -53,23 +51,6 @@ def check(name: str, eager: Call, weft: Call) -> None:
             raise SystemExit(f"{name}: Weft's result is {error:.3g} from eager's, whose norm is {wanted.norm():.3g}")
 
 
-def best_of_turn(call: Call) -> float:
-    best, count = math.inf, 0
-    end = time.perf_counter() + TURN_SECONDS
-    while (start := time.perf_counter()) < end or count < 2:
-        call()
-        best, count = min(best, time.perf_counter() - start), count + 1
-    return best
-
-
-def race(eager: Call, weft: Call, seconds: float) -> tuple[float, float]:
-    turns: list[tuple[float, float]] = []
-    end = time.perf_counter() + seconds
-    while time.perf_counter() < end or len(turns) < 3:
-        turns.append((best_of_turn(eager), best_of_turn(weft)))
-    return min(turn[0] for turn in turns), min(turn[1] for turn in turns)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", default=[""], help="the kernels whose names hold one of these")
@@ -96,7 +77,7 @@ def main() -> None:
         case = cases[name]()
         eager_call, weft_call, size = calls(case)
         check(name, eager_call, weft_call)
-        eager, weft = race(eager_call, weft_call, arguments.seconds)
+        eager, weft = timing.best_times({"eager": eager_call, "weft": weft_call}, 3, arguments.seconds, calls=3).values()
         speed_ups.append(eager / weft)
         (eager_share, limit), (weft_share, _) = (machine.share(t, case.flops, size) for t in (eager, weft))
         flops = f"{case.flops / weft / 1e9:.1f}" if case.flops else "-"

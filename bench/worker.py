@@ -1,14 +1,14 @@
-"""Runs one workload under one contender in a new process, so that threads, caches and peak memory are its own."""
+"""Runs one workload under one contender, as a process of `timing.process`."""
 
+import contextlib
 import dataclasses
 import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
-from typing import Any
+from collections.abc import Callable, Iterator
+
+import timing
 
 WARM_UP_STEPS = 2
 IS_WARM = "Warm, and waiting for its turn"
@@ -18,15 +18,13 @@ IS_WARM = "Warm, and waiting for its turn"
 class Request:
     workload: str
     contender: str
-    steps: int
-    # It goes on past `steps` until the warm ones have taken this long.
+    # A turn has at least so many steps, and takes at least so long.
+    steps: int = 1
     seconds: float = 0
     learning_rate: float = 1e-4
     shows_progress: bool = False
     batch: int | None = None
     device: str | None = None
-    # Once warm it prints IS_WARM and reads a line, so that many can compile at once and then be timed alone.
-    waits_for_turn: bool = False
 
     def command(self) -> list[str]:
         return [sys.executable, __file__, json.dumps(dataclasses.asdict(self))]
@@ -34,8 +32,11 @@ class Request:
 
 @dataclasses.dataclass
 class Result:
+    """Of all the steps so far."""
+
     seconds: list[float]
     losses: list[float]
+    megabytes_at_start: int
     peak_megabytes: int
     counters: dict[str, int]
 
@@ -48,44 +49,41 @@ class Result:
         return statistics.median(self.seconds[WARM_UP_STEPS:])
 
 
-def run(request: Request, environment: dict[str, str] | None = None) -> Result:
-    with tempfile.TemporaryDirectory() as cache:
-        done = subprocess.run(
-            request.command(),
-            env={**os.environ, "TORCHINDUCTOR_CACHE_DIR": cache, **(environment or {})},
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-    if done.returncode != 0:
-        raise SystemExit(f"{request.workload} failed under {request.contender}")
-    return Result.printed_in(done.stdout)
+@contextlib.contextmanager
+def started(request: Request, settings: dict[str, str] | None = None) -> Iterator[Callable[[], Result]]:
+    """Gives its turn, once it is warm. Inductor starts with an empty cache."""
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        timing.process(request.command(), {"TORCHINDUCTOR_CACHE_DIR": cache, **(settings or {})}) as turn,
+    ):
+        yield lambda: Result.printed_in(turn())
 
 
-def _serve(request: Request) -> dict[str, Any]:
+def _serve(request: Request) -> None:
     import workloads
 
     workload = workloads.load(request.workload, request.batch)
     step = workloads.make_step(workload, request.contender, request.learning_rate, request.device)
-    result = Result([], [], 0, {})
-    while len(result.seconds) < request.steps or sum(result.seconds[WARM_UP_STEPS:]) < request.seconds:
-        if request.waits_for_turn and len(result.seconds) == WARM_UP_STEPS:
-            print(IS_WARM, flush=True)
-            input()
-        start = time.perf_counter()
+    result = Result([], [], workloads.peak_megabytes(), 0, {})
+
+    def noted_step() -> None:
         output = step()
-        result.seconds.append(time.perf_counter() - start)
         if workload.model.training:
             result.losses.append(float(output))
         if request.shows_progress:
-            progress = f"step {len(result.seconds):2} of {request.steps}"
-            print(f"  {progress}  loss {result.losses[-1]:.4f}  {result.seconds[-1]:.3f} s", file=sys.stderr)
-    result.peak_megabytes = workloads.peak_megabytes()
-    if request.contender.startswith("weft"):
-        import torch_weft
+            print(f"  step {len(result.losses):2}  loss {result.losses[-1]:.4f}", file=sys.stderr)
 
-        result.counters = torch_weft.stats()
-    return dataclasses.asdict(result)
+    result.seconds += timing.repeated(noted_step, WARM_UP_STEPS)
+    print(IS_WARM, flush=True)
+    for _ in sys.stdin:
+        result.seconds += timing.repeated(noted_step, request.steps, request.seconds)
+        result.peak_megabytes = workloads.peak_megabytes()
+        if request.contender.startswith("weft"):
+            import torch_weft
+
+            result.counters = torch_weft.stats()
+        print(json.dumps(dataclasses.asdict(result)), flush=True)
 
 
 if __name__ == "__main__":
-    print(json.dumps(_serve(Request(**json.loads(sys.argv[1])))))
+    _serve(Request(**json.loads(sys.argv[1])))

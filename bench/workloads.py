@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-CONTENDERS = ("weft", "weft-device", "eager", "eager-channels-last", "inductor")
 IMAGE_SIZE = 224
 SEQUENCE_LENGTH = 128
 
@@ -99,7 +98,7 @@ def as_run_by(contender: str, model: torch.nn.Module) -> Callable[..., Any]:
 
 
 def make_step(
-    workload: Workload, contender: str, learning_rate: float = 1e-4, device: str | None = None
+    workload: Workload, contender: str, learning_rate: float = 1e-4, device: str | None = None, updates: bool = True
 ) -> Callable[[], torch.Tensor]:
     """A training step with SGD that gives its loss, or an inference call on frozen weights that gives its logits."""
     place = device_named(device or ("weft" if contender == "weft-device" else "cpu"))
@@ -118,7 +117,8 @@ def make_step(
         optimizer.zero_grad()
         loss = F.cross_entropy(logits().flatten(0, -2), labels)
         loss.backward()
-        optimizer.step()
+        if updates:
+            optimizer.step()
         return loss.detach()
 
     step = train if model.training else torch.no_grad()(logits)

@@ -38,7 +38,7 @@ run_shards() {
 # usage: build_instrumented FOLDER FLAGS CMAKE_OPTION...
 build_instrumented() {
   scripts/apt-install.sh clang libclang-rt-dev libgtest-dev
-  local hot=(src/devices/cpu/kernels/{gemm,winograd_product}.cpp src/ops/reference/{dense,products,windows}.cpp)
+  local hot=(src/devices/cpu/kernels/gemm/micro_kernels.cpp src/ops/reference/{dense,products,windows}.cpp)
   build "$1" -DCMAKE_CXX_COMPILER=clang++ -DWEFT_HOT_SOURCES="$(IFS=';' && echo "${hot[*]}")" \
     -DCMAKE_CXX_FLAGS="-g1 $2" "${@:3}"
 }
@@ -56,7 +56,7 @@ threaded() {
   [ "$(uname -m)" = aarch64 ] || target=AVX2
   build_instrumented build/threaded -fsanitize=thread -DWEFT_TARGETS=$target
   # Clang 14's ThreadSanitizer cannot map its memory under the address randomisation of recent kernels.
-  GTEST_FILTER='*Thread*:RandomGraphs.*:RandomPrograms.*:*Pipeline*:Bands.*:Sweeps.*' TSAN_OPTIONS=halt_on_error=1 \
+  GTEST_FILTER='*Thread*:RandomGraphs.*:RandomPrograms.*:Regions*' TSAN_OPTIONS=halt_on_error=1 \
     WEFT_TEST_PROGRAMS="20000 200" run_shards build/threaded setarch --addr-no-randomize
 }
 

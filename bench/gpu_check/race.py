@@ -72,8 +72,7 @@ def race(
     jobs: dict[Entry, Job] = {}
     for workload, batch in batches.items():
         for route in routes:
-            request = worker.Request(workload, route.contender, worker.WARM_UP_STEPS + 5, _TIMED_SECONDS)
-            request.batch, request.device, request.waits_for_turn = batch, route.device, True
+            request = worker.Request(workload, route.contender, 5, _TIMED_SECONDS, batch=batch, device=route.device)
             jobs[workload, route] = build.job(f"{workload}, {route}", [*request.command()], **route.settings())
 
     waiting, at_once = list(jobs.values()), _PROCESSES_PER_CORE * cores

@@ -17,6 +17,10 @@ struct Profiler {
   void attach(RunOptions& options);
 };
 
+// Null unless Python holds a result of record_parts(). Runs then get these threads in place of PyTorch's. Needs the
+// GIL.
+std::shared_ptr<const Threads> recording_threads();
+
 void bind_profiles(nanobind::module_& module);
 
 }  // namespace weft::python

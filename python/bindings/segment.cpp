@@ -98,9 +98,9 @@ void Segment::run(const nb::list& slots, const std::vector<size_t>& spent, uint6
     if (place_.type == Place::kCpu) platform::prefer_huge_pages(data, byte_count(layout.sizes, dtype));
     return Tensor{dtype, layout, data};
   };
-  const std::shared_ptr<const Threads> threads = is_forked() && place_.type != Place::kCpu
-                                                     ? nullptr
-                                                     : pytorch_threads(nb::cast<int>(Torch::get().get_num_threads()));
+  std::shared_ptr<const Threads> threads = recording_threads();
+  if (!threads && (!is_forked() || place_.type == Place::kCpu))
+    threads = pytorch_threads(nb::cast<int>(Torch::get().get_num_threads()));
   RunOptions options{threads.get(), seed, frozen, allocate_output};
   options.poll = raise_if_interrupted;
   if (profiler != nullptr) profiler->attach(options);

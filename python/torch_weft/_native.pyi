@@ -149,6 +149,13 @@ def empty_cache() -> None: ...
 def collide_hashes(collide: bool, /) -> None:
     """For tests: empties the plan cache, in which all keys then have one hash, or their own again."""
 
+class PartRecord:
+    def steps(self) -> list[tuple[float, list[float]]]:
+        """For each piece of work that was split: when it began, by `time.monotonic`, and each part's seconds."""
+
+def record_parts(threads: int, /) -> PartRecord:
+    """While the result lives, compiled graphs are planned for so many threads, and their parts run one after another."""
+
 def assume_cache_sizes(l1: int, l2: int, l3: int, /) -> tuple[int, int, int]:
     """For tests: empties the plan cache, and plans for caches of so many bytes. Gives the sizes that it replaces."""
 

@@ -51,22 +51,10 @@ bool write_directly(const Problem& problem, size_t output, Schedule& schedule) {
   const size_t opening = next_writer(0);
   const bool skips_opening = opening < steps.size() && copies_in_place(steps[opening], input);
   const size_t writer = skips_opening ? next_writer(opening + 1) : opening;
-  size_t unsafe_from = writer;
-  bool takes_turns = false;
-  for (const Pipeline& pipeline : schedule.pipelines) {
-    if (writer < pipeline.first_step || writer >= pipeline.first_step + pipeline.steps) continue;
-    unsafe_from = pipeline.first_step;
-    takes_turns = true;
+  for (size_t i = writer; i < steps.size(); ++i) {
+    if (reads(steps[i], input) && (i != writer || !reads_just_before_writing(steps[i], input, buffer))) return false;
   }
-  for (size_t i = unsafe_from; i < steps.size(); ++i) {
-    if (!reads(steps[i], input)) continue;
-    if (i != writer || takes_turns || !reads_just_before_writing(steps[i], input, buffer)) return false;
-  }
-
-  if (skips_opening) {
-    steps.erase(steps.begin() + static_cast<std::ptrdiff_t>(opening));
-    for (Pipeline& pipeline : schedule.pipelines) pipeline.first_step -= pipeline.first_step > opening ? 1 : 0;
-  }
+  if (skips_opening) steps.erase(steps.begin() + static_cast<std::ptrdiff_t>(opening));
   return true;
 }
 

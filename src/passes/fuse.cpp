@@ -30,7 +30,7 @@ bool fits_epilogue(const Loop& loop) {
 
 class Fuser {
  public:
-  Fuser(const std::vector<bool>& for_pipelines, bool merges) : for_pipelines_(for_pipelines), merges_(merges) {}
+  Fuser(const std::vector<bool>& kept_apart, bool merges) : kept_apart_(kept_apart), merges_(merges) {}
 
   void add(Step step) {
     auto entry = std::make_unique<Entry>(Entry{step.use(), std::move(step)});
@@ -39,7 +39,7 @@ class Fuser {
         for (size_t i = order_.size(); i-- > order_.size() - std::min(order_.size(), kWindow);) {
           const BufferUse& use = order_[i]->use;
           if (!overlap(wants_producer ? use.writes : use.reads, entry->use.reads)) continue;
-          if (!wants_producer && (feeds_pipeline(*entry) || feeds_pipeline(*order_[i]))) continue;
+          if (!wants_producer && (stays_apart(*entry) || stays_apart(*order_[i]))) continue;
           if (merge_into(i, *entry)) return;
         }
       }
@@ -62,9 +62,9 @@ class Fuser {
     }
   };
 
-  bool feeds_pipeline(const Entry& entry) const {
+  bool stays_apart(const Entry& entry) const {
     return !entry.step.call &&
-           std::ranges::all_of(entry.use.writes, [&](BufferId buffer) { return for_pipelines_[buffer]; });
+           std::ranges::all_of(entry.use.writes, [&](BufferId buffer) { return kept_apart_[buffer]; });
   }
 
   bool merge_into(size_t index, const Entry& entry) {
@@ -104,7 +104,7 @@ class Fuser {
     return true;
   }
 
-  const std::vector<bool>& for_pipelines_;
+  const std::vector<bool>& kept_apart_;
   bool merges_;
   std::vector<std::unique_ptr<Entry>> order_;
 };
@@ -126,10 +126,10 @@ void remove_unread_stores(std::vector<Step>& steps, const Buffers& buffers) {
 
 }  // namespace
 
-std::vector<Step> fuse(std::vector<Step> steps, const Buffers& buffers, const std::vector<bool>& for_pipelines,
+std::vector<Step> fuse(std::vector<Step> steps, const Buffers& buffers, const std::vector<bool>& kept_apart,
                        bool merges) {
-  Fuser constant(for_pipelines, merges);
-  Fuser varying(for_pipelines, merges);
+  Fuser constant(kept_apart, merges);
+  Fuser varying(kept_apart, merges);
   for (Step& step : steps) (step.constant ? constant : varying).add(std::move(step));
   steps.clear();
   constant.move_to(steps);

@@ -13,20 +13,18 @@ enum class Optimisation : uint8_t {
   Inline,
   Layouts,
   Fuse,
-  Pipelines,
   DirectWrites,
+  Regions,
+  Halos,
   Donation,
-  Bands,
-  Sweeps,
-  Cuts,
   Winograd,
   PostOps,
   Chains,
 };
 
 inline constexpr auto kOptimisationNames =
-    std::to_array<std::string_view>({"fold", "inline", "layouts", "fuse", "pipelines", "direct_writes", "donation",
-                                     "bands", "sweeps", "cuts", "winograd", "post_ops", "chains"});
+    std::to_array<std::string_view>({"fold", "inline", "layouts", "fuse", "direct_writes", "regions", "halos",
+                                     "donation", "winograd", "post_ops", "chains"});
 static_assert(kOptimisationNames.size() == static_cast<size_t>(Optimisation::Chains) + 1);
 static_assert(kOptimisationNames.size() < 8 * sizeof(Optimisations::bits));
 

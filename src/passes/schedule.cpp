@@ -35,25 +35,17 @@ bool has_gaps(const Problem& problem, const ProblemOutput& output) {
          Access::of(layout) != Access::of(Layout::dense(layout.sizes, order_of(layout)));
 }
 
-Schedule order_steps(Problem& problem, Caches caches) {
-  if (!problem.control.allows(Optimisation::Pipelines) ||
-      std::ranges::any_of(problem.outputs, [&](const ProblemOutput& output) { return has_gaps(problem, output); })) {
-    caches = {};
-  }
+Schedule make_and_fuse(Problem& problem, const FusionHint& hint) {
   const std::vector<bool> constant = constant_values(problem);
   Schedule schedule{Buffers(problem)};
-  auto& [buffers, steps, pipelines] = schedule;
+  auto& [buffers, steps] = schedule;
   const Placement placement = choose_layouts(problem, choose_stored_values(problem, constant), constant, buffers);
   steps = make_steps(problem, placement, constant, buffers);
   after_pass("make_steps", problem, schedule);
 
-  const std::vector<bool> for_pipelines = find_pipeline_buffers(steps, buffers, caches);
-  steps = fuse(std::move(steps), buffers, for_pipelines, problem.control.allows(Optimisation::Fuse));
+  const std::vector<bool> kept_apart = hint ? hint(steps, buffers) : std::vector<bool>(buffers.count());
+  steps = fuse(std::move(steps), buffers, kept_apart, problem.control.allows(Optimisation::Fuse));
   after_pass("fuse", problem, schedule);
-
-  pipelines = form_pipelines(steps, buffers, caches);
-  if (!pipelines.empty()) cover(Optimisation::Pipelines);
-  after_pass("pipelines", problem, schedule);
   return schedule;
 }
 
@@ -88,7 +80,7 @@ bool write_inputs(Problem& problem, Schedule& schedule) {
 
 }  // namespace
 
-Schedule make_schedule(Problem& problem, Caches caches) {
+Schedule order_steps(Problem& problem, const FusionHint& hint) {
   const PassControl& control = problem.control;
   remove_dead_code(problem);
   after_pass("decompose", problem);
@@ -96,16 +88,15 @@ Schedule make_schedule(Problem& problem, Caches caches) {
   after_pass("fold", problem, true);
 
   for (ProblemOutput& output : problem.outputs) output.writes_directly &= control.allows(Optimisation::DirectWrites);
-  Schedule schedule = order_steps(problem, caches);
-  while (!write_inputs(problem, schedule)) schedule = order_steps(problem, caches);
+  Schedule schedule = make_and_fuse(problem, hint);
+  while (!write_inputs(problem, schedule)) schedule = make_and_fuse(problem, hint);
   after_pass("direct_writes", problem, schedule);
-
-  if (control.allows(Optimisation::Donation)) choose_donations(schedule.steps, schedule.buffers);
-  for (const Pipeline& pipeline : schedule.pipelines) {
-    for (Step& step : std::span(schedule.steps).subspan(pipeline.first_step, pipeline.steps)) step.donation.reset();
-  }
-  after_pass("donation", problem, schedule, true);
   return schedule;
+}
+
+void finish_schedule(Problem& problem, Schedule& schedule) {
+  if (problem.control.allows(Optimisation::Donation)) choose_donations(schedule.steps, schedule.buffers);
+  after_pass("donation", problem, schedule, true);
 }
 
 }  // namespace weft

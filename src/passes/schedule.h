@@ -1,8 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
-#include "passes/pipelines.h"
 #include "passes/step.h"
 
 namespace weft {
@@ -10,12 +10,15 @@ namespace weft {
 struct Schedule {
   Buffers buffers;
   std::vector<Step> steps{};  // the constant ones first
-  std::vector<Pipeline> pipelines{};
 };
 
-// Runs the passes after decompose. The buffers name values of `problem` as this leaves it. Raises InvalidPlan
-// if the result fails the verifier.
-Schedule make_schedule(Problem& problem, Caches caches);
+// For each buffer, whether the loop that writes it should stay apart from other loops (see fuse).
+using FusionHint = std::function<std::vector<bool>(const std::vector<Step>&, const Buffers&)>;
+
+// Runs the passes after decompose. The buffers name values of `problem` as this leaves it.
+Schedule order_steps(Problem& problem, const FusionHint& hint = nullptr);
+// Chooses donations, after which no step may move. Raises InvalidPlan if the schedule fails the verifier.
+void finish_schedule(Problem& problem, Schedule& schedule);
 
 std::string to_text(const Schedule& schedule);
 

@@ -53,10 +53,6 @@ std::string to_text(const Schedule& schedule) {
                   buffer.dtype, buffer.layout.sizes, " by ", buffer.layout.strides,
                   buffer.role != BufferRole::Input ? text(", ", buffer.bytes, " bytes") : "", "\n");
   }
-  for (const Pipeline& pipeline : schedule.pipelines) {
-    lines += text("pipeline: ", pipeline.steps, " steps from step ", pipeline.first_step, ", in ", pipeline.turns,
-                  " turns, carrying buffers ", Dims(pipeline.buffers.begin(), pipeline.buffers.end()), "\n");
-  }
   for (size_t i = 0; i < schedule.steps.size(); ++i) {
     const Step& step = schedule.steps[i];
     lines += text("\nstep ", i, ": ", step.constant ? "constant " : "", step.summary(), ", of ", step.origin, "\n");

@@ -18,6 +18,7 @@ struct Frame {
   std::span<void* const> buffers;
   const Threads& threads;
   uint64_t seed;
+  int64_t version = 0;  // changes when a buffer moves or gets new contents within a task
 
   void* address(BufferId buffer, int64_t offset, DType dtype) const {
     return buffer == kNoBuffer ? nullptr : static_cast<char*>(buffers[buffer]) + offset * size_of(dtype);

@@ -10,8 +10,8 @@ from torch_weft import _native
 
 LARGEST = 60_000
 # The C++ programs reach the rest, and every chain and kernel. An op on its own has no neighbours to share a cache with.
-ANY_ROUTE = {"inline", "layouts", "fuse", "donation", "sweeps", "winograd", "post_ops", "chains"}
-PASSES = {"device": ANY_ROUTE | {"direct_writes"}, "compile": ANY_ROUTE | {"fold", "pipelines", "bands"}}
+ANY_ROUTE = {"inline", "layouts", "fuse", "donation", "regions", "winograd", "post_ops", "chains"}
+PASSES = {"device": ANY_ROUTE | {"direct_writes"}, "compile": ANY_ROUTE | {"fold", "halos"}}
 COUNTS = {"device": 1000 if FULL else 100, "compile": 400 if FULL else 40}
 
 

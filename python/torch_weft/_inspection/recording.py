@@ -226,10 +226,10 @@ def _describe_buffer(buffer: _native.BufferProfile, nodes: list[Node]) -> str:
 
 
 def _classify(profile: _native.StepProfile, nodes: list[Node]) -> tuple[str, str]:
-    word = profile.description.partition(" ")[0]
+    word, stages = profile.description.partition(" ")[0], profile.description.partition("): ")[2]
     if profile.layout_copies:
         return LAYOUT_COPY, "a reshape cuts across the strides of its operand, so no strides can address the result"
-    if word == "sweep:":
+    if word == "region" and all(step.startswith(("loop", "copy")) for step in stages.split("; ")):
         return "loop", ""
     if word != "copy":
         return word if word in ("pack", "loop") else "kernel", ""

@@ -20,7 +20,16 @@ namespace weft::cpu {
 struct OperandSpec {
   DType dtype;
   Access access;
+  bool is_wanted = true;  // for one of several outputs
 };
+
+// Null unless it is a convolution or one of its gradients.
+inline const prim::ConvGeometry* conv_geometry(const Primitive& primitive) {
+  if (const auto* const conv = std::get_if<prim::Conv>(&primitive)) return &conv->geometry;
+  if (const auto* const gradient = std::get_if<prim::ConvInputGrad>(&primitive)) return &gradient->geometry;
+  const auto* const gradient = std::get_if<prim::ConvWeightGrad>(&primitive);
+  return gradient != nullptr ? &gradient->geometry : nullptr;
+}
 
 struct KernelRequest {
   Primitive primitive;
@@ -38,19 +47,20 @@ class Sink {
   virtual ~Sink() = default;
 
   // Each element is handed over once. `block` points at the first, and may be overwritten. `part` is below
-  // KernelRequest::threads and is used by one thread at a time. Which part gets which block, and in what order, must
-  // not vary between runs, as sums in the epilogue depend on it. Blocks of whole rows, 4 KB to 100 KB, are the fastest.
+  // kMostPartsPerThread * KernelRequest::threads, and is 0 for one thread. It is used by one thread at a time. Which
+  // part gets which block, and in what order, must not vary between runs, as sums in the epilogue depend on it. Blocks
+  // of whole rows, 4 KB to 100 KB, are the fastest.
   virtual void accept(int part, void* block, int64_t row_stride, Range rows, Range columns) = 0;
 
-  // What accept() will read and write for this block, other than the block and its home.
-  virtual PrefetchRanges foresee(Range /*rows*/, Range /*columns*/) const { return {}; }
+  // What accept() will read and write for this block, other than the block and its destination.
+  virtual PrefetchRanges ranges_to_prefetch(Range /*rows*/, Range /*columns*/) const { return {}; }
 
-  // If not null, element (r, c) is best built at home + r * home_stride + c, which saves accept() a copy. The kernel
-  // may also keep partial sums there.
+  // If not null, element (r, c) is best built at destination + r * home_stride + c, which saves accept() a copy. The
+  // kernel may also keep partial sums there.
   void* destination = nullptr;
   int64_t destination_stride = 0;
-  // What the kernel must do to each element before it hands it over. It never asks more than Kernel::finishing().
-  std::optional<PostOps> finish;
+  // What the kernel must do to each element before it hands it over. It never asks more than Kernel::post_op_support().
+  std::optional<PostOps> post_ops;
 };
 
 struct Launch {
@@ -59,7 +69,7 @@ struct Launch {
   const void* packed;              // what pack() wrote; input 1 may then be gone
   Sink* sink;
   const Threads& threads;
-  PrefetchRanges later{};  // that the caller reads next, each one row; a kernel may fetch them while it works
+  PrefetchRanges later{};  // that the caller reads next, each one row; a kernel may prefetch them while it works
 };
 
 // Immutable once made, and run by several callers at once. Each part uses allocate_scratch(). No temporary may be a

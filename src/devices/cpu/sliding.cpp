@@ -82,7 +82,7 @@ SlidingPlan::SlidingPlan(const prim::PoolWindow& window, bool backward, const Di
     const int64_t reads = window.adaptive ? source[a + 2] : windows * std::min(window.kernel[a], source[a + 2]);
     operations *= static_cast<double>(std::max(reads, target[a + 2]));
   }
-  parts_ = parts_for(operations, threads);
+  parts_ = parts_for(operations, threads, kMostPartsPerThread);
 
   const int64_t channel_vectors = std::max<int64_t>(channels_ / lanes_, 1);
   const int64_t channel_bytes = vectors.staged ? kStagedChannelBytes : kDirectChannelBytes;

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "devices/cpu/kernel.h"
+#include "devices/cpu/micro_kernel.h"
 
 namespace weft::cpu {
 
@@ -14,6 +15,7 @@ struct LoopFunctions;
 struct VectorTarget {
   KernelFactory make_kernel;
   const LoopFunctions& (*loop_functions)();
+  std::span<const MicroKernel> (*micro_kernels)();
 };
 
 // Raises unless `name` is one of cpu_targets().

@@ -2,15 +2,25 @@
 #include <algorithm>
 
 #include "devices/devices.h"
-#include "devices/reference/operand_tensor.h"
 #include "ops/reference.h"
 #include "passes/fold.h"
 #include "runtime/device.h"
+#include "runtime/lowering.h"
 
 namespace weft {
 namespace {
 
 constexpr int64_t kBytesPerOperand = 256;
+
+// Operands with one stride to an axis, as the tensors that reference kernels take.
+std::vector<Tensor> tensors_of(const std::vector<Operand>& operands, const Frame& frame) {
+  std::vector<Tensor> tensors;
+  tensors.reserve(operands.size());
+  for (const auto& [buffer, dtype, access] : operands) {
+    tensors.push_back({dtype, access.layout(), frame.address(buffer, access.offset, dtype)});
+  }
+  return tensors;
+}
 
 Task make_task(const Primitive& primitive, const std::vector<Operand>& inputs, const std::vector<Operand>& outputs,
                std::string origin) {

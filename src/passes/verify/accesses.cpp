@@ -32,7 +32,7 @@ std::vector<BufferAccess> accesses_of(const Step& step) {
     const Operand& input = step.call->inputs[i];
     Footprint footprint(input.access);
     if (footprint.is_empty()) continue;
-    all.insert(all.begin(), {Kind::Read, input.buffer, input.dtype, std::move(footprint), nullptr, i});
+    all.insert(all.begin(), {Kind::Read, input.buffer, input.dtype, std::move(footprint)});
   }
   for (const Operand& output : step.call->outputs) {
     if (output.buffer == kNoBuffer) continue;

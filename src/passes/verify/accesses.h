@@ -19,7 +19,6 @@ struct BufferAccess {
   DType dtype;
   Footprint footprint;
   const Place* place = nullptr;  // of a loop's access
-  int kernel_input = -1;         // of a kernel's read
 };
 
 std::vector<BufferAccess> accesses_of(const Loop& loop);

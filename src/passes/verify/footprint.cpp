@@ -68,10 +68,10 @@ Footprint Footprint::without_repeats() const {
   return once;
 }
 
-bool Footprint::keeps_to_shares(int64_t shares, int64_t share_size) const {
-  if (runs_.empty() || runs_[0].size % shares != 0) return false;
-  const int64_t others = (shares - 1) * share_size;
-  return runs_[0].size / shares * runs_[0].stride == share_size && lowest_ >= 0 && highest_ - others < share_size;
+int64_t Footprint::slices_of(int64_t elements) const {
+  if (runs_.empty() || runs_[0].size * runs_[0].stride != elements) return 1;
+  const auto [size, stride] = runs_[0];
+  return lowest_ >= 0 && highest_ - (size - 1) * stride < stride ? size : 1;
 }
 
 uint64_t Footprint::fingerprint(int64_t origin) const {

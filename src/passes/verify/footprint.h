@@ -19,8 +19,9 @@ class Footprint {
   // What a reduction writes: each offset once, however often a zero stride repeats it.
   Footprint without_repeats() const;
 
-  // Whether the k-th of `shares` equal parts, in the order of the runs, stays in [k, k + 1) * `share_size`.
-  bool keeps_to_shares(int64_t shares, int64_t share_size) const;
+  // The most equal slices, in the order of the runs, of which the k-th stays in the k-th slice of so many elements. It
+  // holds for any divisor too.
+  int64_t slices_of(int64_t elements) const;
 
   // The polynomial "sum of x^(offset - origin)" at a fixed x, modulo 2^61 - 1. Accesses touch the same offsets as often
   // only if their polynomials add up alike, and two that differ agree at fewer than one x in 2^61 / elements.

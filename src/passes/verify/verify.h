@@ -12,7 +12,7 @@ namespace weft {
 void verify_program(const Problem& problem);
 
 // Each access lies inside its buffer, at the size that this really has. A buffer is whole before it is read, and is not
-// written after that. Outputs are whole at the end. Pipelines and donations meet their conditions.
+// written after that. Outputs are whole at the end. Donations meet their conditions.
 void verify_schedule(const Problem& problem, const Schedule& schedule);
 
 // Each `to` may lie in the memory of its `from`: from the first write of `to` on, the only read of `from` is that

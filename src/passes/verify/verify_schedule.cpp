@@ -46,18 +46,11 @@ class ScheduleVerifier {
       states_[*output.overwrites_input].is_writable = true;
       states_[buffers_.outputs()[i].buffer].is_in_input = output.writes_directly;
     }
-    for (const Pipeline& pipeline : schedule.pipelines) {
-      for (const BufferId buffer : pipeline.buffers) states_[buffer].pipeline = &pipeline;
-    }
   }
 
   void run() {
-    auto pipeline = schedule_.pipelines.begin();
     for (size_t i = 0; i < schedule_.steps.size(); ++i) {
-      if (pipeline != schedule_.pipelines.end() && i == pipeline->first_step + pipeline->steps) ++pipeline;
-      const bool is_member = pipeline != schedule_.pipelines.end() && i >= pipeline->first_step;
-      verify_at([&] { return name_step(i, schedule_.steps[i]); },
-                [&] { verify_step(schedule_.steps[i], is_member ? &*pipeline : nullptr); });
+      verify_at([&] { return name_step(i, schedule_.steps[i]); }, [&] { verify_step(schedule_.steps[i]); });
     }
     for (size_t i = 0; i < problem_.outputs.size(); ++i) {
       const State& state = states_[buffers_.outputs()[i].buffer];
@@ -71,33 +64,23 @@ class ScheduleVerifier {
     std::optional<Footprint> tensor;
     std::optional<WriteCover> cover;
     bool is_read = false;
-    bool is_writable = false;            // an input that an output overwrites
-    bool is_in_input = false;            // an output that gets no memory of its own
-    const Pipeline* pipeline = nullptr;  // that carries it
-    const Pipeline* last_read_in = nullptr;
-    const Pipeline* last_written_in = nullptr;
+    bool is_writable = false;  // an input that an output overwrites
+    bool is_in_input = false;  // an output that gets no memory of its own
 
     bool is_whole() const { return cover && cover->is_whole(); }
   };
 
-  void verify_step(const Step& step, const Pipeline* pipeline) {
+  void verify_step(const Step& step) {
     verify(step.call || step.loop, "does nothing");
     if (step.loop) verify_loop(*step.loop, step.call);
-    const std::vector<BufferAccess> accesses = accesses_of(step);
-    for (const BufferAccess& access : accesses) {
+    for (const BufferAccess& access : accesses_of(step)) {
       verify(access.buffer >= 0 && access.buffer < buffers_.count(), "uses buffer ", access.buffer, ", which is none");
       verify_bounds(access);
       verify_order(step, access);
-      verify_turns(step, access, pipeline);
-    }
-    for (const BufferAccess& access : accesses) {
-      State& state = states_[access.buffer];
-      (access.kind == AccessKind::Read ? state.last_read_in : state.last_written_in) = pipeline;
     }
     if (!step.donation) return;
     const Buffer& from = buffers_[step.donation->from];
-    verify(pipeline == nullptr && from.role == BufferRole::Temporary && !from.constant &&
-               from.bytes >= buffers_[step.donation->to].bytes,
+    verify(from.role == BufferRole::Temporary && !from.constant && from.bytes >= buffers_[step.donation->to].bytes,
            "takes over buffer ", step.donation->from, ", which is not its to take or is too small");
   }
 
@@ -107,9 +90,8 @@ class ScheduleVerifier {
     verify(access.dtype == buffer.dtype, "takes buffer ", access.buffer, " of ", buffer.dtype, " as ", access.dtype);
     if (!state.tensor) state.tensor.emplace(0, buffer.layout.sizes, buffer.layout.strides);
     const bool is_callers = buffer.role == BufferRole::Input || state.is_in_input;
-    const int64_t shares = state.pipeline != nullptr ? state.pipeline->turns : 1;
     const int64_t first = is_callers ? state.tensor->lowest() : 0;
-    const int64_t last = is_callers ? state.tensor->highest() : shares * (buffer.bytes / size_of(buffer.dtype)) - 1;
+    const int64_t last = is_callers ? state.tensor->highest() : buffer.bytes / size_of(buffer.dtype) - 1;
     verify(!state.tensor->is_empty() && access.footprint.lies_within(first, last), "reaches elements ",
            access.footprint.lowest(), " to ", access.footprint.highest(), " of buffer ", access.buffer, ", which has ",
            first, " to ", last);
@@ -133,30 +115,6 @@ class ScheduleVerifier {
     if (is_input || access.kind == AccessKind::Update) return;
     if (!state.cover) state.cover.emplace(state.tensor.value());
     state.cover->add(access.kind == AccessKind::Reduce ? access.footprint.without_repeats() : access.footprint);
-  }
-
-  // A carried buffer holds one turn's share, and exists only while its pipeline runs. Any other is seen part by part.
-  void verify_turns(const Step& step, const BufferAccess& access, const Pipeline* pipeline) const {
-    const State& state = states_[access.buffer];
-    const bool reads = access.kind == AccessKind::Read;
-    if (state.pipeline == nullptr) {
-      if (pipeline == nullptr) return;
-      verify(reads || step.call, "is a pipeline's loop, but writes buffer ", access.buffer, ", which is not carried");
-      verify(state.last_written_in != pipeline && (reads || state.last_read_in != pipeline), "uses buffer ",
-             access.buffer, ", and so does another step of its pipeline, which runs in turns with it");
-      return;
-    }
-    verify(state.pipeline == pipeline, "uses buffer ", access.buffer, ", which exists only in a pipeline");
-    if (!reads) {
-      verify(!step.call && access.kind == AccessKind::Write && state.last_written_in == nullptr && state.is_whole(),
-             "is not the one loop that fills the carried buffer ", access.buffer);
-      return;
-    }
-    const int64_t share = buffers_[access.buffer].bytes / size_of(access.dtype);
-    verify(step.call && access.kernel_input >= 0 && has_batch_axis(step.call->primitive, access.kernel_input) &&
-               axis_size(step.call->inputs[access.kernel_input].access.axes[0]) % pipeline->turns == 0 &&
-               access.footprint.keeps_to_shares(pipeline->turns, share),
-           "reads the carried buffer ", access.buffer, " outside its turn's share");
   }
 
   const Problem& problem_;

@@ -1,14 +1,12 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 #include <cstring>
 
 #include "core/access.h"
 #include "core/element.h"
 #include "core/free_ranges.h"
-#include "core/threads.h"
 #include "support/random_tensor.h"
 
 namespace weft::test::core_test {
@@ -140,12 +138,35 @@ TEST(FreeRanges, StayShallowWithManyHoles) {
   }
 }
 
-TEST(Threads, RunEachPartOnceAndPassOnErrors) {
-  const std::unique_ptr<Threads> pool = make_thread_pool(3);
-  EXPECT_THROW(pool->run(3, [](int part) { check(part != 2, "part ", part); }), Error);
-  std::array<std::atomic<int>, 7> calls{};
-  pool->run(7, [&](int part) { ++calls[part]; });
-  for (const std::atomic<int>& count : calls) EXPECT_EQ(count, 1);
+TEST(DType, PromotesAsPyTorchDoes) {
+  // Rows and columns are in the order of the table, as torch.promote_types gives them.
+  constexpr std::array kRows{"0123456789ab", "1133456789ab", "2323456789ab", "3333456789ab",
+                             "4444456789ab", "5555556789ab", "6666666889ab", "7777778789ab",
+                             "8888888889ab", "9999999999bb", "aaaaaaaaabab", "bbbbbbbbbbbb"};
+  for (size_t a = 0; a < kDTypes.size(); ++a) {
+    for (size_t b = 0; b < kDTypes.size(); ++b) {
+      const DType wanted = kDTypes[std::stoi(std::string(1, kRows[a][b]), nullptr, 16)].dtype;
+      EXPECT_EQ(promote(kDTypes[a].dtype, kDTypes[b].dtype), wanted) << kDTypes[a].name << ", " << kDTypes[b].name;
+    }
+  }
+}
+
+TEST(DType, HasTheLimitsOfItsElements) {
+  EXPECT_EQ(largest_finite(DType::F16), 65504);
+  EXPECT_EQ(largest_finite(DType::BF16), BFloat16{0x7f7f}.widen());
+  EXPECT_EQ(largest_finite(DType::F64), std::numeric_limits<double>::max());
+  EXPECT_EQ(smallest_normal(DType::F16), Half{0x400}.widen());
+  EXPECT_EQ(smallest_normal(DType::F32), std::numeric_limits<float>::min());
+  EXPECT_EQ(largest_integer(DType::U8), 255);
+  EXPECT_EQ(largest_integer(DType::I64), INT64_MAX);
+  for (const DTypeInfo& row : kDTypes) {
+    EXPECT_EQ(dtype_named(row.name), row.dtype);
+    if (is_complex(row.dtype)) continue;
+    visit_dtype(row.dtype, [&]<class T>(T) {
+      EXPECT_EQ(sizeof(T), size_of(row.dtype));
+      visit_compute_type(row.dtype, []<class C>(C) { EXPECT_TRUE((std::is_same_v<C, ComputeTypeOf<T>>)); });
+    });
+  }
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include "cpu/kernel_harness.h"
 #include "ops/reference.h"
+#include "support/graph_case.h"
 
 namespace weft::test::attention_test {
 namespace {
@@ -48,7 +49,9 @@ void expect_both_directions(Rng& rng, const Shape& shape, DType dtype, double sh
   if (shape.masked) backward.inputs.push_back(forward.inputs.back());
 
   for (KernelCase* test : {&forward, &backward}) {
-    if (rng.chance(0.2)) test->outputs[rng.integer(0, std::ssize(test->outputs) - 1)].data = nullptr;
+    if (test == &forward && rng.chance(0.5)) test->outputs[1].data = nullptr;
+    if (test == &backward && rng.chance(0.2))
+      test->outputs[rng.integer(0, std::ssize(test->outputs) - 1)].data = nullptr;
     expect_matches_reference(*test);
   }
 }
@@ -83,6 +86,24 @@ TEST(Attention, ScoresBeyondTheRangeOfExp) {
   Rng rng(3);
   for (const int64_t queries : {1, 40}) {
     expect_both_directions(rng, {1, 1, 1, queries, 300, 16, 16, false, false}, DType::F32, 400);
+  }
+}
+
+// The backward pass subtracts the forward's log-sums from scores that it computes again. If the two were summed in
+// different orders, large scores would give weights that do not add up to 1.
+TEST(Attention, TheWeightsOfTheBackwardPassAddUpToOne) {
+  GraphCase g;
+  const auto input = [&](int64_t rows, double value) {
+    return g.input(tensor_of(DType::F32, {1, 1, rows, 256}, std::vector(rows * 256, value)));
+  };
+  const NodeRef q = input(2, 3.3), k = input(1, 4.7), dout = input(2, 1);
+  const NodeRef forward = g.op("_scaled_dot_product_flash_attention_for_cpu", {q, k, k, 0.0, false, {}, {}});
+  const NodeRef gradients =
+      g.op("_scaled_dot_product_flash_attention_for_cpu_backward",
+           {dout, q, k, k, g.op("getitem", {forward, 0}), g.op("getitem", {forward, 1}), 0.0, false, {}, {}});
+  g.graph->add_output({g.op("getitem", {gradients, 2})});
+  for (const std::string& target : cpu_targets()) {
+    EXPECT_EQ(values_of(g.run(cpu_device(target))[0]), std::vector(256, 2.0)) << target;
   }
 }
 

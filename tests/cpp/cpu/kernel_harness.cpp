@@ -81,7 +81,8 @@ cpu::KernelRequest request_for(const KernelCase& test, const Setting& setting) {
     }
     request.inputs.push_back({test.inputs[i].dtype, access});
   }
-  for (const Tensor& output : test.outputs) request.outputs.push_back({output.dtype, Access::of(output.layout)});
+  for (const Tensor& output : test.outputs)
+    request.outputs.push_back({output.dtype, Access::of(output.layout), output.data != nullptr});
   return request;
 }
 
@@ -109,7 +110,7 @@ std::vector<Tensor> run_once(const KernelCase& test, const Setting& setting) {
 
   std::vector<void*> pointers(test.outputs.size());
   if (writes_to_sink(test.primitive)) {
-    RecordingSink sink(test, setting.threads, setting.with_destination);
+    RecordingSink sink(test, setting.threads > 1 ? kMostPartsPerThread * setting.threads : 1, setting.with_destination);
     kernel->run({inputs, pointers, packed.data, &sink, *threads});
     return {sink.finish()};
   }

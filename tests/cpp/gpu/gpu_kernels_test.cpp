@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "core/error.h"
+#include "devices/cuda/dialect.h"
 #include "gpu/gpu_case.h"
 #include "ops/element_ops.h"
 #include "support/comparison.h"
@@ -378,6 +379,15 @@ TEST_F(OpenCl, HasEveryElementWiseFunction) {
       EXPECT_TRUE(expect_like_reference({dtype == DType::F32 ? &device_without_float64() : &device()}, call));
     }
   }
+}
+
+// No generated kernel uses subgroups.
+TEST_F(Nvrtc, CompilesASumOverASubgroup) {
+  compile_all({cuda::kDialect.definitions() + cuda::kDialect.signature("sum", "GLOBAL float* x", 64) + R"({
+    float sum = x[THREAD];
+    for (int gap = SUBGROUP_SIZE / 2; gap > 0; gap /= 2) sum += shuffle_xor(sum, gap);
+    x[THREAD] = sum;
+  })"});
 }
 
 TEST_F(Nvrtc, CompilesEveryElementWiseFunction) {

@@ -64,7 +64,7 @@ void require_fit(bool fits);
 
 enum class ProgramFamily : uint8_t {
   Images,
-  Blocks,    // the neighbours that become pipelines and bands
+  Blocks,    // the neighbours that become fused regions
   Residual,  // with enough channels for Winograd
   Sequences,
   Views,

@@ -385,7 +385,7 @@ constexpr Layer kDense = convolution<Filter::Dense3x3>;
 constexpr Layer kAnyConvolution =
     one_of<convolution<Filter::Any>, convolution<Filter::Transposed>, convolution<Filter::Narrow>,
            convolution<Filter::Strided>, kPointwise, kDepthwise, kDense, kDense>;
-// These have few weights beside their images, as a pipeline needs.
+// These have few weights beside their images, as a region needs.
 constexpr Layer kLightReader =
     one_of<kPointwise, kDepthwise, convolution<Filter::Strided>, convolution<Filter::Squeeze>, pool>;
 constexpr Layer kCommon = one_of<activation, activation, binary, binary, chain, reduction, other_norm>;

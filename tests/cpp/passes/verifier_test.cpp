@@ -6,7 +6,7 @@
 #include <fstream>
 #include <iterator>
 
-#include "devices/cpu/verify_regions.h"
+#include "devices/cpu/regions/legality.h"
 #include "passes/coverage.h"
 #include "passes/verify/footprint.h"
 #include "passes/verify/verify.h"
@@ -39,8 +39,9 @@ Problem problem_of(const GraphCase& g) {
 }
 
 struct Scheduled {
-  explicit Scheduled(const GraphCase& g, Caches caches = {})
-      : problem(problem_of(g)), schedule(make_schedule(problem, caches)) {}
+  explicit Scheduled(const GraphCase& g) : problem(problem_of(g)), schedule(order_steps(problem)) {
+    finish_schedule(problem, schedule);
+  }
 
   void expect_fault(const std::string& words) const {
     expect_rejected([&] { verify_schedule(problem, schedule); }, words);
@@ -138,15 +139,14 @@ TEST(Verifier, RejectsAnOutputThatIsNotWrittenAndAWriteToAnInput) {
   plan.expect_fault("output 0 is not all written");
 }
 
-TEST(Verifier, RejectsAPipelineThatLeavesOutAWriter) {
-  Scheduled plan(canvas(), {1024, 1});
-  Schedule& schedule = plan.schedule;
-  ASSERT_TRUE(schedule.pipelines.empty());
-  const BufferId carried = schedule.steps[0].use().writes[0];
-  std::swap(schedule.steps[0], schedule.steps[1]);
-  schedule.pipelines.push_back({1, 2, 4, 1, {carried}});
-  schedule.buffers.resize(carried, schedule.buffers[carried].bytes / 4);
-  plan.expect_fault("which exists only in a pipeline");
+TEST(Verifier, RejectsARegionThatLeavesOutAWriter) {
+  const Scheduled plan(canvas());
+  const BufferId drawn = plan.schedule.steps[0].use().writes[0];
+  const cpu::Legality legality(plan.schedule);
+  legality.verify({{0, 1, 2}, {8}, {drawn}});
+  expect_rejected([&] { legality.verify({{1, 2}, {8}, {drawn}}); }, "needed outside");
+  expect_rejected([&] { legality.verify({{0, 2}, {8}, {}}); }, "cannot run together");
+  expect_rejected([&] { legality.verify({{0, 1, 2}, {8, 4}, {drawn}}); }, "tiles that its kernels cannot take");
 }
 
 TEST(Verifier, RejectsADonationOfWhatIsReadLater) {
@@ -158,14 +158,14 @@ TEST(Verifier, RejectsADonationOfWhatIsReadLater) {
   plan.expect_fault("has taken its memory");
 }
 
-TEST(Verifier, RejectsASweepThatCutsAcrossRows) {
+TEST(Verifier, RejectsARegionThatCutsAcrossRows) {
   const ScopedCaches caches({4096, 4096, 65536});
-  const Scheduled plan(softmax_of_product());
-  std::vector<cpu::RowSweep> sweeps = cpu::find_sweeps(plan.schedule.steps, plan.schedule.buffers, {}, 1);
-  ASSERT_EQ(sweeps.size(), 1);
-  cpu::verify_regions(plan.schedule, {}, sweeps);
-  sweeps[0].rows *= 2;
-  expect_rejected([&] { cpu::verify_regions(plan.schedule, {}, sweeps); }, "outside the rows that are running");
+  Scheduled plan(softmax_of_product());
+  std::vector<cpu::Region> regions = cpu::form_regions(plan.schedule, 1, {});
+  ASSERT_EQ(regions.size(), 1);
+  cpu::settle_regions(plan.schedule, regions);
+  regions[0].tiling.slices *= 2;
+  expect_rejected([&] { cpu::settle_regions(plan.schedule, regions); }, "its stages keep to only 64");
 }
 
 TEST(Verifier, RejectsATaskThatReadsWhatIsFreed) {

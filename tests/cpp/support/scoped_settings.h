@@ -24,7 +24,7 @@ class ScopedVariable {
   std::optional<std::string> old_;
 };
 
-// With small caches, small tensors reach pipelines, bands and sweeps.
+// With small caches, small tensors reach fused regions.
 class ScopedCaches {
  public:
   explicit ScopedCaches(const cpu::CacheSizes& sizes) { assume(sizes); }

@@ -73,7 +73,7 @@ FAMILIES: dict[str, dict[Op, float]] = {
     | {in_turn(conv("pointwise"), perhaps(relu), conv("depthwise"), perhaps(relu), perhaps(conv("pointwise"))): 4.0}
     | {in_turn(conv("any"), batch_norm, relu): 2.0, in_turn(batch_norm, relu, pool): 1.0, batch_norm: 1.0, pool: 3.0}
     | {rearrange: 0.5, product: 0.5, cast: 0.2, indexing: 0.3},
-    # The neighbours that become pipelines, bands and Winograd's products.
+    # The neighbours that become fused regions and Winograd's products.
     "blocks": {binary: 3.0, activation: 1.0, reduction: 0.7, slices: 0.7, join: 0.7, write: 0.4, view: 0.3, cast: 0.1}
     | {
         in_turn(batch_norm, relu, conv(kind)): 2.0

@@ -59,7 +59,7 @@ class Program:
     outputs: tuple[str, ...]
     mode: str  # train, infer or freeze
     threads: tuple[int, ...]
-    l2_kb: int  # with a small cache, small tensors reach pipelines, bands and sweeps
+    l2_kb: int  # with a small cache, small tensors reach fused regions
     dynamic: bool = False
 
     def source(self, noisy: bool = False) -> str:

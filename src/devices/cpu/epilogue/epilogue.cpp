@@ -38,12 +38,13 @@ Epilogue::Destination Epilogue::take_destination(LoopSpace& space, DType compute
   return destination;
 }
 
-EpilogueSink::EpilogueSink(EpilogueRun& run, int64_t first_row, int first_part)
-    : epilogue_(run.epilogue_), run_(run.run_), first_row_(first_row), first_part_(first_part) {
+EpilogueSink::EpilogueSink(const Epilogue& epilogue, LoopRun& run, const Frame& frame, int64_t first_row,
+                           int first_part)
+    : epilogue_(epilogue), run_(run), frame_(frame), first_row_(first_row), first_part_(first_part) {
   destination_stride = epilogue_.destination_.stride;
-  destination = run.frame_.address(epilogue_.destination_.buffer,
-                                   epilogue_.destination_.offset + first_row_ * destination_stride, epilogue_.compute_);
-  if (epilogue_.post_ops_) finish = epilogue_.post_ops_->in(run.frame_).from(first_row_, 0);
+  destination = frame.address(epilogue_.destination_.buffer,
+                              epilogue_.destination_.offset + first_row_ * destination_stride, epilogue_.compute_);
+  if (epilogue_.post_ops_) post_ops = epilogue_.post_ops_->in(frame).from(first_row_, 0);
 }
 
 void EpilogueSink::accept(int part, void* block, int64_t row_stride, Range rows, Range columns) {
@@ -56,11 +57,11 @@ void EpilogueSink::accept(int part, void* block, int64_t row_stride, Range rows,
                                {rows.size(), columns.size()});
     }
   }
-  if (!program.ops.empty()) run_.run_block(first_part_ + part, in_whole(rows), columns, block, row_stride);
+  if (!program.ops.empty()) run_.run_block(first_part_ + part, frame_, in_whole(rows), columns, block, row_stride);
 }
 
-PrefetchRanges EpilogueSink::foresee(Range rows, Range columns) const {
-  return run_.foresee(in_whole(rows), columns, epilogue_.destination_.buffer);
+PrefetchRanges EpilogueSink::ranges_to_prefetch(Range rows, Range columns) const {
+  return run_.ranges_to_prefetch(frame_, in_whole(rows), columns, epilogue_.destination_.buffer);
 }
 
 }  // namespace weft::cpu

@@ -34,35 +34,21 @@ class Epilogue {
   LoopProgram program_;
 };
 
-// One run of an epilogue, which one launch of a kernel feeds, or several.
-class EpilogueRun {
- public:
-  EpilogueRun(const Epilogue& epilogue, const Frame& frame, int parts)
-      : epilogue_(epilogue), frame_(frame), run_(epilogue.program(), frame, parts, false) {}
-
-  void finish() { run_.finish(); }
-
- private:
-  friend class EpilogueSink;
-
-  const Epilogue& epilogue_;
-  const Frame& frame_;
-  LoopRun run_;
-};
-
 // Takes the result of one launch, which counts its rows and its parts from these.
 class EpilogueSink final : public Sink {
  public:
-  explicit EpilogueSink(EpilogueRun& run, int64_t first_row = 0, int first_part = 0);
+  // `run` is of the epilogue's program.
+  EpilogueSink(const Epilogue& epilogue, LoopRun& run, const Frame& frame, int64_t first_row = 0, int first_part = 0);
 
   void accept(int part, void* block, int64_t row_stride, Range rows, Range columns) override;
-  PrefetchRanges foresee(Range rows, Range columns) const override;
+  PrefetchRanges ranges_to_prefetch(Range rows, Range columns) const override;
 
  private:
   Range in_whole(Range rows) const { return {first_row_ + rows.begin, first_row_ + rows.end}; }
 
   const Epilogue& epilogue_;
   LoopRun& run_;
+  const Frame& frame_;
   int64_t first_row_;
   int first_part_;
 };

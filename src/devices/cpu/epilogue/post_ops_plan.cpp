@@ -80,10 +80,10 @@ std::optional<PostOpsPlan> PostOpsPlan::take_from(LoopSpace& epilogue, PostOpSup
 }
 
 PostOps PostOpsPlan::in(const Frame& frame) const {
-  PostOps finish = numbers_;
-  finish.bias = static_cast<const float*>(frame.address(bias_.buffer, bias_.offset, DType::F32));
-  finish.addend = static_cast<const float*>(frame.address(addend_.buffer, addend_.offset, DType::F32));
-  return finish;
+  PostOps post_ops = numbers_;
+  post_ops.bias = static_cast<const float*>(frame.address(bias_.buffer, bias_.offset, DType::F32));
+  post_ops.addend = static_cast<const float*>(frame.address(addend_.buffer, addend_.offset, DType::F32));
+  return post_ops;
 }
 
 }  // namespace weft::cpu

@@ -116,7 +116,7 @@ class TileStage {
   }
 
   // The memory of the tile's last depth, if its channels are innermost and it has a simple shape.
-  PrefetchRange stretch(const ImageTile& tile) const {
+  PrefetchRange range(const ImageTile& tile) const {
     const Dims& strides = image_.layout.strides;
     const auto& [depths, rows, columns] = tile.box;
     if (strides[1] != 1 || tile.pixels() == 0) return {};

@@ -2,6 +2,7 @@
 #include <initializer_list>
 
 #include "devices/cpu/kernels/factories.h"
+#include "devices/cpu/kernels/gemm/micro_kernels.h"
 #include "devices/cpu/kernels/loops/functions.h"
 #include "devices/cpu/targets.h"
 
@@ -32,6 +33,6 @@ std::unique_ptr<Kernel> choose_kernel(const KernelRequest& request) {
 }  // namespace
 
 extern const VectorTarget kTarget;
-const VectorTarget kTarget{choose_kernel, loop_functions};
+const VectorTarget kTarget{choose_kernel, loop_functions, micro_kernels};
 
 }  // namespace weft::cpu::HWY_NAMESPACE

@@ -11,14 +11,12 @@ namespace {
 
 using Kind = TileOp::Kind;
 
-// Below this many element operations a part is not worth a thread.
-constexpr int64_t kLeastWork = 48 << 10;
 // Threads cut a row at its multiples.
 constexpr int64_t kShareQuantum = 32;
 
-int parts_for(const LoopProgram& program, int64_t elements, const Threads& threads) {
-  const int64_t passes = std::ssize(program.ops) + std::ssize(program.stores) + 2 * std::ssize(program.reductions);
-  return static_cast<int>(std::clamp<int64_t>(elements / ceil_div(kLeastWork, passes), 1, threads.count()));
+double operations_in(const LoopProgram& program, int64_t elements) {
+  const size_t passes = program.ops.size() + program.stores.size() + 2 * program.reductions.size();
+  return static_cast<double>(elements) * static_cast<double>(passes);
 }
 
 // What a thread knows about an op's value.
@@ -35,7 +33,7 @@ struct StreamState {
 
 // The start of a part's memory. The states, the slots and the running columns follow.
 struct alignas(kAlignment) PartHeader {
-  bool started = false;
+  int64_t frame_version = -1;
   // The accumulators that the running columns belong to.
   int64_t running_offset = 0;
   TileShape running{};
@@ -53,27 +51,27 @@ int64_t state_bytes(const LoopProgram& program) {
 
 class LoopRun::Worker {
  public:
-  Worker(const LoopRun& run, int part)
-      : program_(run.program_),
-        functions_(*program_.functions),
-        seed_(run.frame_.seed),
-        accumulators_(run.accumulators_of(part)),
-        header_(*reinterpret_cast<PartHeader*>(run.memory_of(part))),
-        values_(reinterpret_cast<ValueState*>(run.memory_of(part) + sizeof(PartHeader))),
-        streams_(reinterpret_cast<StreamState*>(values_ + program_.ops.size())),
-        slots_(run.memory_of(part) + state_bytes(program_)),
-        running_(reinterpret_cast<float*>(slots_ + program_.slot_count * program_.slot_bytes)) {
-    if (std::exchange(header_.started, true)) return;
-    if (!run.shared_accumulators_) clear_accumulators(program_, accumulators_);
+  Worker(const LoopProgram& program, const Part& part)
+      : program_(program),
+        functions_(*program.functions),
+        accumulators_(static_cast<char*>(part.accumulators.get())),
+        header_(*static_cast<PartHeader*>(part.scratch.get())),
+        values_(reinterpret_cast<ValueState*>(&header_ + 1)),
+        streams_(reinterpret_cast<StreamState*>(values_ + program.ops.size())),
+        slots_(static_cast<char*>(part.scratch.get()) + state_bytes(program)),
+        running_(reinterpret_cast<float*>(slots_ + program.slot_count * program.slot_bytes)) {}
+
+  void start() {
     for (size_t i = 0; i < program_.ops.size(); ++i) {
       const TileOp& op = program_.ops[i];
       values_[i] = {op.slot < 0 ? static_cast<const void*>(&op.bits) : slot(op), nullptr, {}};
       if (op.kind == Kind::Fill) functions_.read(&op.bits, op.dtype, 0, 0, slot(op), {1, program_.slot_size});
     }
-    move_to(run.frame_);
   }
 
-  void move_to(const Frame& frame) {
+  void bind(const Frame& frame) {
+    seed_ = frame.seed;
+    if (std::exchange(header_.frame_version, frame.version) == frame.version) return;
     for (size_t s = 0; s < program_.streams.size(); ++s) {
       streams_[s].base = static_cast<char*>(frame.address(program_.streams[s].place.buffer, 0, DType::U8));
     }
@@ -242,7 +240,7 @@ class LoopRun::Worker {
 
   const LoopProgram& program_;
   const LoopFunctions& functions_;
-  uint64_t seed_;
+  uint64_t seed_ = 0;
   char* accumulators_;
   PartHeader& header_;
   ValueState* values_;
@@ -255,27 +253,35 @@ class LoopRun::Worker {
   int64_t column_ = 0;
 };
 
-LoopRun::LoopRun(const LoopProgram& program, const Frame& frame, int parts, bool shares_accumulators)
-    : program_(program),
-      frame_(frame),
-      part_bytes_(state_bytes(program) + program.slot_count * program.slot_bytes +
-                  std::ssize(program.reductions) * running_floats(program) * int64_t{sizeof(float)}),
-      shared_accumulators_(shares_accumulators ? allocate(accumulator_bytes(program)) : nullptr),
-      parts_(parts) {
-  if (shares_accumulators) clear_accumulators(program, accumulators_of(0));
+LoopRun::LoopRun(const LoopProgram& program, int parts, bool shares_accumulators) : program_(program), parts_(parts) {
+  if (!shares_accumulators) return;
+  shared_accumulators_ = allocate(accumulator_bytes(program));
+  clear_accumulators(program, static_cast<char*>(shared_accumulators_.get()));
 }
 
-LoopRun::Worker LoopRun::worker_of(int part) {
-  if (!parts_[part]) {
-    parts_[part] = allocate_scratch(part_bytes_ + (shared_accumulators_ ? 0 : accumulator_bytes(program_)));
-    new (memory_of(part)) PartHeader;
+LoopRun::Worker LoopRun::worker_of(int part, const Frame& frame) {
+  Part& own = parts_[part];
+  const bool is_new = !own.scratch;
+  if (is_new) {
+    own.accumulators = shared_accumulators_;
+    if (!shared_accumulators_ && !program_.reductions.empty()) {
+      own.accumulators = allocate(accumulator_bytes(program_));
+      clear_accumulators(program_, static_cast<char*>(own.accumulators.get()));
+    }
+    own.scratch = allocate_scratch(state_bytes(program_) + program_.slot_count * program_.slot_bytes +
+                                   std::ssize(program_.reductions) * running_floats(program_) * int64_t{sizeof(float)});
+    new (own.scratch.get()) PartHeader;
   }
-  return {*this, part};
+  Worker worker(program_, own);
+  if (is_new) worker.start();
+  worker.bind(frame);
+  return worker;
 }
 
-void LoopRun::run_block(int part, Range rows, Range columns, const void* result, int64_t result_stride) {
+void LoopRun::run_block(int part, const Frame& frame, Range rows, Range columns, const void* result,
+                        int64_t result_stride) {
   if (rows.size() <= 0 || columns.size() <= 0) return;
-  Worker worker = worker_of(part);
+  Worker worker = worker_of(part, frame);
   const Dims& sizes = program_.space.loop.sizes;
   const auto rest_of_axis = [](int64_t at, Range range, int64_t size) {
     return std::min(range.end - at, size - at % size);
@@ -292,26 +298,35 @@ void LoopRun::run_block(int part, Range rows, Range columns, const void* result,
   }
 }
 
-void LoopRun::run_elements(int part, Range elements) {
+void LoopRun::run_elements(int first_part, const Frame& frame, Range elements) {
   const int64_t width = program_.space.columns;
-  for (int64_t at = elements.begin; at < elements.end;) {
-    const int64_t rows = at % width == 0 ? std::max<int64_t>((elements.end - at) / width, 1) : 1;
-    const Range columns{at % width, std::min(width, at % width + elements.end - at)};
-    run_block(part, {at / width, at / width + rows}, columns);
-    at += rows * columns.size();
-  }
+  const int parts =
+      shared_accumulators_ ? 1 : parts_for(operations_in(program_, elements.size()), frame.threads.count());
+  frame.threads.run(parts, [&](int part) {
+    const Range mine = share(elements.size(), parts, part, elements.size() / width >= parts ? width : kShareQuantum);
+    for (int64_t at = elements.begin + mine.begin, end = elements.begin + mine.end; at < end;) {
+      const int64_t rows = at % width == 0 ? std::max<int64_t>((end - at) / width, 1) : 1;
+      const Range columns{at % width, std::min(width, at % width + end - at)};
+      run_block(first_part + part, frame, {at / width, at / width + rows}, columns);
+      at += rows * columns.size();
+    }
+  });
 }
 
-void LoopRun::move_to(int part, const Frame& frame) { worker_of(part).move_to(frame); }
-
-void LoopRun::finish_accumulators(int part, Range accumulators, const Frame& frame) {
-  worker_of(part).flush_running();
-  store_accumulators(program_, std::array{accumulators_of(part)}, accumulators, frame);
+void LoopRun::store_reductions(int part, const Frame& frame, Range outputs) {
+  worker_of(part, frame).flush_running();
+  store_accumulators(program_, std::array{static_cast<char*>(shared_accumulators_.get())}, outputs, frame);
 }
 
-PrefetchRanges LoopRun::foresee(Range rows, Range columns, BufferId known) const {
-  PrefetchRanges stretches;
-  auto next = stretches.begin();
+void LoopRun::retire(int part) {
+  if (!parts_[part].scratch) return;
+  Worker(program_, parts_[part]).flush_running();
+  parts_[part].scratch.reset();
+}
+
+PrefetchRanges LoopRun::ranges_to_prefetch(const Frame& frame, Range rows, Range columns, BufferId known) const {
+  PrefetchRanges ranges;
+  auto next = ranges.begin();
   const Dims& sizes = program_.space.loop.sizes;
   for (const auto& [place, dtype, row_stride, column_stride] : program_.streams) {
     if (place.buffer == kNoBuffer || place.buffer == known || column_stride != 1 || row_stride == 0) continue;
@@ -323,38 +338,39 @@ PrefetchRanges LoopRun::foresee(Range rows, Range columns, BufferId known) const
       offset += rest % sizes[d] * place.strides[d];
       rest /= sizes[d];
     }
-    const void* const first = frame_.address(place.buffer, offset, dtype);
+    const void* const first = frame.address(place.buffer, offset, dtype);
     // An output may be written over an input.
-    if (std::ranges::count(stretches, first, &PrefetchRange::first) > 0) continue;
+    if (std::ranges::count(ranges, first, &PrefetchRange::first) > 0) continue;
     const bool is_written = std::ranges::any_of(program_.stores, [&, buffer = place.buffer](const TileStore& store) {
       return program_.streams[store.stream].place.buffer == buffer;
     });
     *next = {first, rows.size(), std::min(columns.size(), sizes.back()) * size_of(dtype), row_stride * size_of(dtype),
              is_written};
-    if (++next == stretches.end()) break;
+    if (++next == ranges.end()) break;
   }
-  return stretches;
+  return ranges;
 }
 
-void LoopRun::finish() {
+void LoopRun::finish(const Frame& frame) {
   if (program_.reductions.empty()) return;
   std::vector<char*> accumulators;
   for (int part = 0; part < std::ssize(parts_); ++part) {
-    if (!parts_[part]) continue;
-    Worker(*this, part).flush_running();
-    if (!shared_accumulators_) accumulators.push_back(accumulators_of(part));
+    retire(part);
+    char* const own = static_cast<char*>(parts_[part].accumulators.get());
+    if (own != nullptr && (accumulators.empty() || !shared_accumulators_)) accumulators.push_back(own);
   }
-  if (shared_accumulators_) accumulators.push_back(accumulators_of(0));
-  const int64_t work = program_.accumulator_count * std::ssize(accumulators) * 8;
-  const auto parts = static_cast<int>(std::clamp<int64_t>(work / kLeastWork, 1, frame_.threads.count()));
-  frame_.threads.run(parts, [&](int part) {
-    store_accumulators(program_, accumulators, share(program_.accumulator_count, parts, part), frame_);
-  });
+  constexpr double kOperationsToMerge = 8;
+  const int64_t count = program_.accumulator_count;
+  const int parts =
+      parts_for(kOperationsToMerge * static_cast<double>(count * std::ssize(accumulators)), frame.threads.count());
+  frame.threads.run(parts,
+                    [&](int part) { store_accumulators(program_, accumulators, share(count, parts, part), frame); });
 }
 
 void run_loop(const LoopProgram& program, const Frame& frame) {
   const LoopSpace& space = program.space;
-  const int parts = parts_for(program, space.rows * space.columns, frame.threads);
+  const int parts = parts_for(operations_in(program, space.rows * space.columns), frame.threads.count(),
+                              program.reductions.empty() ? kMostPartsPerThread : 1);
   const auto splits_evenly = [&](int64_t count) { return count % parts == 0 || count >= int64_t{8} * parts; };
 
   bool by_rows = splits_evenly(space.rows) || space.columns < 4 * kShareQuantum * parts;
@@ -371,22 +387,13 @@ void run_loop(const LoopProgram& program, const Frame& frame) {
     if (shares_accumulators) row_quantum = space.rows / kept_rows;
   }
 
-  LoopRun run(program, frame, parts, shares_accumulators);
+  LoopRun run(program, parts, shares_accumulators);
   frame.threads.run(parts, [&](int part) {
-    run.run_block(part, by_rows ? share(space.rows, parts, part, row_quantum) : Range{0, space.rows},
+    run.run_block(part, frame, by_rows ? share(space.rows, parts, part, row_quantum) : Range{0, space.rows},
                   by_rows ? Range{0, space.columns} : share(space.columns, parts, part, kShareQuantum));
+    run.retire(part);
   });
-  run.finish();
-}
-
-void run_loop_piece(const LoopProgram& program, const Frame& frame, Range elements) {
-  const int64_t width = program.space.columns;
-  const int parts = parts_for(program, elements.size(), frame.threads);
-  LoopRun run(program, frame, parts, false);
-  frame.threads.run(parts, [&](int part) {
-    const Range mine = share(elements.size(), parts, part, elements.size() / width >= parts ? width : kShareQuantum);
-    run.run_elements(part, {elements.begin + mine.begin, elements.begin + mine.end});
-  });
+  run.finish(frame);
 }
 
 }  // namespace weft::cpu

@@ -7,43 +7,44 @@
 
 namespace weft::cpu {
 
-// One run of a tile program, whose blocks several threads share out.
+// One run of a loop program, in parts that threads may take at once. Each part has accumulators of its own, which are
+// added up in order, so it does not matter which thread takes which.
 class LoopRun {
  public:
-  // With `shares_accumulators`, no two parts may add to the same output of a reduction.
-  LoopRun(const LoopProgram& program, const Frame& frame, int parts, bool shares_accumulators);
+  // With `shares_accumulators` there is one set, and no two parts may add to the same output of a reduction.
+  LoopRun(const LoopProgram& program, int parts, bool shares_accumulators);
 
   // `result` is the block's first element, for an epilogue.
-  void run_block(int part, Range rows, Range columns, const void* result = nullptr, int64_t result_stride = 0);
-  void run_elements(int part, Range elements);
-  // From now on this part finds its buffers there, and their contents may be new.
-  void move_to(int part, const Frame& frame);
-  // Writes the shared accumulators in this range, once the part has run all their elements and no other part any.
-  void finish_accumulators(int part, Range accumulators, const Frame& frame);
+  void run_block(int part, const Frame& frame, Range rows, Range columns, const void* result = nullptr,
+                 int64_t result_stride = 0);
+  // Elements are counted row by row. The frame's threads share them, as the parts from `first_part` on.
+  void run_elements(int first_part, const Frame& frame, Range elements);
+  // Stores these outputs of the shared accumulators, once the part has run all their elements and no other part any.
+  void store_reductions(int part, const Frame& frame, Range outputs);
+  // Frees a part's scratch memory for the thread's next part, while that is still in its cache.
+  void retire(int part);
+  // Stores the reductions, once every block is done.
+  void finish(const Frame& frame);
+
   // The rows of operands that run_block will stream through, leaving out one buffer's.
-  PrefetchRanges foresee(Range rows, Range columns, BufferId known) const;
-  // Writes the reductions, once every block is done.
-  void finish();
+  PrefetchRanges ranges_to_prefetch(const Frame& frame, Range rows, Range columns, BufferId known) const;
 
  private:
   class Worker;
+  // Both are taken by the part's thread, with its first block.
+  struct Part {
+    Storage scratch;
+    Storage accumulators;
+  };
 
-  Worker worker_of(int part);
-  char* memory_of(int part) const { return static_cast<char*>(parts_[part].get()); }
-  char* accumulators_of(int part) const {
-    return shared_accumulators_ ? static_cast<char*>(shared_accumulators_.get()) : memory_of(part) + part_bytes_;
-  }
+  Worker worker_of(int part, const Frame& frame);
 
   const LoopProgram& program_;
-  const Frame& frame_;
-  int64_t part_bytes_;
   Storage shared_accumulators_;
-  std::vector<Storage> parts_;  // each taken by its thread, with its first block
+  std::vector<Part> parts_;
 };
 
 // Runs a whole loop that is no epilogue.
 void run_loop(const LoopProgram& program, const Frame& frame);
-// Runs a loop without reductions on some of its elements, which are counted row by row.
-void run_loop_piece(const LoopProgram& program, const Frame& frame, Range elements);
 
 }  // namespace weft::cpu

@@ -132,7 +132,8 @@ std::optional<LibraryRoute> choose_route(std::span<Step> steps, const Libraries*
 }  // namespace
 
 Generated generate(Problem& problem, const Target& target, const Libraries* libraries, Tf32 tf32) {
-  Schedule schedule = make_schedule(problem, {});
+  Schedule schedule = order_steps(problem);
+  finish_schedule(problem, schedule);
   if (!target.has_float64) refuse_float64_tensors(problem);
   const HostValues host(problem, schedule.buffers, schedule.steps);
   if (libraries != nullptr) libraries->adapt(schedule.steps, schedule.buffers);

@@ -9,8 +9,6 @@ HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kBlockKeys = 128;
-
 struct Forward {
   AttentionProblem problem;
   HeadTensor out;
@@ -74,9 +72,10 @@ class PanelWorker {
           T keep[kPanel<T>];
           score_panel<T>(problem_, mask, query_panel, queries, keys_, seen, {scores_, kPanel<T>});
           exponentiate(seen.size(), maxima_ + first, sums_ + first, keep);
-          multiply_panel<T>(values_, {1, problem_.value_width}, {scores_, kPanel<T>},
-                            {results_ + first * problem_.value_width, kPanel<T>}, problem_.value_width, seen.size(),
-                            key_block == 0 ? nullptr : keep);
+          T* const result = results_ + first * problem_.value_width;
+          if (key_block > 0) scale(result, keep);
+          multiply<T>({values_, problem_.by_one.data(), problem_.by_value_width.data()}, {scores_, kPanel<T>},
+                      {result, kPanel<T>, key_block > 0}, problem_.value_width, seen.size());
         }
         if (key_block == key_blocks - 1) finish(head, queries, first);
       }
@@ -110,13 +109,18 @@ class PanelWorker {
     }
   }
 
+  // Multiplies each query's result by its own factor.
+  void scale(T* result, const T* factors) const {
+    for (int64_t i = 0, size = problem_.value_width * kPanel<T>; i < size; i += kLanes<T>) {
+      store(hn::Mul(load(result + i), load(factors + i % kPanel<T>)), result + i);
+    }
+  }
+
   void finish(int64_t head, Range queries, int64_t first) const {
     T lanes[kPanel<T>];
     for (int64_t i = 0; i < kPanel<T>; ++i) lanes[i] = normaliser(sums_[first + i]);
     T* const result = results_ + first * problem_.value_width;
-    for (int64_t i = 0, size = problem_.value_width * kPanel<T>; i < size; i += kLanes<T>) {
-      store(hn::Mul(load(result + i), load(lanes + i % kPanel<T>)), result + i);
-    }
+    scale(result, lanes);
     forward_.out.matrix(launch_.outputs[0], head).write_transposed(queries, result, kPanel<T>);
     if (!launch_.outputs[1]) return;
     for (int64_t i = 0; i < queries.size(); ++i) lanes[i] = log_sum(maxima_[first + i], sums_[first + i]);
@@ -179,8 +183,6 @@ class RowWorker {
     const T factor = normaliser(sum_);
     for (int64_t i = 0; i < value_width_; ++i) result_[i] *= factor;
     forward_.out.matrix(launch_.outputs[0], head).write(query, result_, value_width_);
-    const T total = log_sum(maximum_, sum_);
-    forward_.log_sums.matrix(launch_.outputs[1], head).write(query, &total, 1);
   }
 
  private:
@@ -256,7 +258,8 @@ template <class T>
 class Attention final : public Kernel {
  public:
   Attention(const KernelRequest& request, const prim::AttentionRule& rule)
-      : forward_{{request, rule, 0, 3}, HeadTensor(request.outputs[0]), HeadTensor(request.outputs[1])} {
+      : forward_{{request, rule, 0, 3}, HeadTensor(request.outputs[0]), HeadTensor(request.outputs[1])},
+        wants_log_sums_(request.outputs[1].is_wanted) {
     // Large blocks of queries pack the keys less often. They should stay in L2, and be enough to share out.
     const AttentionProblem& problem = forward_.problem;
     const int64_t bytes = problem.queries * (problem.width + problem.value_width) * int64_t{sizeof(T)};
@@ -276,9 +279,11 @@ class Attention final : public Kernel {
   }
 
  private:
-  bool by_rows() const { return forward_.problem.queries <= kPanel<T> / 4; }
+  // Rows sum a score in another order than the backward pass, which must find the very scores behind the log-sums.
+  bool by_rows() const { return !wants_log_sums_ && forward_.problem.queries <= kPanel<T> / 4; }
 
   Forward forward_;
+  bool wants_log_sums_;
   int64_t blocks_;
 };
 

@@ -3,17 +3,15 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 #include <limits>
 #include <optional>
 
 #include "core/memory.h"
 #include "devices/cpu/kernel.h"
-#include "devices/cpu/kernels/simd/blocks.h"
+#include "devices/cpu/kernels/gemm/micro_kernels.h"
 #include "devices/cpu/kernels/simd/simd.h"
 #include "devices/cpu/kernels/simd/vector_math.h"
-#include "devices/cpu/sliding.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE {
@@ -22,6 +20,8 @@ template <class T>
 inline constexpr int64_t kPanel = 2 * kLanes<T>;
 template <class T>
 inline constexpr T kMinusInfinity = -std::numeric_limits<T>::infinity();
+
+inline constexpr int64_t kBlockKeys = 128;
 
 // One head's matrix, of any dtype and strides.
 struct HeadMatrix {
@@ -93,6 +93,8 @@ struct AttentionProblem {
   int64_t heads_per_key_head;
   int64_t queries, keys, width, value_width;
   int parts;
+  // Multiples of 1 and of each width: the rows and steps of a block of keys or values, as a MatrixA.
+  Dims by_one, by_width, by_value_width;
 };
 
 // Points each of one thread's buffers, given with its size, into a single allocation.
@@ -121,17 +123,12 @@ struct Strided {
   int64_t stride;
 };
 
-// For one panel of columns: c = a b, plus the old c times `keep`, a factor for each column, unless that is null.
+// c = a b, or c += a b, where b has n columns.
 template <class T>
-void multiply_panel(const T* a, BlockStrides a_strides, Strided<const T> b, Strided<T> c, int64_t rows, int64_t depth,
-                    const T* keep);
-
-template <class T>
-inline constexpr std::array<T, kPanel<T>> kKeepAll = [] {
-  std::array<T, kPanel<T>> ones{};
-  ones.fill(1);
-  return ones;
-}();
+void multiply(const MatrixA& a, Strided<const T> b, const MatrixC& c, int64_t m, int64_t k, int64_t n = kPanel<T>) {
+  static const MicroKernel& kernel = micro_kernel_for(sizeof(T) == sizeof(double) ? DType::F64 : DType::F32);
+  kernel.run({a, {b.data, b.stride, kernel.nr}, c, m, n, k});
+}
 
 // panel[column][row] = factor * matrix[row][column], with zeros for the rows that a short panel lacks.
 template <class T>
@@ -151,17 +148,15 @@ HWY_INLINE Vec<double> softmax_exp(Vec<double> x) {
   return load(lanes);
 }
 
-// Each thread makes a Worker from `arguments`, and runs units as it comes free, since causal ones differ in cost. No
-// result may depend on which thread that is.
+// Each part makes a Worker from `arguments`, and runs some units. Causal ones differ in cost, so parts are many.
 template <class Worker, class... Arguments>
-void run_units(const Threads& threads, int parts, int64_t units, const Arguments&... arguments) {
-  std::atomic<int64_t> next{0};
-  const int64_t together = std::max<int64_t>(units / (8 * int64_t{parts}), 1);  // neighbouring heads share pages
-  threads.run(static_cast<int>(std::min<int64_t>(parts, units)), [&](int) {
+void run_units(const Threads& threads, int thread_count, int64_t units, const Arguments&... arguments) {
+  const auto parts =
+      static_cast<int>(std::min<int64_t>(thread_count > 1 ? kMostPartsPerThread * thread_count : 1, units));
+  threads.run(parts, [&](int part) {
     Worker worker(arguments...);
-    for (int64_t first = next.fetch_add(together); first < units; first = next.fetch_add(together)) {
-      for (int64_t unit = first; unit < std::min(first + together, units); ++unit) worker.run(unit);
-    }
+    const Range mine = share(units, parts, part);
+    for (int64_t unit = mine.begin; unit < mine.end; ++unit) worker.run(unit);
   });
 }
 

@@ -40,6 +40,7 @@ struct Backward {
   AttentionProblem problem;
   HeadTensor dout, out, log_sums, dq, dk, dv;
   int64_t key_stride, value_stride, key_heads, query_blocks, splits;
+  Dims by_block = offsets_of(kGradientKeys, kBlockQueries);
 };
 
 // A unit is one split of a key head.
@@ -137,11 +138,9 @@ class Worker {
   }
 
   // sums[key] += the sum over queries of factors[key][query] * rows[query]
-  static void add_products(const T* factors, const T* rows, T* sums, int64_t stride, Range keys, int64_t queries) {
-    for (int64_t column = 0; column < stride; column += kPanel<T>) {
-      multiply_panel<T>(factors, {kBlockQueries, 1}, {rows + column, stride},
-                        {sums + keys.begin * stride + column, stride}, keys.size(), queries, kKeepAll<T>.data());
-    }
+  void add_products(const T* factors, const T* rows, T* sums, int64_t stride, Range keys, int64_t queries) const {
+    multiply<T>({factors, backward_.by_block.data(), problem_.by_one.data()}, {rows, stride},
+                {sums + keys.begin * stride, stride, true}, keys.size(), queries, stride);
   }
 
   void run_block(int64_t head, Range block, T* sums) const {
@@ -164,14 +163,15 @@ class Worker {
         const int64_t seen = std::min(keys.end, problem_.visible_keys(queries.end)) - first_key;
         score_panel<T>(problem_, mask, q_panels_ + first * width, queries, keys_, {first_key, first_key + seen},
                        {weights_ + first, kBlockQueries});
-        multiply_panel<T>(values_, {value_width, 1}, {dout_panels_ + first * value_width, kPanel<T>},
-                          {dscores_ + first, kBlockQueries}, seen, value_width, nullptr);
+        multiply<T>({values_, problem_.by_value_width.data(), problem_.by_one.data()},
+                    {dout_panels_ + first * value_width, kPanel<T>}, {dscores_ + first, kBlockQueries, false}, seen,
+                    value_width);
         differentiate_softmax(first, seen);
         for (int64_t j = seen; j < keys.size(); ++j) {
           for (T* matrix : {weights_, dscores_}) std::fill_n(matrix + j * kBlockQueries + first, kPanel<T>, T{});
         }
-        multiply_panel<T>(keys_, {1, width}, {dscores_ + first, kBlockQueries}, {dq_panels_ + first * width, kPanel<T>},
-                          width, seen, first_key == 0 ? nullptr : kKeepAll<T>.data());
+        multiply<T>({keys_, problem_.by_one.data(), problem_.by_width.data()}, {dscores_ + first, kBlockQueries},
+                    {dq_panels_ + first * width, kPanel<T>, first_key > 0}, width, seen);
       }
       add_products(weights_ + skipped, dout_rows_ + skipped * backward_.value_stride, backward_.value_sums(sums),
                    backward_.value_stride, keys, block.size() - skipped);

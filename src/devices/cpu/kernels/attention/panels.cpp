@@ -1,40 +1,8 @@
-// The products inside attention.
+// The panels of queries and of scores.
 #include "devices/cpu/kernels/attention/attention.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE {
-namespace {
-
-template <int kRows, class T>
-HWY_INLINE void multiply_rows(const T* a, BlockStrides a_strides, Strided<const T> b, Strided<T> c, int64_t depth,
-                              const T* keep) {
-  Vec<T> low[kRows];
-  Vec<T> high[kRows];
-#pragma GCC unroll 8
-  for (int r = 0; r < kRows; ++r) low[r] = high[r] = splat(T{});
-#pragma GCC unroll 2
-  for (int64_t k = 0; k < depth; ++k, a += a_strides.column, b.data += b.stride) {
-    const Vec<T> b_low = load(b.data);
-    const Vec<T> b_high = load(b.data + kLanes<T>);
-#pragma GCC unroll 8
-    for (int r = 0; r < kRows; ++r) {
-      const Vec<T> factor = splat(a[r * a_strides.row]);
-      low[r] = hn::MulAdd(factor, b_low, low[r]);
-      high[r] = hn::MulAdd(factor, b_high, high[r]);
-    }
-  }
-#pragma GCC unroll 8
-  for (int r = 0; r < kRows; ++r, c.data += c.stride) {
-    if (keep) {
-      low[r] = hn::MulAdd(load(c.data), load(keep), low[r]);
-      high[r] = hn::MulAdd(load(c.data + kLanes<T>), load(keep + kLanes<T>), high[r]);
-    }
-    store(low[r], c.data);
-    store(high[r], c.data + kLanes<T>);
-  }
-}
-
-}  // namespace
 
 AttentionProblem::AttentionProblem(const KernelRequest& request, const prim::AttentionRule& rule, size_t first,
                                    size_t mask_input)
@@ -54,31 +22,9 @@ AttentionProblem::AttentionProblem(const KernelRequest& request, const prim::Att
   value_width = v_sizes[3];
   parts = parts_for(static_cast<double>(heads * queries) * static_cast<double>(keys * (width + value_width)),
                     request.threads);
-}
-
-template <class T>
-void multiply_panel(const T* a, BlockStrides a_strides, Strided<const T> b, Strided<T> c, int64_t rows, int64_t depth,
-                    const T* keep) {
-  constexpr int kMostRows = kVectorRegisters > 16 ? 8 : 6;
-  while (rows > 0) {
-    int64_t done = 1;
-    // Four rows still fill the multipliers, but two do not, so eight are never cut as six and two.
-    if (rows >= kMostRows && rows != kMostRows + 2) {
-      multiply_rows<kMostRows>(a, a_strides, b, c, depth, keep);
-      done = kMostRows;
-    } else if (rows >= 4) {
-      multiply_rows<4>(a, a_strides, b, c, depth, keep);
-      done = 4;
-    } else if (rows >= 2) {
-      multiply_rows<2>(a, a_strides, b, c, depth, keep);
-      done = 2;
-    } else {
-      multiply_rows<1>(a, a_strides, b, c, depth, keep);
-    }
-    rows -= done;
-    a += done * a_strides.row;
-    c.data += done * c.stride;
-  }
+  by_one = offsets_of(std::max({width, value_width, kBlockKeys}), 1);
+  by_width = offsets_of(kBlockKeys, width);
+  by_value_width = offsets_of(kBlockKeys, value_width);
 }
 
 template <class T>
@@ -100,8 +46,8 @@ void score_panel(const AttentionProblem& problem, const std::optional<HeadMatrix
     const HeadMatrix block{mask->at(0, keys.begin), mask->dtype, mask->strides, keys.size()};
     block.read_transposed(queries, scores.data, scores.stride);
   }
-  multiply_panel<T>(packed_keys, {problem.width, 1}, {query_panel, kPanel<T>}, scores, keys.size(), problem.width,
-                    mask ? kKeepAll<T>.data() : nullptr);
+  multiply<T>({packed_keys, problem.by_width.data(), problem.by_one.data()}, {query_panel, kPanel<T>},
+              {scores.data, scores.stride, mask.has_value()}, keys.size(), problem.width);
   if (!problem.causal) return;
   for (int64_t key = std::max(keys.begin, queries.begin + 1); key < keys.end; ++key) {
     std::fill_n(scores.data + (key - keys.begin) * scores.stride, std::min(key - queries.begin, kPanel<T>),
@@ -109,10 +55,6 @@ void score_panel(const AttentionProblem& problem, const std::optional<HeadMatrix
   }
 }
 
-template void multiply_panel(const float*, BlockStrides, Strided<const float>, Strided<float>, int64_t, int64_t,
-                             const float*);
-template void multiply_panel(const double*, BlockStrides, Strided<const double>, Strided<double>, int64_t, int64_t,
-                             const double*);
 template void read_panel(const HeadMatrix&, Range, float, float*);
 template void read_panel(const HeadMatrix&, Range, double, double*);
 template void score_panel(const AttentionProblem&, const std::optional<HeadMatrix>&, const float*, Range, const float*,

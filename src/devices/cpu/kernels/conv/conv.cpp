@@ -57,7 +57,8 @@ std::vector<Phase> gradient_phases(const Stencil& forward) {
 template <class T>
 class Conv final : public BlockedProduct<T> {
  public:
-  explicit Conv(const KernelRequest& request) : source_(request.inputs[0]), filter_(request.inputs[1]) {
+  explicit Conv(const KernelRequest& request)
+      : BlockedProduct<T>(request), source_(request.inputs[0]), filter_(request.inputs[1]) {
     const auto* const gradient = std::get_if<prim::ConvInputGrad>(&request.primitive);
     is_gradient_ = gradient != nullptr;
     const prim::ConvGeometry& geometry =
@@ -86,12 +87,12 @@ class Conv final : public BlockedProduct<T> {
 
     // Slices hold whole cache lines of a pixel where they can.
     constexpr int64_t kLine = kCacheLine / sizeof(T);
-    const int64_t fitting = best_kc<T>(columns) * static_cast<int64_t>(phases_.size() > 1 ? 2 : 1) / taps_;
+    const int64_t fitting = this->best_kc(columns) * static_cast<int64_t>(phases_.size() > 1 ? 2 : 1) / taps_;
     slice_channels_ =
         even_piece(channels_, fitting >= kLine ? fitting / kLine * kLine : fitting, fitting >= kLine ? kLine : 1);
-    const int64_t row_quantum = sizes_[3] <= kWidestLine ? sizes_[3] : kTileRows;
+    const int64_t row_quantum = sizes_[3] <= kWidestLine ? sizes_[3] : this->mr();
     this->plan({geometry.groups, volume(sizes_), columns, ceil_div(channels_, slice_channels_), slice_channels_ * taps_,
-                true, row_quantum, request.weight_is_constant},
+                true, row_quantum, request.weight_is_constant, volume(period_)},
                request.threads);
     plan_blocks();
   }
@@ -99,8 +100,8 @@ class Conv final : public BlockedProduct<T> {
   std::string name() const override { return "direct convolution"; }
 
   std::string packed_format() const override {
-    std::string format = text(is_gradient_ ? "gradient" : "filter", " panels of ", kPanelWidth<T>, " by ",
-                              slice_channels_, " in ", this->shape().groups, " groups");
+    std::string format = text(is_gradient_ ? "gradient" : "filter", " panels of ", this->nr(), " by ", slice_channels_,
+                              " in ", this->shape().groups, " groups");
     for (const Phase& phase : phases_) format += text(", from ", Dims(phase.first_tap.begin(), phase.first_tap.end()));
     return format;
   }
@@ -146,16 +147,16 @@ class Conv final : public BlockedProduct<T> {
     this->reserve(values, 2 * volume(largest_box_) + this->shape().kc + taps_);
   }
 
-  Range channels_of(const RightBlock& block) const {
+  Range channels_of(const BlockOfB& block) const {
     return {block.slice * slice_channels_, std::min(channels_, (block.slice + 1) * slice_channels_)};
   }
 
-  Range source_channels(const RightBlock& block) const {
+  Range source_channels(const BlockOfB& block) const {
     const Range channels = channels_of(block);
     return {block.group * channels_ + channels.begin, block.group * channels_ + channels.end};
   }
 
-  const void* first_weight(const void* weight, const RightBlock& block) const {
+  const void* first_weight(const void* weight, const BlockOfB& block) const {
     return element_at(weight, source_.dtype,
                       block.group * group_stride_ + channels_of(block).begin * weight_strides_.row +
                           block.columns.begin * weight_strides_.column);
@@ -177,35 +178,34 @@ class Conv final : public BlockedProduct<T> {
   }
 
   // The depth runs over [channel][tap] if the filter lies that way, or else over [phase][tap][channel].
-  Panels<T> open_right(const void* weight, const RightBlock& block, T* staging,
-                       ProductScratch<T>& scratch) const override {
+  PanelsB open_b(const void* weight, const BlockOfB& block, T* staging, ProductScratch<T>& scratch) const override {
     const DType dtype = source_.dtype;
     const void* const first = first_weight(weight, block);
     const int64_t channels = channels_of(block).size();
     const int64_t columns = block.columns.size();
     const int64_t stride = this->panel_stride();
     if (taps_are_inner_) {
-      pack_panels(first, dtype, {1, weight_strides_.column}, staging, stride, channels * taps_, columns);
+      this->micro_kernel().pack(first, 1, weight_strides_.column, staging, stride, channels * taps_, columns);
     } else if (taps_ > 1 && filter_.has_dense_taps()) {
       for (int64_t c = 0; c < channels; ++c) {  // transposes a channel's [column][tap], and deals out the taps
         read_block(element_at(first, dtype, c * weight_strides_.row), dtype, {1, weight_strides_.column},
                    scratch.values, columns, taps_, columns);
         int64_t row = c;
         for_each_tap([&](int64_t tap) {
-          pack_panels(scratch.values + tap * columns, compute_type(dtype), {0, 1}, staging + row * kPanelWidth<T>,
-                      stride, 1, columns);
+          micro_kernel_for(compute_type(dtype))
+              .pack(scratch.values + tap * columns, 0, 1, staging + row * this->nr(), stride, 1, columns);
           row += channels;
         });
       }
     } else {
       int64_t row = 0;
       for_each_tap([&](int64_t tap) {
-        pack_panels(element_at(first, dtype, tap), dtype, weight_strides_, staging + row * kPanelWidth<T>, stride,
-                    channels, columns);
+        this->micro_kernel().pack(element_at(first, dtype, tap), weight_strides_.row, weight_strides_.column,
+                                  staging + row * this->nr(), stride, channels, columns);
         row += channels;
       });
     }
-    return {staging, kPanelWidth<T>, stride};
+    return {staging, this->nr(), stride};
   }
 
   // The largest box that starts at rows.begin and lies within them.
@@ -290,14 +290,14 @@ class Conv final : public BlockedProduct<T> {
     }
   }
 
-  bool is_finite(const RightBlock& block, const Panels<T>& panels, ProductScratch<T>& scratch) const {
+  bool is_finite(const BlockOfB& block, const PanelsB& panels, ProductScratch<T>& scratch) const {
     const std::array key{block.group, block.slice, block.columns.begin};
     if (key == scratch.checked_block) return scratch.is_finite;
     const int64_t depth = taps_ * channels_of(block).size();
     auto bits = splat(T{0});
-    for (int64_t column = 0; column < block.columns.size(); column += kPanelWidth<T>) {
-      const int64_t width = std::min(kPanelWidth<T>, block.columns.size() - column);
-      const T* row = panels.data + column / kPanelWidth<T> * panels.panel_stride;
+    for (int64_t column = 0; column < block.columns.size(); column += this->nr()) {
+      const int64_t width = std::min(this->nr(), block.columns.size() - column);
+      const T* row = static_cast<const T*>(panels.data) + column / this->nr() * panels.panel_stride;
       for (int64_t k = 0; k < depth; ++k, row += panels.step) {
         for (int64_t i = 0; i < width; i += kLanes<T>) bits = hn::Or(bits, hn::Mul(load(row + i), splat(T{0})));
       }
@@ -308,16 +308,15 @@ class Conv final : public BlockedProduct<T> {
 
   // A gradient has no terms beyond the edges of dy, so the zeros there must not meet a weight that is not finite. They
   // meet zeros instead.
-  void multiply_by_taps(const Stencil& stencil, const Box& part, const Left<T>& left, const Panels<T>& right,
-                        const Sums<T>& sums, const Extent& extent, Lookaheads& ahead) const {
-    static constexpr std::array<T, kPanelWidth<T>> kZeros{};
+  void multiply_by_taps(const Stencil& stencil, const Box& part, const Gemm& whole) const {
+    static constexpr std::array<T, kNr<T>> kZeros{};
     const int64_t taps = volume(stencil.taps);
-    const int64_t channels = extent.depth / taps;
+    const int64_t channels = whole.k / taps;
     for (int64_t tap = 0; tap < taps; ++tap) {
       const Position place = position_of(tap, stencil.taps);
       std::array<std::vector<int64_t>, 2> windows;  // outside and inside
       std::array<std::vector<int64_t>, 2> results;
-      for (int64_t row = 0; row < extent.rows; ++row) {
+      for (int64_t row = 0; row < whole.m; ++row) {
         const Position at = position_of(row, part.sizes);
         bool is_inside = true;
         for (int axis = 1; axis < kImageAxes; ++axis) {
@@ -325,24 +324,29 @@ class Conv final : public BlockedProduct<T> {
               stencil.origin[axis] + part.first[axis] + at[axis] + place[axis] * stencil.dilation[axis];
           is_inside = is_inside && input >= 0 && input < source_.sizes[axis];
         }
-        windows[is_inside].push_back(left.rows[row]);
-        results[is_inside].push_back(sums.rows[row]);
+        windows[is_inside].push_back(whole.a.rows[row]);
+        results[is_inside].push_back(whole.c.rows[row]);
       }
       for (const bool inside : {false, true}) {
-        const Panels<T> weights{right.data + tap * channels * right.step, right.step, right.panel_stride};
-        multiply<T>({left.data, windows[inside].data(), left.steps + tap * channels},
-                    inside ? weights : Panels<T>{kZeros.data(), 0, 0},
-                    {sums.data, sums.stride, sums.accumulate || tap > 0, results[inside].data(),
-                     tap + 1 == taps ? sums.finish : nullptr},
-                    {std::ssize(results[inside]), extent.columns, channels}, ahead);
+        Gemm gemm = whole;
+        gemm.a = {whole.a.data, windows[inside].data(), whole.a.steps + tap * channels};
+        gemm.b.data = static_cast<const T*>(whole.b.data) + tap * channels * whole.b.step;
+        if (!inside) gemm.b = {kZeros.data(), 0, 0};
+        gemm.c.accumulate |= tap > 0;
+        gemm.c.rows = results[inside].data();
+        if (tap + 1 < taps) gemm.c.post_ops = nullptr;
+        gemm.m = std::ssize(results[inside]);
+        gemm.k = channels;
+        this->micro_kernel().run(gemm);
       }
     }
   }
 
-  void multiply_block(const void* source, Range rows, const RightBlock& block, const Panels<T>& panels,
-                      const Sums<T>& sums, ProductScratch<T>& scratch) const override {
+  void multiply_block(const void* source, Range rows, const BlockOfB& block, const PanelsB& panels, const MatrixC& sums,
+                      ProductScratch<T>& scratch) const override {
     if (has_gaps_ && !sums.accumulate) {
-      for (int64_t r = 0; r < rows.size(); ++r) std::fill_n(sums.data + r * sums.stride, block.columns.size(), T{0});
+      for (int64_t r = 0; r < rows.size(); ++r)
+        std::fill_n(static_cast<T*>(sums.data) + r * sums.stride, block.columns.size(), T{0});
     }
     const Box box = box_at(rows);
     const Range channels = source_channels(block);
@@ -355,52 +359,43 @@ class Conv final : public BlockedProduct<T> {
     if (volume(inputs.sizes) > 0) {
       shared = open_window(source_, source, covering(inputs), kOnePosition, channels, order_, scratch.values);
     }
-    Panels<T> right = panels;
+    Gemm gemm{{nullptr, window_rows, steps}, panels, sums, 0, block.columns.size(), 0, scratch.prefetchers};
     for (const Phase& phase : phases_) {
       const Box part = part_of(box, phase);
-      const Extent extent{volume(part.sizes), block.columns.size(), volume(phase.stencil.taps) * channels.size()};
-      if (extent.rows > 0) {
+      gemm.m = volume(part.sizes);
+      gemm.k = volume(phase.stencil.taps) * channels.size();
+      if (gemm.m > 0) {
         const Window<T> window =
             shares_window_ ? window_within(shared, inputs, phase, part)
                            : open_window(source_, source, phase.stencil, part, channels, order_, scratch.values);
+        gemm.a.data = window.data;
         list_offsets(part.sizes, window.strides, 0, window_rows);
         list_steps(window, phase.stencil.taps, channels.size(), steps);
-        const bool is_scattered = extent.rows < rows.size();
-        if (is_scattered || avoids_edges) list_result_rows(box, part, phase, result_rows);
-        const Left<T> left{window.data, window_rows, steps};
-        const Sums<T> out{sums.data, sums.stride, sums.accumulate, is_scattered || avoids_edges ? result_rows : nullptr,
-                          sums.finish};
-        if (avoids_edges) {
-          multiply_by_taps(phase.stencil, part, left, right, out, extent, scratch.ahead);
-        } else {
-          multiply<T>(left, right, out, extent, scratch.ahead);
-        }
+        gemm.c.rows = gemm.m < rows.size() || avoids_edges ? result_rows : nullptr;
+        if (gemm.c.rows != nullptr) list_result_rows(box, part, phase, result_rows);
+        avoids_edges ? multiply_by_taps(phase.stencil, part, gemm) : this->micro_kernel().run(gemm);
       }
-      right.data += extent.depth * kPanelWidth<T>;
+      gemm.b.data = static_cast<const T*>(gemm.b.data) + gemm.k * this->nr();
     }
   }
 
   bool applies_post_ops() const override { return !has_gaps_; }
 
-  void prefetch_a(const void* source, Range rows, const RightBlock& block, int64_t work,
-                  Lookahead& ahead) const override {
+  void prefetch_a(const void* source, Range rows, const BlockOfB& block, Prefetcher& prefetcher) const override {
     const Box part = part_of(box_at(rows), phases_[0]);
     if (volume(part.sizes) == 0) return;
     Range channels = source_channels(block);
     if (this->shape().slices == 1) channels.end += (this->members_from(block.group) - 1) * channels_;
-    for (const int64_t period : period_) work /= period;
-    prefetch_window(source_, source, phases_[0].stencil, part, channels, work, ahead);
+    prefetch_window(source_, source, phases_[0].stencil, part, channels, prefetcher);
   }
 
-  void prefetch_b(const void* weight, const RightBlock& block, int64_t work, Lookahead& ahead) const override {
+  void prefetch_b(const void* weight, const BlockOfB& block, Prefetcher& prefetcher) const override {
     if (!filter_.has_dense_taps() || filter_.input_stride != taps_) return;
     const int64_t size = size_of(source_.dtype);
     const int64_t channels = channels_of(block).size();
     const int64_t columns = block.columns.size();
-    for (const int64_t period : period_) work /= period;
-    ahead.aim({first_weight(weight, block), is_gradient_ ? channels : columns,
-               (is_gradient_ ? columns : channels) * taps_ * size, filter_.output_stride * size},
-              work);
+    prefetcher.add({first_weight(weight, block), is_gradient_ ? channels : columns,
+                    (is_gradient_ ? columns : channels) * taps_ * size, filter_.output_stride * size});
   }
 
   Image source_;

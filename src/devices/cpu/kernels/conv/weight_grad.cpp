@@ -57,14 +57,15 @@ class FilterSink final : public Sink {
 template <class T>
 class PatchProduct final : public BlockedProduct<T> {
  public:
-  explicit PatchProduct(const KernelRequest& request) : x_(request.inputs[0]), dy_(request.inputs[1]) {
+  explicit PatchProduct(const KernelRequest& request)
+      : BlockedProduct<T>(request), x_(request.inputs[0]), dy_(request.inputs[1]) {
     const prim::ConvGeometry& geometry = std::get<prim::ConvWeightGrad>(request.primitive).geometry;
     const Filter filter(request.outputs[0]);
     stencil_ = Stencil::of(geometry, filter.taps);
     taps_ = volume(filter.taps);
     channels_ = filter.inputs;
     const int64_t columns = filter.outputs / geometry.groups;
-    box_ = box_sizes(dy_.sizes, best_kc<T>(columns));
+    box_ = box_sizes(dy_.sizes, this->best_kc(columns));
     for (int axis = 0; axis < kImageAxes; ++axis) boxes_[axis] = ceil_div(dy_.sizes[axis], box_[axis]);
     this->plan({geometry.groups, channels_ * taps_, columns, volume(boxes_), volume(box_), true,
                 taps_ * std::min(channels_, taps_ > kLine * kLine ? 1 : kLine), false},
@@ -80,7 +81,7 @@ class PatchProduct final : public BlockedProduct<T> {
  private:
   static constexpr int64_t kLine = kCacheLine / sizeof(float);
 
-  Box box_of(const RightBlock& block) const {
+  Box box_of(const BlockOfB& block) const {
     Box box{position_of(block.slice, boxes_), {}};
     for (int axis = 0; axis < kImageAxes; ++axis) {
       box.first[axis] *= box_[axis];
@@ -89,17 +90,16 @@ class PatchProduct final : public BlockedProduct<T> {
     return box;
   }
 
-  Range channels_of(Range rows, const RightBlock& block) const {
+  Range channels_of(Range rows, const BlockOfB& block) const {
     return {block.group * channels_ + rows.begin / taps_, block.group * channels_ + rows.end / taps_};
   }
 
-  Range outputs_of(const RightBlock& block) const {
+  Range outputs_of(const BlockOfB& block) const {
     const int64_t first = block.group * this->shape().columns;
     return {first + block.columns.begin, first + block.columns.end};
   }
 
-  Panels<T> open_right(const void* dy, const RightBlock& block, T* staging,
-                       ProductScratch<T>& /*scratch*/) const override {
+  PanelsB open_b(const void* dy, const BlockOfB& block, T* staging, ProductScratch<T>& /*scratch*/) const override {
     const Box box = box_of(block);
     const int64_t first = dot(box.first, dy_.strides) + outputs_of(block).begin * dy_.channel_stride;
     Position lines = box.sizes;
@@ -108,16 +108,16 @@ class PatchProduct final : public BlockedProduct<T> {
       length *= std::exchange(lines[axis], 1);
     }
     for (int64_t line = 0; line < volume(lines); ++line) {
-      pack_panels(element_at(dy, dy_.dtype, first + dot(position_of(line, lines), dy_.strides)), dy_.dtype,
-                  {dy_.strides[3], dy_.channel_stride}, staging + line * length * kPanelWidth<T>, this->panel_stride(),
-                  length, block.columns.size());
+      this->micro_kernel().pack(element_at(dy, dy_.dtype, first + dot(position_of(line, lines), dy_.strides)),
+                                dy_.strides[3], dy_.channel_stride, staging + line * length * this->nr(),
+                                this->panel_stride(), length, block.columns.size());
     }
-    return {staging, kPanelWidth<T>, this->panel_stride()};
+    return {staging, this->nr(), this->panel_stride()};
   }
 
   int64_t end_of_block(Range rows) const override { return std::min(rows.end, rows.begin + block_channels_ * taps_); }
 
-  void multiply_block(const void* x, Range rows, const RightBlock& block, const Panels<T>& panels, const Sums<T>& sums,
+  void multiply_block(const void* x, Range rows, const BlockOfB& block, const PanelsB& panels, const MatrixC& sums,
                       ProductScratch<T>& scratch) const override {
     const Box box = box_of(block);
     const Range channels = channels_of(rows, block);
@@ -132,17 +132,22 @@ class PatchProduct final : public BlockedProduct<T> {
     int64_t* const steps = scratch.offsets + rows.size();
     list_offsets(sizes, strides, 0, scratch.offsets);
     list_offsets(box.sizes, window.strides, 0, steps);
-    multiply<T>({window.data, scratch.offsets, steps}, panels, sums,
-                {rows.size(), block.columns.size(), volume(box.sizes)}, scratch.ahead);
+    this->micro_kernel().run({{window.data, scratch.offsets, steps},
+                              panels,
+                              sums,
+                              rows.size(),
+                              block.columns.size(),
+                              volume(box.sizes),
+                              scratch.prefetchers});
   }
 
-  void prefetch_a(const void* x, Range rows, const RightBlock& block, int64_t work, Lookahead& ahead) const override {
-    prefetch_window(x_, x, stencil_, box_of(block), channels_of(rows, block), work, ahead);
+  void prefetch_a(const void* x, Range rows, const BlockOfB& block, Prefetcher& prefetcher) const override {
+    prefetch_window(x_, x, stencil_, box_of(block), channels_of(rows, block), prefetcher);
   }
 
-  void prefetch_b(const void* dy, const RightBlock& block, int64_t work, Lookahead& ahead) const override {
+  void prefetch_b(const void* dy, const BlockOfB& block, Prefetcher& prefetcher) const override {
     constexpr Position kOnes{1, 1, 1, 1};
-    prefetch_window(dy_, dy, {{}, kOnes, kOnes, kOnes}, box_of(block), outputs_of(block), work, ahead);
+    prefetch_window(dy_, dy, {{}, kOnes, kOnes, kOnes}, box_of(block), outputs_of(block), prefetcher);
   }
 
   Image x_;

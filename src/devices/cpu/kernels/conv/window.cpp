@@ -209,7 +209,7 @@ Window<T> open_window(const Image& image, const void* data, const Stencil& stenc
 }
 
 void prefetch_window(const Image& image, const void* data, const Stencil& stencil, const Box& box, Range channels,
-                     int64_t work, Lookahead& ahead) {
+                     Prefetcher& prefetcher) {
   Position first{};
   Position last{};
   int64_t needed = 1;
@@ -226,9 +226,9 @@ void prefetch_window(const Image& image, const void* data, const Stencil& stenci
   const int64_t size = size_of(image.dtype);
   data = element_at(data, image.dtype, dot(first, image.strides) + channels.begin * image.channel_stride);
   if (image.channel_stride == 1) {
-    ahead.aim({data, pixels, channels.size() * size, pixel * size}, work);
+    prefetcher.add({data, pixels, channels.size() * size, pixel * size});
   } else if (pixel == 1) {
-    ahead.aim({data, channels.size(), pixels * size, image.channel_stride * size}, work);
+    prefetcher.add({data, channels.size(), pixels * size, image.channel_stride * size});
   }
 }
 

@@ -89,9 +89,9 @@ template <class T>
 Window<T> open_window(const Image& image, const void* data, const Stencil& stencil, const Box& box, Range channels,
                       WindowOrder order, T* staging);
 
-// Aims at the part of the image that open_window will read, where that has a simple shape.
+// Adds the part of the image that open_window will read, where that has a simple shape.
 void prefetch_window(const Image& image, const void* data, const Stencil& stencil, const Box& box, Range channels,
-                     int64_t work, Lookahead& ahead);
+                     Prefetcher& prefetcher);
 
 // make_conv for ConvWeightGrad.
 std::unique_ptr<Kernel> make_conv_weight_grad(const KernelRequest& request);

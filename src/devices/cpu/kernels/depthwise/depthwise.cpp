@@ -62,14 +62,17 @@ template <class T>
 class LineWalker {
  public:
   LineWalker(const SlidingPlan& plan, const PackedFilter<T>& filter, bool single_taps = false)
-      : plan_(plan), turn_size_(filter.turn_size()), turns_(filter.group_width()), single_taps_(single_taps) {}
+      : plan_(plan),
+        rotation_size_(filter.rotation_size()),
+        rotations_(filter.group_width()),
+        single_taps_(single_taps) {}
 
   // What is added to this is fetched during the next walk.
-  Prefetcher& ahead() { return ahead_; }
+  Prefetcher& prefetcher() { return prefetcher_; }
 
   // Calls run(loops, line) for each line.
   template <class Run>
-  void walk(const ImageTile& tile, const Patch<T>& source, const Patch<T>& target, T* filter, const PostOps* finish,
+  void walk(const ImageTile& tile, const Patch<T>& source, const Patch<T>& target, T* filter, const PostOps* post_ops,
             const Run& run) {
     const SlidingAxis& across = plan_.axis(2);
     const int64_t period = across.backward ? across.stride : 1;
@@ -78,11 +81,11 @@ class LineWalker {
     const Taps depths = plan_.axis(0).taps(d);
     const Range columns = tile.box[2];
     const int64_t blocks = period * ceil_div(ceil_div(columns.size(), period), kBlockPixels);
-    ahead_.spread_over(tile.box[1].size() * blocks * ceil_div(tile.channels.size(), kLanes<T>) * turns_);
-    filter += tile.channels.begin / kLanes<T> * turns_ * turn_size_;
+    prefetcher_.spread_over(tile.box[1].size() * blocks * ceil_div(tile.channels.size(), kLanes<T>) * rotations_);
+    filter += tile.channels.begin / kLanes<T> * rotations_ * rotation_size_;
     for (int64_t w = columns.begin; w < std::min(columns.end, columns.begin + period); ++w) {
       const Taps taps = across.all_taps(w);
-      const LineLoops<T> loops = choose_loops<T>(taps, advance, turns_ > 1, single_taps_);
+      const LineLoops<T> loops = choose_loops<T>(taps, advance, rotations_ > 1, single_taps_);
       const int64_t column_spacing = loops.taps == 1 ? advance : 1;
       row_groups_.clear();
       for (int64_t t = 0; t < taps.count; t += loops.taps) {
@@ -93,21 +96,22 @@ class LineWalker {
       for (int64_t h = tile.box[1].begin; h < tile.box[1].end; ++h) {
         list_groups(depths, plan_.axis(1).taps(h), source, loops.columns);
         T* const staging = staging_for(std::ssize(groups_) * loops.columns, column_spacing * source.steps[2]);
-        run(loops,
-            DepthwiseLine<T>{source.data, column_spacing * source.steps[2], target.data + target.offset(d, h, w),
-                             period * target.steps[2], ceil_div(columns.end - w, period), tile.channels.size(), filter,
-                             taps.tap_step * kLanes<T>, turn_size_, turns_, groups_, staging, &ahead_, finish});
+        run(loops, DepthwiseLine<T>{source.data, column_spacing * source.steps[2], target.data + target.offset(d, h, w),
+                                    period * target.steps[2], ceil_div(columns.end - w, period), tile.channels.size(),
+                                    filter, taps.tap_step * kLanes<T>, rotation_size_, rotations_, groups_, staging,
+                                    &prefetcher_, post_ops});
       }
     }
-    ahead_.clear();
+    prefetcher_.clear();
   }
 
  private:
-  // Columns a large power of two apart share a few sets of L1, and would evict each other from one turn to the next.
+  // Columns a large power of two apart share a few sets of L1, and would evict each other from one rotation to the
+  // next.
   T* staging_for(int64_t vectors, int64_t column_step) {
     constexpr int64_t kWayBytes = 4096;
     constexpr int64_t kWays = 8;
-    if (turns_ < 4) return nullptr;
+    if (rotations_ < 4) return nullptr;
     const int64_t sets = kWayBytes / std::gcd(column_step * int64_t{sizeof(T)}, kWayBytes);
     return vectors > sets * kWays ? staging_.reserve(vectors * kLanes<T>) : nullptr;
   }
@@ -128,13 +132,13 @@ class LineWalker {
   }
 
   const SlidingPlan& plan_;
-  int64_t turn_size_;
-  int64_t turns_;
+  int64_t rotation_size_;
+  int64_t rotations_;
   bool single_taps_;
   std::vector<TapGroup> row_groups_;
   std::vector<TapGroup> groups_;
   GrowingBuffer<T> staging_;
-  Prefetcher ahead_;
+  Prefetcher prefetcher_;
 };
 
 prim::PoolWindow window_of(const prim::ConvGeometry& geometry, const Spatial& kernel) {
@@ -193,17 +197,17 @@ class Depthwise final : public Kernel {
     };
     plan_.for_each_tile(part, [&](const ImageTile& tile, const ImageTile* next) {
       const Range rows = rows_of(tile);
-      Prefetcher& ahead = walker.ahead();
-      for (const PrefetchRange& stretch : sink.foresee(rows, tile.channels)) ahead.add(stretch);
+      Prefetcher& prefetcher = walker.prefetcher();
+      for (const PrefetchRange& range : sink.ranges_to_prefetch(rows, tile.channels)) prefetcher.add(range);
       if (next != nullptr) {
-        if (in_destination) ahead.add(destination_range(*next));
-        ahead.add(source.stretch(plan_.fresh_source_of(*next)));
+        if (in_destination) prefetcher.add(destination_range(*next));
+        prefetcher.add(source.range(plan_.fresh_source_of(*next)));
       }
-      const PostOps finish = sink.finish.value_or(PostOps{}).from(0, tile.channels.begin);
+      const PostOps post_ops = sink.post_ops.value_or(PostOps{}).from(0, tile.channels.begin);
       const int64_t stride = in_destination ? sink.destination_stride : std::max(tile.channels.size(), kLanes<T>);
       T* const block = in_destination ? destination_of(tile) : buffer.reserve(tile.pixels() * stride);
       walker.walk(tile, source.read(plan_.source_of(tile)), Patch<T>::dense(block, tile, stride), filter,
-                  sink.finish ? &finish : nullptr,
+                  sink.post_ops ? &post_ops : nullptr,
                   [](const LineLoops<T>& loops, const DepthwiseLine<T>& line) { loops.convolve(line); });
       sink.accept(part, block, stride, rows, tile.channels);
     });
@@ -283,8 +287,8 @@ class DepthwiseWeightGrad final : public Kernel {
     int64_t elements = 0;
     plan_.for_each_tile(part, [&](const ImageTile& tile, const ImageTile* next) {
       if (next != nullptr) {
-        walker.ahead().add(x.stretch(plan_.fresh_source_of(*next)));
-        walker.ahead().add(dy.stretch(*next));
+        walker.prefetcher().add(x.range(plan_.fresh_source_of(*next)));
+        walker.prefetcher().add(dy.range(*next));
       }
       walker.walk(tile, x.read(plan_.source_of(tile)), dy.read(tile), recent, nullptr,
                   [](const LineLoops<T>& loops, const DepthwiseLine<T>& line) { loops.correlate(line); });

@@ -1,7 +1,8 @@
 // The inner loops of depthwise convolution, on one line of evenly spaced target pixels. Each loop holds a block of
 // pixels in registers and runs through the channels, so memory is read nearly in order, and each source vector is
-// loaded once for all the taps of a filter row. A group of several channels is one depthwise pass for each turn (see
-// depthwise_filter.h), between which the block's registers are rotated: far fewer permutes than the source would need.
+// loaded once for all the taps of a filter row. A group of several channels is one depthwise pass for each rotation
+// (see depthwise_filter.h), between which the block's registers are rotated: far fewer permutes than the source would
+// need.
 #pragma once
 
 #include <algorithm>
@@ -9,9 +10,9 @@
 
 #include "devices/cpu/epilogue/post_ops.h"
 #include "devices/cpu/kernels/patch.h"
-#include "devices/cpu/kernels/prefetch.h"
 #include "devices/cpu/kernels/simd/simd.h"
 #include "devices/cpu/kernels/simd/vector_math.h"
+#include "devices/cpu/prefetch.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE {
@@ -35,14 +36,14 @@ struct DepthwiseLine {
   int64_t pixel_step;
   int64_t pixels;
   int64_t channels;
-  T* filter;  // [channel vector][turn][tap][lane]; the sums, for the weight gradient
+  T* filter;  // [channel vector][rotation][tap][lane]; the sums, for the weight gradient
   int64_t tap_step;
-  int64_t turn_size;
-  int64_t turns;
+  int64_t rotation_size;
+  int64_t rotations;
   std::span<TapGroup> groups;
-  T* staging;  // if not null, each block's source is copied here, as [group][column][lane], for the turns to read
-  Prefetcher* prefetcher;  // stepped once for each block, vector and turn
-  const PostOps* finish;   // may be null; it has no addend
+  T* staging;  // if not null, each block's source is copied here, as [group][column][lane], for the rotations to read
+  Prefetcher* prefetcher;   // stepped once for each block, vector and rotation
+  const PostOps* post_ops;  // may be null; it has no addend
 };
 
 // GCC would otherwise fold the load into each of the multiply-adds that use it, and loads would be the limit.
@@ -133,39 +134,39 @@ struct DepthwiseLoops {
       for (int64_t v = 0; v < vectors; ++v) {
         const int64_t channel = vector_start<T>(v, line.channels);
         block(open_source(line, line.source + first * kAdvance * line.column_step + channel),
-              line.target + first * line.pixel_step + channel, line.filter + v * line.turns * line.turn_size, pixels,
-              channel);
+              line.target + first * line.pixel_step + channel, line.filter + v * line.rotations * line.rotation_size,
+              pixels, channel);
       }
     }
   }
 
-  static HWY_INLINE void apply_post_ops(Vec<T> (&sums)[kBlockPixels], const PostOps& finish, int64_t channel) {
+  static HWY_INLINE void apply_post_ops(Vec<T> (&sums)[kBlockPixels], const PostOps& post_ops, int64_t channel) {
     if constexpr (std::is_same_v<T, float>) {
-      const Vec<T> bias = finish.bias != nullptr ? load(finish.bias + channel) : splat(-0.0F);
-      for (auto& sum : sums) sum = within_bounds(hn::Add(sum, bias), finish.lowest, finish.highest);
+      const Vec<T> bias = post_ops.bias != nullptr ? load(post_ops.bias + channel) : splat(-0.0F);
+      for (auto& sum : sums) sum = within_bounds(hn::Add(sum, bias), post_ops.lowest, post_ops.highest);
     }
   }
 
   static void convolve(const DepthwiseLine<T>& shared) {
     const DepthwiseLine<T> line = shared;  // vector stores may alias anything but a local
-    const auto rotation = group_rotation<T>(line.turns, -1);
+    const auto shift = group_rotation<T>(line.rotations, -1);
     for_each_block(line, [&](Source source, T* target, const T* filter, int64_t pixels, int64_t channel) HWY_ATTR {
       Vec<T> sums[kBlockPixels];
       for (auto& sum : sums) sum = splat(T{});
-      for (int64_t turn = kGrouped ? line.turns - 1 : 0;; --turn) {
+      for (int64_t rotation = kGrouped ? line.rotations - 1 : 0;; --rotation) {
         line.prefetcher->step();
         for (const TapGroup& group : line.groups) {
-          const T* const row = filter + turn * line.turn_size + group.filter;
+          const T* const row = filter + rotation * line.rotation_size + group.filter;
           Vec<T> weights[kTaps];
           for (int tap = 0; tap < kTaps; ++tap) weights[tap] = load(row + tap * line.tap_step);
           sweep(source.of(group), source.column_step, group.used, [&](Vec<T> value, int pixel, int tap) HWY_ATTR {
             sums[pixel] = hn::MulAdd(value, weights[tap], sums[pixel]);
           });
         }
-        if (turn == 0) break;
-        for (auto& sum : sums) sum = hn::TableLookupLanes(sum, rotation);
+        if (rotation == 0) break;
+        for (auto& sum : sums) sum = hn::TableLookupLanes(sum, shift);
       }
-      if (line.finish != nullptr) apply_post_ops(sums, *line.finish, channel);
+      if (line.post_ops != nullptr) apply_post_ops(sums, *line.post_ops, channel);
 #pragma GCC unroll 8
       for (int pixel = 0; pixel < kBlockPixels; ++pixel, target += line.pixel_step) {
         if (HWY_LIKELY(pixel < pixels)) store(sums[pixel], target);
@@ -175,14 +176,14 @@ struct DepthwiseLoops {
 
   static void correlate(const DepthwiseLine<T>& shared) {
     const DepthwiseLine<T> line = shared;
-    const auto rotation = group_rotation<T>(line.turns, 1);
+    const auto shift = group_rotation<T>(line.rotations, 1);
     for_each_block(line, [&](Source source, const T* target, T* filter, int64_t pixels, int64_t /*channel*/) HWY_ATTR {
       Vec<T> tangents[kBlockPixels];
 #pragma GCC unroll 8
       for (int pixel = 0; pixel < kBlockPixels; ++pixel, target += line.pixel_step) {
         tangents[pixel] = HWY_LIKELY(pixel < pixels) ? load(target) : splat(T{});
       }
-      for (int64_t left = kGrouped ? line.turns - 1 : 0;; --left, filter += line.turn_size) {
+      for (int64_t left = kGrouped ? line.rotations - 1 : 0;; --left, filter += line.rotation_size) {
         line.prefetcher->step();
         for (const TapGroup& group : line.groups) {
           Vec<T> sums[kTaps];
@@ -194,7 +195,7 @@ struct DepthwiseLoops {
           for (int tap = 0; tap < kTaps; ++tap, total += line.tap_step) store(hn::Add(load(total), sums[tap]), total);
         }
         if (left == 0) break;
-        for (auto& tangent : tangents) tangent = hn::TableLookupLanes(tangent, rotation);
+        for (auto& tangent : tangents) tangent = hn::TableLookupLanes(tangent, shift);
       }
     });
   }

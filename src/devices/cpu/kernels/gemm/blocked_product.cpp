@@ -13,7 +13,7 @@ namespace weft::cpu::HWY_NAMESPACE {
 namespace {
 
 // Costs are counted in scalar multiply-adds.
-constexpr double kPackCost = 8;          // for an element of the right operand
+constexpr double kPackCost = 8;          // for an element of B
 constexpr double kReadCost = 4;          // for an element that is only read
 constexpr double kPartialCost = 24;      // for writing a partial result and adding it up
 constexpr double kBarrierCost = 100000;  // for starting the threads and waiting for them
@@ -23,7 +23,7 @@ constexpr int64_t kLargestBundle = 16;
 
 // The other half of L2 is for the rows and results that pass through.
 template <class T>
-int64_t right_block_size() {
+int64_t b_block_size() {
   return cache_sizes().l2 / 2 / static_cast<int64_t>(sizeof(T));
 }
 
@@ -32,10 +32,10 @@ Range shifted(Range range, int64_t by) { return {range.begin + by, range.end + b
 }  // namespace
 
 template <class T>
-int64_t best_kc(int64_t columns) {
-  // A strip of the left operand stays in L1 while the panels stream past it.
-  const int64_t deepest = cache_sizes().l1 / 2 / (kTileRows * static_cast<int64_t>(sizeof(T)));
-  return std::clamp(right_block_size<T>() / round_up(columns, kPanelWidth<T>), deepest * 3 / 5, deepest);
+int64_t BlockedProduct<T>::best_kc(int64_t columns) const {
+  // A strip of A stays in L1 while the panels stream past it.
+  const int64_t deepest = cache_sizes().l1 / 2 / (mr() * size_of(micro_kernel_.a));
+  return std::clamp(b_block_size<T>() / round_up(columns, nr()), deepest * 3 / 5, deepest);
 }
 
 // One thread's share of one run.
@@ -46,7 +46,7 @@ class BlockedProduct<T>::Part {
       : product_(product), shape_(product.shape_), launch_(launch), index_(index) {
     const Split& split = product.split_;
     const int slice_part = index / (split.columns * split.rows * split.bundles);
-    columns_ = share(shape_.columns, split.columns, index % split.columns, kPanelWidth<T>);
+    columns_ = share(shape_.columns, split.columns, index % split.columns, product_.nr());
     rows_ = share(shape_.rows, split.rows, index / split.columns % split.rows, shape_.row_quantum);
     bundles_ = share(product.bundles(), split.bundles, index / (split.columns * split.rows) % split.bundles);
     slices_ = share(shape_.slices, split.slices, slice_part);
@@ -58,8 +58,7 @@ class BlockedProduct<T>::Part {
 
   void run() {
     if (columns_.size() == 0 || rows_.size() == 0 || bundles_.size() == 0) return;
-    const int64_t width = round_up(product_.block_columns_, kPanelWidth<T>);
-    staging_size_ = shape_.packs_ahead ? 0 : width * shape_.kc;
+    staging_size_ = shape_.packs_ahead ? 0 : product_.panels_size(product_.block_columns_);
     if (destination_ == nullptr) stride_ = round_up(product_.block_columns_ * product_.bundle_, kLanes<T>);
     const int64_t band_size = destination_ == nullptr ? product_.band_rows_ * stride_ : 0;
     const int64_t offset_bytes = round_up(product_.scratch_offsets_ * int64_t{sizeof(int64_t)}, kAlignment);
@@ -69,7 +68,7 @@ class BlockedProduct<T>::Part {
     band_ = staging_ + staging_size_ * product_.bundle_;
     scratch_ = {band_ + band_size, static_cast<int64_t*>(storage.get()), {}};
 
-    foresee_later();
+    prefetch_next_launch();
     for (std::optional<Pass> pass = Pass{bundles_.begin, columns_.begin, rows_.begin, slices_.begin}; pass;) {
       const std::optional<Pass> next = after(*pass);
       run_pass(*pass, next);
@@ -78,7 +77,7 @@ class BlockedProduct<T>::Part {
   }
 
  private:
-  // One block of the right operand against one band of rows. The loops, from the outermost.
+  // One block of B against one band of rows. The loops, from the outermost.
   struct Pass {
     int64_t bundle;
     int64_t column;
@@ -103,35 +102,46 @@ class BlockedProduct<T>::Part {
     return {pass.row, slices_.size() == 1 ? rows_.end : std::min(rows_.end, pass.row + product_.band_rows_)};
   }
 
-  RightBlock block_of(const Pass& pass, int64_t member = 0) const {
+  BlockOfB block_of(const Pass& pass, int64_t member = 0) const {
     return {pass.bundle * product_.bundle_ + member, pass.slice,
             Range{pass.column, std::min(columns_.end, pass.column + product_.block_columns_)}};
   }
 
   Range first_rows(Range rows) const { return {rows.begin, product_.end_of_block(rows)}; }
 
-  const T* packed(const RightBlock& block) const {
+  const T* packed(const BlockOfB& block) const {
     return static_cast<const T*>(launch_.packed) + product_.packed_offset(block);
   }
 
-  void prefetch_b(const RightBlock& block, int64_t work) {
-    if (!shape_.packs_ahead) return product_.prefetch_b(launch_.inputs[1], block, work, scratch_.ahead.right());
-    const int64_t bytes = round_up(block.columns.size(), kPanelWidth<T>) * shape_.kc * int64_t{sizeof(T)};
-    scratch_.ahead.right().aim({packed(block), 1, bytes, 0}, work);
+  // In the micro-kernel's vector multiply-adds, for one row of one slice.
+  int64_t work_across(int64_t members, int64_t columns) const {
+    return ceil_div(members * ceil_div(columns, kLanes<T>) * shape_.kc, shape_.phases);
   }
 
-  void foresee_later() {
-    const int64_t work = bundles_.size() * product_.bundle_ * rows_.size() * ceil_div(columns_.size(), kLanes<T>) *
-                         slices_.size() * shape_.kc;
-    for (size_t i = 0; i < launch_.later.size() && launch_.later[i].rows > 0; ++i) {
-      scratch_.ahead.later(i).aim(launch_.later[i].share(product_.split_.parts(), index_), work);
+  void prefetch_next_pass(const BlockOfB& block, int64_t work) {
+    Prefetcher& prefetcher = scratch_.prefetchers[1];
+    prefetcher.clear();
+    if (shape_.packs_ahead) {
+      prefetcher.add({packed(block), 1, product_.panels_size(block.columns.size()) * int64_t{sizeof(T)}});
+    } else {
+      product_.prefetch_b(launch_.inputs[1], block, prefetcher);
     }
+    prefetcher.spread_over(work);
+  }
+
+  void prefetch_next_launch() {
+    Prefetcher& prefetcher = scratch_.prefetchers[2];
+    for (const PrefetchRange& range : launch_.later) {
+      if (range.rows > 0) prefetcher.add(range.share(product_.split_.parts(), index_));
+    }
+    prefetcher.spread_over(work_across(bundles_.size() * product_.bundle_, columns_.size()) * rows_.size() *
+                           slices_.size());
   }
 
   bool completes(const Pass& pass) const { return !is_partial_ && pass.slice + 1 == slices_.end; }
 
   std::optional<PostOps> post_ops_of(const Pass& pass, Range rows, int64_t member = 0) const {
-    const std::optional<PostOps>& whole = launch_.sink->finish;
+    const std::optional<PostOps>& whole = launch_.sink->post_ops;
     if (!whole || !completes(pass)) return std::nullopt;
     return whole->from(result_rows(pass, rows).begin, result_columns(pass).begin + member * shape_.columns);
   }
@@ -141,7 +151,7 @@ class BlockedProduct<T>::Part {
   }
 
   Range result_columns(const Pass& pass) const {
-    const RightBlock first = block_of(pass);
+    const BlockOfB first = block_of(pass);
     const Range columns = shifted(first.columns, shape_.groups_side_by_side ? first.group * shape_.columns : 0);
     return {columns.begin, columns.end + (product_.members_from(first.group) - 1) * shape_.columns};
   }
@@ -152,49 +162,51 @@ class BlockedProduct<T>::Part {
     return band_ + (slices_.size() == 1 ? 0 : rows.begin - pass.row) * stride_;
   }
 
-  void foresee_block(const Pass& pass, Range rows, int64_t work) {
-    product_.prefetch_a(launch_.inputs[0], rows, block_of(pass), work, scratch_.ahead.left());
+  void prefetch_block(const Pass& pass, Range rows, Prefetcher& prefetcher) const {
+    product_.prefetch_a(launch_.inputs[0], rows, block_of(pass), prefetcher);
     constexpr int64_t kSize = sizeof(T);
     const int64_t row_bytes = result_columns(pass).size() * kSize;
-    if (const std::optional<PostOps> finish = post_ops_of(pass, rows); finish && finish->addend != nullptr) {
-      scratch_.ahead.addend().aim({finish->addend, rows.size(), row_bytes, finish->addend_stride * kSize}, work);
+    if (const std::optional<PostOps> post_ops = post_ops_of(pass, rows); post_ops && post_ops->addend != nullptr) {
+      prefetcher.add({post_ops->addend, rows.size(), row_bytes, post_ops->addend_stride * kSize});
     }
     if (destination_ == nullptr && slices_.size() == 1) return;  // the same few rows serve every block
-    scratch_.ahead.sums().aim({sums_of(pass, rows), rows.size(), row_bytes, stride_ * kSize, true}, work);
+    prefetcher.add({sums_of(pass, rows), rows.size(), row_bytes, stride_ * kSize, true});
   }
 
   void run_pass(const Pass& pass, const std::optional<Pass>& next) {
-    const RightBlock first = block_of(pass);
+    const BlockOfB first = block_of(pass);
     const int64_t members = product_.members_from(first.group);
-    std::array<Panels<T>, kLargestBundle> panels;
+    std::array<PanelsB, kLargestBundle> panels;
     for (int64_t m = 0; m < members; ++m) {
-      panels[m] = shape_.packs_ahead ? Panels<T>{packed(block_of(pass, m)), kPanelWidth<T>, product_.panel_stride()}
-                                     : product_.open_right(launch_.inputs[1], block_of(pass, m),
-                                                           staging_ + m * staging_size_, scratch_);
+      panels[m] = shape_.packs_ahead
+                      ? PanelsB{packed(block_of(pass, m)), product_.nr(), product_.panel_stride()}
+                      : product_.open_b(launch_.inputs[1], block_of(pass, m), staging_ + m * staging_size_, scratch_);
     }
     const Range band = band_of(pass);
-    const int64_t row_work = members * ceil_div(first.columns.size(), kLanes<T>) * shape_.kc;
-    if (next) prefetch_b(block_of(*next), band.size() * row_work);
+    const int64_t row_work = work_across(members, first.columns.size());
+    if (next) prefetch_next_pass(block_of(*next), band.size() * row_work);
 
     const Range columns = result_columns(pass);
     for (Range rows = first_rows(band); rows.size() > 0;) {
       const Range following = rows.end < band.end ? first_rows({rows.end, band.end}) : Range{0, 0};
-      const int64_t work = rows.size() * row_work;
-      if (following.size() > 0) {
-        foresee_block(pass, following, work);
-      } else if (next) {
-        foresee_block(*next, first_rows(band_of(*next)), work);
-      }
+      Prefetcher& prefetcher = scratch_.prefetchers[0];
+      prefetcher.clear();
       if (completes(pass)) {
-        const PrefetchRanges stretches = launch_.sink->foresee(result_rows(pass, rows), columns);
-        for (size_t i = 0; i < stretches.size(); ++i) scratch_.ahead.sink(i).aim(stretches[i], work);
+        for (const PrefetchRange& range : launch_.sink->ranges_to_prefetch(result_rows(pass, rows), columns))
+          prefetcher.add(range);
       }
+      if (following.size() > 0) {
+        prefetch_block(pass, following, prefetcher);
+      } else if (next) {
+        prefetch_block(*next, first_rows(band_of(*next)), prefetcher);
+      }
+      prefetcher.spread_over(rows.size() * row_work);
       T* const sums = sums_of(pass, rows);
       for (int64_t m = 0; m < members; ++m) {
-        const std::optional<PostOps> finish = post_ops_of(pass, rows, m);
+        const std::optional<PostOps> post_ops = post_ops_of(pass, rows, m);
         product_.multiply_block(
             launch_.inputs[0], rows, block_of(pass, m), panels[m],
-            {sums + m * shape_.columns, stride_, pass.slice != slices_.begin, nullptr, finish ? &*finish : nullptr},
+            {sums + m * shape_.columns, stride_, pass.slice != slices_.begin, nullptr, post_ops ? &*post_ops : nullptr},
             scratch_);
       }
       if (completes(pass)) launch_.sink->accept(index_, sums, stride_, result_rows(pass, rows), columns);
@@ -215,7 +227,7 @@ class BlockedProduct<T>::Part {
   int64_t stride_;
   T* staging_ = nullptr;
   int64_t staging_size_ = 0;
-  T* band_ = nullptr;  // holds the sums when there is no home
+  T* band_ = nullptr;  // holds the sums when there is no destination
   ProductScratch<T> scratch_{};
 };
 
@@ -225,7 +237,7 @@ double BlockedProduct<T>::cost(const Split& split) const {
     return static_cast<double>(share(total, parts, 0, quantum).size());
   };
   const double rows = largest(shape_.rows, split.rows, shape_.row_quantum);
-  const double columns = largest(round_up(shape_.columns, kLanes<T>), split.columns, kPanelWidth<T>);
+  const double columns = largest(round_up(shape_.columns, kLanes<T>), split.columns, nr());
   const double depth = largest(shape_.slices, split.slices, 1) * static_cast<double>(shape_.kc);
   const double left_reads = std::max(1.0, columns / static_cast<double>(block_columns_));
   double total =
@@ -247,15 +259,15 @@ void BlockedProduct<T>::plan(const ProductShape& shape, int threads) {
   result_rows_ = shape.rows * (shape.groups_side_by_side ? 1 : shape.groups);
   result_columns_ = shape.columns * (shape.groups_side_by_side ? shape.groups : 1);
   constexpr int64_t kWidestBlock = 2048;
-  const int64_t widest = std::clamp(right_block_size<T>() / shape.kc, kPanelWidth<T>, kWidestBlock);
+  const int64_t widest = std::clamp(b_block_size<T>() / shape.kc, nr(), kWidestBlock);
   block_columns_ = widest;
   if (shape.groups_side_by_side) {
-    const int64_t fitting = std::min(widest, kWidestBlock / 8) / round_up(shape.columns, kPanelWidth<T>);
+    const int64_t fitting = std::min(widest, kWidestBlock / 8) / round_up(shape.columns, nr());
     bundle_ = even_piece(shape.groups, std::min(fitting, kLargestBundle));
   }
 
   double least = cost(split_);
-  const int64_t panels = bundle_ > 1 ? 1 : ceil_div(shape.columns, kPanelWidth<T>);
+  const int64_t panels = bundle_ > 1 ? 1 : ceil_div(shape.columns, nr());
   for (int b = 1; b <= threads && b <= bundles(); ++b) {
     for (int s = 1; b * s <= threads && s <= shape.slices; ++s) {
       for (int c = 1; b * s * c <= threads && c <= panels; ++c) {
@@ -268,8 +280,18 @@ void BlockedProduct<T>::plan(const ProductShape& shape, int threads) {
       }
     }
   }
-  block_columns_ = even_piece(share(shape.columns, split_.columns, 0, kPanelWidth<T>).size(), widest, kPanelWidth<T>);
-  constexpr int64_t kTallestBand = 1536;  // enough that packing the right operand again for each costs little
+  // Finer shares let a slow core take less, and are taken where they cost next to nothing.
+  const int threads_used = split_.parts();
+  const double share_cost = least - kBarrierCost;
+  for (Split finer = split_;
+       threads_used > 1 && split_.columns * split_.slices == 1 && finer.parts() < 4 * threads_used;) {
+    finer.rows *= 2;
+    const double each = cost(finer) - kBarrierCost - kPartCost * (finer.parts() - threads_used);
+    if (each < 100 * kBarrierCost || each * finer.parts() / threads_used > 1.01 * share_cost) break;
+    split_ = finer;
+  }
+  block_columns_ = even_piece(share(shape.columns, split_.columns, 0, nr()).size(), widest, nr());
+  constexpr int64_t kTallestBand = 1536;  // enough that packing B again for each costs little
   const int64_t rows = share(shape.rows, split_.rows, 0, shape.row_quantum).size();
   band_rows_ = even_piece(rows, kTallestBand, shape.row_quantum);
 }
@@ -282,9 +304,9 @@ void BlockedProduct<T>::reserve(int64_t values, int64_t offsets) {
 
 template <class T>
 int64_t BlockedProduct<T>::block_rows() const {
-  constexpr int64_t kUnit = 8 * kTileRows;  // whole tiles, and whole cache lines of a transposed operand
+  const int64_t unit = 8 * mr();  // whole tiles, and whole cache lines of a transposed operand
   const int64_t fitting = cache_sizes().l1 / (block_columns_ * bundle_ * int64_t{sizeof(T)});
-  return std::clamp<int64_t>(fitting / kUnit, 1, 8) * kUnit;
+  return std::clamp<int64_t>(fitting / unit, 1, 8) * unit;
 }
 
 template <class T>
@@ -320,11 +342,10 @@ void BlockedProduct<T>::add_partial_results(const Launch& launch, T* partials) c
   });
 }
 
-// Packed ahead, the right operand is [group][slice][panel][depth][column].
+// Packed ahead, B is [group][slice][panel][depth][column].
 template <class T>
-int64_t BlockedProduct<T>::packed_offset(const RightBlock& block) const {
-  const int64_t width = round_up(shape_.columns, kPanelWidth<T>);
-  return ((block.group * shape_.slices + block.slice) * width + block.columns.begin) * shape_.kc;
+int64_t BlockedProduct<T>::packed_offset(const BlockOfB& block) const {
+  return (block.group * shape_.slices + block.slice) * panels_size(shape_.columns) + panels_size(block.columns.begin);
 }
 
 template <class T>
@@ -343,15 +364,13 @@ void BlockedProduct<T>::pack(const void* weight, void* packed, const Threads& th
     const Range mine = share(total, parts, part);
     for (int64_t i = mine.begin; i < mine.end; ++i) {
       const int64_t column = i % blocks * block_columns_;
-      const RightBlock block{i / blocks / shape_.slices, i / blocks % shape_.slices,
-                             Range{column, std::min(shape_.columns, column + block_columns_)}};
-      open_right(weight, block, static_cast<T*>(packed) + packed_offset(block), scratch);
+      const BlockOfB block{i / blocks / shape_.slices, i / blocks % shape_.slices,
+                           Range{column, std::min(shape_.columns, column + block_columns_)}};
+      open_b(weight, block, static_cast<T*>(packed) + packed_offset(block), scratch);
     }
   });
 }
 
-template int64_t best_kc<float>(int64_t);
-template int64_t best_kc<double>(int64_t);
 template class BlockedProduct<float>;
 template class BlockedProduct<double>;
 

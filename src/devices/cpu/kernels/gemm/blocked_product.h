@@ -1,4 +1,4 @@
-// The loops around the register tiles: how a product is cut for the caches and shared between threads. Matrix products
+// The loops around the micro-kernels: how a product is cut for the caches and shared between threads. Matrix products
 // and the three directions of a convolution differ only in how they find a block of each operand.
 #pragma once
 
@@ -19,11 +19,12 @@ struct ProductShape {
   int64_t kc;                // of the deepest
   bool groups_side_by_side;  // in the result; otherwise one below the other
   int64_t row_quantum;       // threads' shares of rows are cut at its multiples
-  bool packs_ahead;          // the right operand goes through Kernel::pack()
+  bool packs_ahead;          // B goes through Kernel::pack()
+  int64_t phases = 1;        // each result takes only one in so many of the terms
 };
 
-// A slice of some columns of the right operand, which stays in L2 while the rows pass by.
-struct RightBlock {
+// A slice of some columns of B, which stays in L2 while the rows pass by.
+struct BlockOfB {
   int64_t group;
   int64_t slice;
   Range columns;
@@ -34,16 +35,14 @@ template <class T>
 struct ProductScratch {
   T* values;
   int64_t* offsets;
-  Lookaheads ahead;
-  // The last block of the right operand that a product has looked through, and whether it was finite.
+  // Of what the next block, the next pass over B and the next launch will touch.
+  std::array<Prefetcher, 3> prefetchers{};
+  // The last block of B that a product has looked through, and whether it was finite.
   std::array<int64_t, 3> checked_block{-1, -1, -1};
   bool is_finite = true;
 };
 
-// The deepest slice worth taking of a product with so many columns.
-template <class T>
-int64_t best_kc(int64_t columns);
-
+// T is the accumulators' type.
 template <class T>
 class BlockedProduct : public Kernel {
  public:
@@ -53,12 +52,20 @@ class BlockedProduct : public Kernel {
   void pack(const void* weight, void* packed, const Threads& threads) const override;
 
  protected:
+  explicit BlockedProduct(const KernelRequest& request) : micro_kernel_(micro_kernel_for(request.inputs[1].dtype)) {}
+
+  const MicroKernel& micro_kernel() const { return micro_kernel_; }
+  int64_t mr() const { return micro_kernel_.mr; }
+  int64_t nr() const { return micro_kernel_.nr; }
+  // The deepest slice worth taking of a product with so many columns.
+  int64_t best_kc(int64_t columns) const;
+
   // Derived constructors call this, and then say how much scratch memory they need.
   void plan(const ProductShape& shape, int threads);
   void reserve(int64_t values, int64_t offsets);
 
   const ProductShape& shape() const { return shape_; }
-  int64_t panel_stride() const { return shape_.kc * kPanelWidth<T>; }
+  int64_t panel_stride() const { return round_up(shape_.kc, micro_kernel_.k_step) * nr(); }
   int64_t block_columns() const { return block_columns_; }
   // How many groups are taken together with this one, the first of them.
   int64_t members_from(int64_t group) const { return std::min(bundle_, shape_.groups - group); }
@@ -66,19 +73,16 @@ class BlockedProduct : public Kernel {
   int64_t block_rows() const;
 
   // Gives the block as panels: packed into `staging`, or where it lies, unless the shape packs ahead.
-  virtual Panels<T> open_right(const void* right, const RightBlock& block, T* staging,
-                               ProductScratch<T>& scratch) const = 0;
+  virtual PanelsB open_b(const void* right, const BlockOfB& block, T* staging, ProductScratch<T>& scratch) const = 0;
   // Where the block of rows that starts at rows.begin ends.
   virtual int64_t end_of_block(Range rows) const = 0;
-  virtual void multiply_block(const void* left, Range rows, const RightBlock& block, const Panels<T>& panels,
-                              const Sums<T>& sums, ProductScratch<T>& scratch) const = 0;
-  // Whether multiply_block() does Sums::finish to every element.
+  virtual void multiply_block(const void* left, Range rows, const BlockOfB& block, const PanelsB& panels,
+                              const MatrixC& sums, ProductScratch<T>& scratch) const = 0;
+  // Whether multiply_block() does MatrixC::post_ops to every element.
   virtual bool applies_post_ops() const { return true; }
-  // These may aim `ahead` at a block that is needed after so much more work.
-  virtual void prefetch_a(const void* /*left*/, Range /*rows*/, const RightBlock& /*block*/, int64_t /*work*/,
-                          Lookahead& /*ahead*/) const {}
-  virtual void prefetch_b(const void* /*right*/, const RightBlock& /*block*/, int64_t /*work*/,
-                          Lookahead& /*ahead*/) const {}
+  // These may add the memory of a block that comes next.
+  virtual void prefetch_a(const void* a, Range rows, const BlockOfB& block, Prefetcher& prefetcher) const = 0;
+  virtual void prefetch_b(const void* b, const BlockOfB& block, Prefetcher& prefetcher) const = 0;
 
  private:
   // How many ways the threads divide each loop.
@@ -93,10 +97,12 @@ class BlockedProduct : public Kernel {
   class Part;
 
   int64_t bundles() const { return ceil_div(shape_.groups, bundle_); }
-  int64_t packed_offset(const RightBlock& block) const;
+  int64_t panels_size(int64_t columns) const { return ceil_div(columns, nr()) * panel_stride(); }
+  int64_t packed_offset(const BlockOfB& block) const;
   double cost(const Split& split) const;
   void add_partial_results(const Launch& launch, T* partials) const;
 
+  const MicroKernel& micro_kernel_;
   ProductShape shape_{};
   Split split_;
   int64_t result_rows_ = 0;

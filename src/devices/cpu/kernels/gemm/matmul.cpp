@@ -50,17 +50,17 @@ struct Operand {
     });
   }
 
-  void foresee(const void* data, DType dtype, int64_t group, Range outers, Range depths, int64_t work,
-               Lookahead& ahead) const {
+  void prefetch(const void* data, DType dtype, int64_t group, Range outers, Range depths,
+                Prefetcher& prefetcher) const {
     if (outer.size() > 1 || depth.size() > 1) return;
     const int64_t offset =
         axis_offset(batch, group) + outers.begin * inner_stride(outer) + depths.begin * inner_stride(depth);
     const void* const first = element_at(data, dtype, offset);
     const int64_t size = size_of(dtype);
     if (is_dense(depth)) {
-      ahead.aim({first, outers.size(), depths.size() * size, inner_stride(outer) * size}, work);
+      prefetcher.add({first, outers.size(), depths.size() * size, inner_stride(outer) * size});
     } else if (is_dense(outer)) {
-      ahead.aim({first, depths.size(), outers.size() * size, inner_stride(depth) * size}, work);
+      prefetcher.add({first, depths.size(), outers.size() * size, inner_stride(depth) * size});
     }
   }
 };
@@ -68,36 +68,36 @@ struct Operand {
 template <class T>
 class MatMul final : public BlockedProduct<T> {
  public:
-  explicit MatMul(const KernelRequest& request) : dtype_(request.inputs[0].dtype) {
+  explicit MatMul(const KernelRequest& request) : BlockedProduct<T>(request), dtype_(request.inputs[0].dtype) {
     const Access& a = request.inputs[0].access;
     const Access& b = request.inputs[1].access;
     const size_t rank = a.axes.size();
-    left_ = {a.joined(0, rank - 2), a.axes[rank - 2], a.axes[rank - 1]};
-    right_ = {b.joined(0, rank - 2), b.axes[rank - 1], b.axes[rank - 2]};
-    if (std::ranges::all_of(right_.batch, [](const Run& run) { return run.stride == 0; })) {
-      left_ = {{}, a.joined(0, rank - 1), left_.depth};  // one matrix serves the whole batch
-      right_.batch.clear();
+    a_ = {a.joined(0, rank - 2), a.axes[rank - 2], a.axes[rank - 1]};
+    b_ = {b.joined(0, rank - 2), b.axes[rank - 1], b.axes[rank - 2]};
+    if (std::ranges::all_of(b_.batch, [](const Run& run) { return run.stride == 0; })) {
+      a_ = {{}, a.joined(0, rank - 1), a_.depth};  // one matrix serves the whole batch
+      b_.batch.clear();
     }
-    const int64_t rows = axis_size(left_.outer);
-    const int64_t columns = axis_size(right_.outer);
-    depth_ = axis_size(left_.depth);
+    const int64_t rows = axis_size(a_.outer);
+    const int64_t columns = axis_size(b_.outer);
+    depth_ = axis_size(a_.depth);
     const int64_t kc = even_piece(depth_, choose_method(rows, columns, request.weight_is_constant), kLanes<T>);
     const bool packs_ahead = request.weight_is_constant && method_ == Method::Packed;
-    this->plan({axis_size(left_.batch), rows, columns, ceil_div(depth_, kc), kc, false, kTileRows, packs_ahead},
+    this->plan({axis_size(a_.batch), rows, columns, ceil_div(depth_, kc), kc, false, this->mr(), packs_ahead},
                request.threads);
     block_rows_ = std::min(rows, this->block_rows());
-    if (method_ == Method::Dots && !reads_left_in_place_) block_rows_ = std::min(block_rows_, 8 * kTileRows);
-    this->reserve(reads_left_in_place_ ? 0 : block_rows_ * odd_pitch<T>(kc), block_rows_ + kc);
+    if (method_ == Method::Dots && !reads_a_in_place_) block_rows_ = std::min(block_rows_, 8 * this->mr());
+    this->reserve(reads_a_in_place_ ? 0 : block_rows_ * odd_pitch<T>(kc), block_rows_ + kc);
   }
 
   std::string name() const override { return method_ == Method::Dots ? "matmul (dots)" : "matmul"; }
 
-  std::string packed_format() const override { return text("panels of ", kPanelWidth<T>, " by ", this->shape().kc); }
+  std::string packed_format() const override { return text("panels of ", this->nr(), " by ", this->shape().kc); }
 
  private:
   enum class Method : uint8_t {
     Packed,
-    Unpacked,  // the right operand's rows serve as panels
+    Unpacked,  // B's rows serve as panels
     Dots,
   };
 
@@ -107,132 +107,133 @@ class MatMul final : public BlockedProduct<T> {
     const auto row_bytes = [](const Operand& operand) {
       return std::abs(inner_stride(operand.depth)) * int64_t{sizeof(T)};
     };
-    const bool has_plain_columns = is_native && is_dense(right_.depth) && right_.outer.size() <= 1;
-    const bool has_plain_rows = is_native && is_dense(right_.outer) && right_.depth.size() <= 1;
+    const bool has_plain_columns = is_native && is_dense(b_.depth) && b_.outer.size() <= 1;
+    const bool has_plain_rows = is_native && is_dense(b_.outer) && b_.depth.size() <= 1;
     const int64_t l1 = cache_sizes().l1;
-    const int64_t most_dot_rows = is_constant ? 3 : 3 * kTileRows;
+    const int64_t most_dot_rows = is_constant ? 3 : 3 * this->mr();
     if (depth_ >= 8 * kLanes<T> && (columns <= kLanes<T> / 2 || (has_plain_columns && rows <= most_dot_rows))) {
       method_ = Method::Dots;
-      reads_left_in_place_ = is_native && is_dense(left_.depth);
+      reads_a_in_place_ = is_native && is_dense(a_.depth);
       reads_columns_in_place_ = has_plain_columns;
-      return l1 / (reads_left_in_place_ ? 8 : 32) / int64_t{sizeof(T)};
+      return l1 / (reads_a_in_place_ ? 8 : 32) / int64_t{sizeof(T)};
     }
-    reads_left_in_place_ = is_native && row_bytes(left_) <= int64_t{sizeof(T)};
+    reads_a_in_place_ = is_native && row_bytes(a_) <= int64_t{sizeof(T)};
     constexpr int64_t kShallowest = 32;
     if (has_plain_rows && !is_constant) {
       // Two narrow matrices stacked along the depth, as in a weight gradient: a slice of both fits in L1 as it lies.
-      if (const int64_t fitting = l1 / std::max<int64_t>(1, row_bytes(left_) + row_bytes(right_));
-          !reads_left_in_place_ && fitting >= kShallowest) {
+      if (const int64_t fitting = l1 / std::max<int64_t>(1, row_bytes(a_) + row_bytes(b_));
+          !reads_a_in_place_ && fitting >= kShallowest) {
         method_ = Method::Unpacked;
-        reads_left_in_place_ = true;
-        return std::min(fitting, best_kc<T>(columns));
+        reads_a_in_place_ = true;
+        return std::min(fitting, this->best_kc(columns));
       }
-      if (rows <= 2 * kTileRows && columns >= 8 * kPanelWidth<T>) {
+      if (rows <= 2 * this->mr() && columns >= 8 * this->nr()) {
         method_ = Method::Unpacked;
         return kShallowest / 2;  // as many rows as the hardware prefetcher can follow
       }
     }
-    return best_kc<T>(columns);
+    return this->best_kc(columns);
   }
 
-  Range depths_of(const RightBlock& block) const {
+  Range depths_of(const BlockOfB& block) const {
     const int64_t step = this->shape().kc;
     return {block.slice * step, std::min(depth_, (block.slice + 1) * step)};
   }
 
-  Panels<T> open_right(const void* right, const RightBlock& block, T* staging,
-                       ProductScratch<T>& /*scratch*/) const override {
-    const void* const matrix = element_at(right, dtype_, axis_offset(right_.batch, block.group));
+  PanelsB open_b(const void* b, const BlockOfB& block, T* staging, ProductScratch<T>& /*scratch*/) const override {
+    const void* const matrix = element_at(b, dtype_, axis_offset(b_.batch, block.group));
     const Range depths = depths_of(block);
-    const BlockStrides strides{inner_stride(right_.depth), inner_stride(right_.outer)};
+    const BlockStrides strides{inner_stride(b_.depth), inner_stride(b_.outer)};
     const auto in_place = [&] {
       return static_cast<const T*>(matrix) + depths.begin * strides.row + block.columns.begin * strides.column;
     };
     if (method_ == Method::Dots) {  // each column is a panel
       if (reads_columns_in_place_) return {in_place(), 1, strides.column};
-      right_.read(matrix, dtype_, block.columns, depths, staging, depths.size());
+      b_.read(matrix, dtype_, block.columns, depths, staging, depths.size());
       return {staging, 1, depths.size()};
     }
     if (method_ == Method::Unpacked && block.columns.size() % kLanes<T> == 0) {
-      return {in_place(), strides.row, kPanelWidth<T>};
+      return {in_place(), strides.row, this->nr()};
     }
-    for_each_run(right_.depth, depths, [&](Range d, int64_t offset) {
+    for_each_run(b_.depth, depths, [&](Range d, int64_t offset) {
       pack_rows(element_at(matrix, dtype_, offset), d.size(), block.columns,
-                staging + (d.begin - depths.begin) * kPanelWidth<T>);
+                staging + (d.begin - depths.begin) * this->nr());
     });
-    return {staging, kPanelWidth<T>, this->panel_stride()};
+    return {staging, this->nr(), this->panel_stride()};
   }
 
   void pack_rows(const void* first_row, int64_t depth, Range columns, T* staging) const {
-    const BlockStrides strides{inner_stride(right_.depth), inner_stride(right_.outer)};
-    for_each_run(right_.outer, columns, [&](Range run, int64_t offset) {
+    const BlockStrides strides{inner_stride(b_.depth), inner_stride(b_.outer)};
+    for_each_run(b_.outer, columns, [&](Range run, int64_t offset) {
       int64_t column = run.begin - columns.begin;
       // The start of a run fills up the panel that the run before it began.
-      const int64_t head = std::min(run.size(), round_up(column, kPanelWidth<T>) - column);
+      const int64_t head = std::min(run.size(), round_up(column, this->nr()) - column);
       if (head > 0) {
-        T* const target = staging + column / kPanelWidth<T> * this->panel_stride() + column % kPanelWidth<T>;
+        T* const target = staging + column / this->nr() * this->panel_stride() + column % this->nr();
         if (const int64_t spare = round_up(column + head, kLanes<T>) - column - head; spare > 0) {
-          for (int64_t k = 0; k < depth; ++k) std::fill_n(target + k * kPanelWidth<T> + head, spare, T{0});
+          for (int64_t k = 0; k < depth; ++k) std::fill_n(target + k * this->nr() + head, spare, T{0});
         }
-        read_block(element_at(first_row, dtype_, offset), dtype_, strides, target, kPanelWidth<T>, depth, head);
+        read_block(element_at(first_row, dtype_, offset), dtype_, strides, target, this->nr(), depth, head);
         column += head;
       }
       if (head == run.size()) return;
-      pack_panels(element_at(first_row, dtype_, offset + head * strides.column), dtype_, strides,
-                  staging + column / kPanelWidth<T> * this->panel_stride(), this->panel_stride(), depth,
-                  run.size() - head);
+      this->micro_kernel().pack(element_at(first_row, dtype_, offset + head * strides.column), strides.row,
+                                strides.column, staging + column / this->nr() * this->panel_stride(),
+                                this->panel_stride(), depth, run.size() - head);
     });
   }
 
   int64_t end_of_block(Range rows) const override {
-    const bool leaves_thin_block = rows.size() > block_rows_ && rows.size() < block_rows_ + kTileRows;
-    return std::min(rows.end, rows.begin + block_rows_ - (leaves_thin_block ? kTileRows : 0));
+    const bool leaves_thin_block = rows.size() > block_rows_ && rows.size() < block_rows_ + this->mr();
+    return std::min(rows.end, rows.begin + block_rows_ - (leaves_thin_block ? this->mr() : 0));
   }
 
-  void multiply_block(const void* left, Range rows, const RightBlock& block, const Panels<T>& panels,
-                      const Sums<T>& sums, ProductScratch<T>& scratch) const override {
-    const void* const matrix = element_at(left, dtype_, axis_offset(left_.batch, block.group));
+  void multiply_block(const void* a, Range rows, const BlockOfB& block, const PanelsB& panels, const MatrixC& sums,
+                      ProductScratch<T>& scratch) const override {
+    const void* const matrix = element_at(a, dtype_, axis_offset(a_.batch, block.group));
     const Range depths = depths_of(block);
     int64_t* const steps = scratch.offsets + block_rows_;
     const T* data = scratch.values;
-    if (reads_left_in_place_) {
+    if (reads_a_in_place_) {
       data = static_cast<const T*>(matrix);
-      list_offsets(left_.outer, rows, scratch.offsets);
+      list_offsets(a_.outer, rows, scratch.offsets);
     } else {
       const int64_t pitch = odd_pitch<T>(depths.size());
-      left_.read(matrix, dtype_, rows, depths, scratch.values, pitch);
+      a_.read(matrix, dtype_, rows, depths, scratch.values, pitch);
       fill_offsets(scratch.offsets, rows.size(), pitch);
     }
-    const Extent extent{rows.size(), block.columns.size(), depths.size()};
-    if (method_ == Method::Dots) {
-      return multiply_dots(data + (reads_left_in_place_ ? depths.begin : 0), scratch.offsets, panels.data,
-                           panels.panel_stride, sums, extent);
-    }
-    if (reads_left_in_place_) {
-      list_offsets(left_.depth, depths, steps);
+    const Gemm gemm{{data + (method_ == Method::Dots && reads_a_in_place_ ? depths.begin : 0), scratch.offsets, steps},
+                    panels,
+                    sums,
+                    rows.size(),
+                    block.columns.size(),
+                    depths.size(),
+                    scratch.prefetchers};
+    if (method_ == Method::Dots) return this->micro_kernel().run_dots(gemm);
+    if (reads_a_in_place_) {
+      list_offsets(a_.depth, depths, steps);
     } else {
       fill_offsets(steps, depths.size(), 1);
     }
-    multiply<T>({data, scratch.offsets, steps}, panels, sums, extent, scratch.ahead);
+    this->micro_kernel().run(gemm);
   }
 
   bool applies_post_ops() const override { return method_ != Method::Dots; }
 
-  void prefetch_a(const void* left, Range rows, const RightBlock& block, int64_t work,
-                  Lookahead& ahead) const override {
-    left_.foresee(left, dtype_, block.group, rows, depths_of(block), work, ahead);
+  void prefetch_a(const void* a, Range rows, const BlockOfB& block, Prefetcher& prefetcher) const override {
+    a_.prefetch(a, dtype_, block.group, rows, depths_of(block), prefetcher);
   }
 
-  void prefetch_b(const void* right, const RightBlock& block, int64_t work, Lookahead& ahead) const override {
-    right_.foresee(right, dtype_, block.group, block.columns, depths_of(block), work, ahead);
+  void prefetch_b(const void* b, const BlockOfB& block, Prefetcher& prefetcher) const override {
+    b_.prefetch(b, dtype_, block.group, block.columns, depths_of(block), prefetcher);
   }
 
   DType dtype_;
-  Operand left_;
-  Operand right_;
+  Operand a_;
+  Operand b_;
   int64_t depth_;
   Method method_ = Method::Packed;
-  bool reads_left_in_place_ = false;
+  bool reads_a_in_place_ = false;
   bool reads_columns_in_place_ = false;
   int64_t block_rows_;
 };

@@ -1,20 +1,18 @@
 #include "devices/cpu/kernels/gemm/micro_kernels.h"
 
-#include <cstdlib>
-#include <span>
 #include <type_traits>
 #include <utility>
 
-#include "core/layout.h"
-#include "devices/cpu/kernels/simd/simd.h"
+#include "core/error.h"
 #include "devices/cpu/kernels/simd/vector_math.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE {
 namespace {
 
-// A tile fetches one line ahead in so many steps along the depth, which is about as fast as memory delivers to a core.
-constexpr int64_t kStepsPerLine = HWY_MAX_BYTES < kCacheLine ? 4 : 1;
+// A tile prefetches in each round of so many steps along the depth, which is about as fast as memory delivers to a
+// core.
+constexpr int64_t kRoundSteps = HWY_MAX_BYTES < kCacheLine ? 4 : 1;
 
 // A step of AVX2's small tile is so short that the loop around it costs time, most of all on a core that is shared.
 constexpr bool kUnrollsSteps = HWY_TARGET == HWY_AVX2;
@@ -43,303 +41,279 @@ HWY_INLINE void make_opaque([[maybe_unused]] T& position) {
 #endif
 }
 
-// Hands each tile its share of the lines that are due. They are listed for as many tiles at once as fit.
-class LineQueue {
- public:
-  LineQueue(Lookaheads& ahead, int64_t work) : ahead_(ahead), unlisted_work_(work) {}
-
-  std::span<const uintptr_t> take(int64_t work, int64_t most) {
-    if (listed_work_ <= 0) list(work);
-    listed_work_ -= work;
-    const int64_t share = (work * rate_ >> kFractionBits) + 1;
-    const uintptr_t* const first = next_;
-    next_ += std::min({share, most, end_ - next_});
-    return {first, next_};
-  }
-
- private:
-  static constexpr int64_t kMostLines = 512;
-  static constexpr int kFractionBits = Lookahead::kFractionBits;
-
-  HWY_NOINLINE void list(int64_t tile_work) {
-    int64_t rate = 1;
-    for (const Lookahead& operand : ahead_.all) rate += operand.rate();
-    const int64_t work = std::max(
-        tile_work, std::min((kMostLines * 7 / 8 << kFractionBits) / rate, unlisted_work_) / tile_work * tile_work);
-    unlisted_work_ -= work;
-    listed_work_ += work;
-    uintptr_t* end = lines_.data();
-    for (Lookahead& operand : ahead_.all) end = operand.advance(work, end, lines_.data() + kMostLines);
-    end_ = end;
-    next_ = lines_.data();
-    rate_ = ((end_ - next_) << kFractionBits) / work;
-  }
-
-  Lookaheads& ahead_;
-  int64_t unlisted_work_;
-  int64_t listed_work_ = 0;
-  int64_t rate_ = 0;
-  std::array<uintptr_t, kMostLines + Lookahead::kGroup> lines_;
-  const uintptr_t* next_ = nullptr;
-  const uintptr_t* end_ = nullptr;
+// A tile's first element.
+struct TilePlace {
+  int64_t row;
+  int64_t column;
 };
 
-// Up to kTileRows rows of a product.
-template <class T>
-struct Strip {
-  std::array<const T*, kTileRows> left;
-  std::array<T*, kTileRows> sums;
-  const int64_t* steps;
-  int64_t depth;
-  int64_t right_step;
-  bool accumulate;
-  std::span<const uintptr_t> lines;  // to fetch; at most depth / kStepsPerLine
-  const PostOps* finish;
-  std::array<const float*, kTileRows> addends;
-};
+HWY_INLINE int64_t row_of(const MatrixC& c, int64_t row) { return c.rows != nullptr ? c.rows[row] : row; }
 
 template <int kRows, int kVectors>
-HWY_INLINE void finish_tile(Vec<float> (&sums)[kRows][kVectors], const Strip<float>& strip, int64_t column) {
-  const PostOps& finish = *strip.finish;
-  if (finish.bias != nullptr) {
+HWY_INLINE void apply_post_ops(Vec<float> (&sums)[kRows][kVectors], const MatrixC& c, TilePlace place) {
+  const PostOps post_ops = c.post_ops->from(0, place.column);
+  if (post_ops.bias != nullptr) {
     WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) {
-      const Vec<float> bias = load(finish.bias + column + v * kLanes<float>);
+      const Vec<float> bias = load(post_ops.bias + v * kLanes<float>);
       WEFT_UNROLLED for (int r = 0; r < kRows; ++r) sums[r][v] = hn::Add(sums[r][v], bias);
     }
   }
-  if (finish.addend != nullptr) {
+  if (post_ops.addend != nullptr) {
     WEFT_UNROLLED for (int r = 0; r < kRows; ++r) {
-      WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) {
-        sums[r][v] = hn::Add(sums[r][v], load(strip.addends[r] + column + v * kLanes<float>));
-      }
+      const float* const addend = post_ops.addend + row_of(c, place.row + r) * post_ops.addend_stride;
+      WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] =
+          hn::Add(sums[r][v], load(addend + v * kLanes<float>));
     }
   }
   WEFT_UNROLLED for (int r = 0; r < kRows; ++r) {
-    WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] =
-        within_bounds(sums[r][v], finish.lowest, finish.highest);
+    WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) {
+      sums[r][v] = within_bounds(sums[r][v], post_ops.lowest, post_ops.highest);
+    }
   }
 }
 
-// The same for a tile that ends within a vector, once it is stored.
-HWY_NOINLINE void finish_stored(const Strip<float>& strip, int64_t rows, int64_t first, int64_t end) {
-  const PostOps finish = *strip.finish;
-  for (int64_t column = first; column < end; column += kLanes<float>) {
-    const int64_t lanes = std::min(kLanes<float>, end - column);
-    for (int64_t r = 0; r < rows; ++r) {
-      Vec<float> sum = load_first(strip.sums[r] + column, lanes);
-      if (finish.bias != nullptr) sum = hn::Add(sum, load_first(finish.bias + column, lanes));
-      if (finish.addend != nullptr) sum = hn::Add(sum, load_first(strip.addends[r] + column, lanes));
-      store_first(within_bounds(sum, finish.lowest, finish.highest), strip.sums[r] + column, lanes);
+// Stores a tile that ends within a vector, from a copy of its accumulators.
+template <class T>
+HWY_NOINLINE void store_ragged(const T* sums, int64_t rows, int64_t columns, const MatrixC& c, TilePlace place) {
+  for (int64_t r = 0; r < rows; ++r) {
+    const int64_t row = row_of(c, place.row + r);
+    for (int64_t column = place.column, end = column + columns; column < end; column += kLanes<T>, sums += kLanes<T>) {
+      const int64_t lanes = std::min(kLanes<T>, end - column);
+      T* const to = static_cast<T*>(c.data) + row * c.stride + column;
+      Vec<T> sum = c.accumulate ? hn::Add(load(sums), load_first(to, lanes)) : load(sums);
+      if constexpr (std::is_same_v<T, float>) {
+        if (c.post_ops != nullptr) {
+          const PostOps post_ops = c.post_ops->from(row, column);
+          if (post_ops.bias != nullptr) sum = hn::Add(sum, load_first(post_ops.bias, lanes));
+          if (post_ops.addend != nullptr) sum = hn::Add(sum, load_first(post_ops.addend, lanes));
+          sum = within_bounds(sum, post_ops.lowest, post_ops.highest);
+        }
+      }
+      lanes == kLanes<T> ? store(sum, to) : store_first(sum, to, lanes);
     }
   }
 }
 
 template <class T, int kRows, int kVectors>
-HWY_NOINLINE void multiply_tile(const Strip<T>& strip, const T* right, int64_t column, int64_t last_lanes) {
-  Vec<T> sums[kRows][kVectors];
-  const T* left[kRows];
+HWY_INLINE void sum_tile(Vec<T> (&sums)[kRows][kVectors], const Gemm& gemm, int64_t row, const T* b,
+                         PrefetchList& list) {
+  PrefetchList::Cursor lines;
+  const int64_t prefetches = list.start_tile(lines);
+  make_opaque(lines.read);
+  const T* a[kRows];
   WEFT_UNROLLED for (int r = 0; r < kRows; ++r) {
-    left[r] = strip.left[r];
+    a[r] = static_cast<const T*>(gemm.a.data) + gemm.a.rows[row + r];
+    make_opaque(a[r]);
     WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::Zero(Tag<T>());
   }
-  const int64_t right_step = strip.right_step;
-  const int64_t* step = strip.steps;
+  const int64_t* step = gemm.a.steps;
+  const int64_t b_step = gemm.b.step;
   const auto take_step = [&]() __attribute__((always_inline)) HWY_ATTR {
     Vec<T> columns[kVectors];
-    WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) columns[v] = load(right + v * kLanes<T>);
+    WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) columns[v] = load(b + v * kLanes<T>);
     WEFT_UNROLLED for (int r = 0; r < kRows; ++r) {
-      const Vec<T> factor = splat(left[r][*step]);
+      const Vec<T> factor = splat(a[r][*step]);
       WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) add_product(sums[r][v], factor, columns[v]);
     }
-    right += right_step;
-    make_opaque(right);
+    b += b_step;
+    make_opaque(b);
     ++step;
   };
-  const int64_t* const end = strip.steps + strip.depth;
-  if constexpr (kUnrollsSteps) {
-    // One loop, since the sums would change registers between two.
-    auto line = strip.lines.begin();
-    const auto last_line = strip.lines.end();
-    for (const int64_t* const last = end - strip.depth % kStepsPerLine; step != last;) {
-      if (line != last_line) fetch_line(*line++);
-      WEFT_UNROLLED for (int i = 0; i < kStepsPerLine; ++i) take_step();
-      make_opaque(step);
-    }
-    while (step != end) {
-      take_step();
-      make_opaque(step);
-    }
-  } else {
-    for (const uintptr_t line : strip.lines) {
-      fetch_line(line);
+  const uintptr_t last_prefetch = reinterpret_cast<uintptr_t>(step) + prefetches * kRoundSteps * sizeof *step;
+  // One loop, since the accumulators would change registers between two.
+  for (const int64_t* const last = step + (gemm.k & -kRoundSteps); step != last;) {
+    if (reinterpret_cast<uintptr_t>(step) < last_prefetch) list.step(lines);
+    if constexpr (kUnrollsSteps) {
+      WEFT_UNROLLED for (int i = 0; i < kRoundSteps; ++i) take_step();
+    } else {
 #pragma GCC unroll 1
-      for (int i = 0; i < kStepsPerLine; ++i) take_step();
+      for (int i = 0; i < kRoundSteps; ++i) take_step();
     }
-    while (step != end) take_step();
+    make_opaque(step);
   }
+  make_opaque(lines.read);
+  list.end_tile(lines);
+  for (const int64_t* const end = gemm.a.steps + gemm.k; step != end;) {
+    take_step();
+    make_opaque(step);
+  }
+}
 
-  if (HWY_UNLIKELY(last_lanes < kLanes<T>)) {
+template <class T, int kRows, int kVectors>
+HWY_INLINE void store_tile(Vec<T> (&sums)[kRows][kVectors], const MatrixC& c, TilePlace place, int64_t columns) {
+  if (HWY_UNLIKELY(columns < kVectors * kLanes<T>)) {
+    T copy[kRows * kVectors * kLanes<T>];
     WEFT_UNROLLED for (int r = 0; r < kRows; ++r) {
-      WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) {
-        T* const to = strip.sums[r] + column + v * kLanes<T>;
-        if (v + 1 < kVectors) {
-          store(strip.accumulate ? hn::Add(sums[r][v], load(to)) : sums[r][v], to);
-        } else {
-          store_first(strip.accumulate ? hn::Add(sums[r][v], load_first(to, last_lanes)) : sums[r][v], to, last_lanes);
-        }
-      }
+      WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) store(sums[r][v], copy + (r * kVectors + v) * kLanes<T>);
     }
-    if constexpr (std::is_same_v<T, float>) {
-      if (strip.finish != nullptr)
-        finish_stored(strip, kRows, column, column + (kVectors - 1) * kLanes<T> + last_lanes);
-    }
-    return;
+    return store_ragged(copy, kRows, columns, c, place);
   }
-  if (strip.accumulate) {
+  T* const first = static_cast<T*>(c.data) + place.column;
+  T* rows[kRows];
+  if (c.rows != nullptr) {
+    WEFT_UNROLLED for (int r = 0; r < kRows; ++r) rows[r] = first + c.rows[place.row + r] * c.stride;
+  } else {
+    WEFT_UNROLLED for (int r = 0; r < kRows; ++r) rows[r] =
+        r == 0 ? first + place.row * c.stride : rows[r - 1] + c.stride;
+  }
+  if (c.accumulate) {
     WEFT_UNROLLED for (int r = 0; r < kRows; ++r) {
-      WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) {
-        sums[r][v] = hn::Add(sums[r][v], load(strip.sums[r] + column + v * kLanes<T>));
-      }
+      WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::Add(sums[r][v], load(rows[r] + v * kLanes<T>));
     }
   }
   if constexpr (std::is_same_v<T, float>) {
-    if (strip.finish != nullptr) finish_tile(sums, strip, column);
+    if (c.post_ops != nullptr) apply_post_ops(sums, c, place);
   }
   WEFT_UNROLLED for (int r = 0; r < kRows; ++r) {
-    T* const row = strip.sums[r] + column;
-    WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) store(sums[r][v], row + v * kLanes<T>);
+    WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) store(sums[r][v], rows[r] + v * kLanes<T>);
   }
 }
 
-template <class T>
-using TileKernel = void (*)(const Strip<T>&, const T*, int64_t, int64_t);
+// All the tiles of one size in a product. A call for each would cost a shallow product a twentieth of its time.
+template <class T, int kRows, int kVectors>
+HWY_NOINLINE void multiply_tiles(const Gemm& gemm, Range rows, Range columns, PrefetchList& list) {
+  const T* const panels = static_cast<const T*>(gemm.b.data) + columns.begin / kNr<T> * gemm.b.panel_stride;
+  const T* b = panels;
+  for (TilePlace place{rows.begin, columns.begin}; place.row < rows.end;) {
+    make_opaque(place.row);
+    make_opaque(place.column);
+    Vec<T> sums[kRows][kVectors];
+    sum_tile<T>(sums, gemm, place.row, b, list);
+    store_tile<T>(sums, gemm.c, place, columns.end - place.column);
+    b += gemm.b.panel_stride;
+    if (place.column += kNr<T>; place.column < columns.end) continue;
+    place = {place.row + kRows, columns.begin};
+    b = panels;
+  }
+}
 
 template <class T, int... kIndex>
-TileKernel<T> tile_kernel(int64_t rows, int64_t vectors, std::integer_sequence<int, kIndex...> /*all*/) {
-  static constexpr TileKernel<T> kKernels[] = {
-      multiply_tile<T, kIndex / kTileVectors + 1, kIndex % kTileVectors + 1>...};
-  return kKernels[(rows - 1) * kTileVectors + vectors - 1];
+constexpr auto tiles_of_each_size(std::integer_sequence<int, kIndex...> /*all*/) {
+  return std::array{multiply_tiles<T, kIndex / kNrVectors + 1, kIndex % kNrVectors + 1>...};
 }
 
 template <class T>
-TileKernel<T> tile_kernel(int64_t rows, int64_t vectors) {
-  return tile_kernel<T>(rows, vectors, std::make_integer_sequence<int, kTileRows * kTileVectors>());
+void multiply(const Gemm& gemm) {
+  static constexpr auto kTiles = tiles_of_each_size<T>(std::make_integer_sequence<int, kMr * kNrVectors>());
+  const int64_t vectors = ceil_div(gemm.n, kLanes<T>);
+  PrefetchList list(gemm.prefetchers, gemm.m * gemm.k * vectors, ceil_div(gemm.m, kMr) * ceil_div(vectors, kNrVectors));
+  const int64_t wide = std::min(vectors / kNrVectors * kNr<T>, gemm.n);
+  for (int64_t row = 0; row < gemm.m;) {
+    // The last two strips share their rows evenly: a thin tile has too few accumulators to hide a multiply-add's
+    // latency.
+    const int64_t rest = gemm.m - row;
+    const int64_t whole_strips = rest / kMr - (rest % kMr != 0 ? 1 : 0);
+    const int64_t height = whole_strips > 0 ? kMr : rest > kMr ? (rest + 1) / 2 : rest;
+    // A narrow last panel goes strip by strip too, while A is in L1.
+    const Range rows{row, row + height * (whole_strips > 0 && (wide == 0 || wide == gemm.n) ? whole_strips : 1)};
+    const auto* const tiles = &kTiles[(height - 1) * kNrVectors];
+    if (wide > 0) tiles[kNrVectors - 1](gemm, rows, {0, wide}, list);
+    if (wide < gemm.n) tiles[vectors % kNrVectors - 1](gemm, rows, {wide, gemm.n}, list);
+    row = rows.end;
+  }
 }
 
 constexpr int64_t kDotRows = 3;
 constexpr int64_t kDotColumns = 4;
 
 template <class T, int kRows, int kColumns>
-HWY_NOINLINE void dot_tile(const T* left, const int64_t* left_rows, const T* right, int64_t right_stride,
-                           const Sums<T>& out, int64_t depth) {
+HWY_NOINLINE void dot_tile(const Gemm& gemm, int64_t first_row, int64_t first_column) {
+  const int64_t depth = gemm.k;
+  const int64_t b_stride = gemm.b.panel_stride;
+  const T* const b = static_cast<const T*>(gemm.b.data) + first_column * b_stride;
+  const T* a[kRows];
   Vec<T> sums[kRows][kColumns];
   WEFT_UNROLLED for (int r = 0; r < kRows; ++r) {
+    a[r] = static_cast<const T*>(gemm.a.data) + gemm.a.rows[first_row + r];
     WEFT_UNROLLED for (int c = 0; c < kColumns; ++c) sums[r][c] = hn::Zero(Tag<T>());
   }
   int64_t k = 0;
   for (; k + kLanes<T> <= depth; k += kLanes<T>) {
     Vec<T> rows[kRows];
-    WEFT_UNROLLED for (int r = 0; r < kRows; ++r) rows[r] = load(left + left_rows[r] + k);
+    WEFT_UNROLLED for (int r = 0; r < kRows; ++r) rows[r] = load(a[r] + k);
     WEFT_UNROLLED for (int c = 0; c < kColumns; ++c) {
-      const Vec<T> column = load(right + c * right_stride + k);
+      const Vec<T> column = load(b + c * b_stride + k);
       WEFT_UNROLLED for (int r = 0; r < kRows; ++r) sums[r][c] = hn::MulAdd(rows[r], column, sums[r][c]);
     }
   }
-  T totals[kRows][kColumns];
+  T dots[kRows][kColumns];
   WEFT_UNROLLED for (int r = 0; r < kRows; ++r) {
-    WEFT_UNROLLED for (int c = 0; c < kColumns; ++c) totals[r][c] = hn::GetLane(hn::SumOfLanes(Tag<T>(), sums[r][c]));
+    WEFT_UNROLLED for (int c = 0; c < kColumns; ++c) dots[r][c] = hn::GetLane(hn::SumOfLanes(Tag<T>(), sums[r][c]));
   }
   for (int r = 0; r < kRows; ++r) {
     for (int c = 0; c < kColumns; ++c) {
-      T total = totals[r][c];
-      for (int64_t rest = k; rest < depth; ++rest) total += left[left_rows[r] + rest] * right[c * right_stride + rest];
-      T& sum = out.data[r * out.stride + c];
-      sum = out.accumulate ? sum + total : total;
-    }
-  }
-}
-
-}  // namespace
-
-template <class T>
-void multiply(const Left<T>& left, const Panels<T>& right, const Sums<T>& sums, const Extent& extent,
-              Lookaheads& ahead) {
-  LineQueue lines(ahead, extent.rows * extent.depth * ceil_div(extent.columns, kLanes<T>));
-  Strip<T> strip{{}, {}, left.steps, extent.depth, right.step, sums.accumulate, {}, sums.finish, {}};
-  const float* const addend = sums.finish != nullptr ? sums.finish->addend : nullptr;
-  for (int64_t first = 0, rows = 0; first < extent.rows; first += rows) {
-    // The last two strips share their rows evenly: a thin tile has too few sums to hide a multiply-add's latency.
-    const int64_t remaining = extent.rows - first;
-    rows = remaining > kTileRows && remaining < 2 * kTileRows ? (remaining + 1) / 2 : std::min(remaining, kTileRows);
-    for (int64_t r = 0; r < rows; ++r) {
-      strip.left[r] = left.data + left.rows[first + r];
-      const int64_t row = sums.rows != nullptr ? sums.rows[first + r] : first + r;
-      strip.sums[r] = sums.data + row * sums.stride;
-      if (addend != nullptr) strip.addends[r] = addend + row * sums.finish->addend_stride;
-    }
-    for (int64_t column = 0, panel = 0; column < extent.columns; column += kPanelWidth<T>, ++panel) {
-      const int64_t width = std::min(kPanelWidth<T>, extent.columns - column);
-      const int64_t vectors = ceil_div(width, kLanes<T>);
-      strip.lines = lines.take(rows * extent.depth * vectors, extent.depth / kStepsPerLine);
-      tile_kernel<T>(rows, vectors)(strip, right.data + panel * right.panel_stride, column,
-                                    width - (vectors - 1) * kLanes<T>);
+      T dot = dots[r][c];
+      for (int64_t rest = k; rest < depth; ++rest) dot += a[r][rest] * b[c * b_stride + rest];
+      T& sum = static_cast<T*>(gemm.c.data)[(first_row + r) * gemm.c.stride + first_column + c];
+      sum = gemm.c.accumulate ? sum + dot : dot;
     }
   }
 }
 
 template <class T>
-void multiply_dots(const T* left, const int64_t* left_rows, const T* right, int64_t right_stride, const Sums<T>& sums,
-                   const Extent& extent) {
+void multiply_dots(const Gemm& gemm) {
   static constexpr std::array kWide{dot_tile<T, 1, kDotColumns>, dot_tile<T, 2, kDotColumns>,
                                     dot_tile<T, kDotRows, kDotColumns>};
   static constexpr std::array kNarrow{dot_tile<T, 1, 1>, dot_tile<T, 2, 1>, dot_tile<T, kDotRows, 1>};
-  for (int64_t c = 0; c < extent.columns;) {
-    const bool wide = c + kDotColumns <= extent.columns;
-    for (int64_t r = 0; r < extent.rows; r += kDotRows) {
-      const auto kernel = (wide ? kWide : kNarrow)[std::min(kDotRows, extent.rows - r) - 1];
-      kernel(left, left_rows + r, right + c * right_stride, right_stride,
-             {sums.data + r * sums.stride + c, sums.stride, sums.accumulate}, extent.depth);
-    }
+  for (int64_t c = 0; c < gemm.n;) {
+    const bool wide = c + kDotColumns <= gemm.n;
+    for (int64_t r = 0; r < gemm.m; r += kDotRows)
+      (wide ? kWide : kNarrow)[std::min(kDotRows, gemm.m - r) - 1](gemm, r, c);
     c += wide ? kDotColumns : 1;
   }
 }
 
-template <class T>
-void pack_panels(const void* from, DType dtype, BlockStrides strides, T* to, int64_t panel_stride, int64_t depth,
-                 int64_t columns) {
-  constexpr int64_t kWidth = kPanelWidth<T>;
+// Widens a B of kDType to T.
+template <class T, DType kDType>
+void pack_panels(const void* from, int64_t row_stride, int64_t column_stride, void* panels, int64_t panel_stride,
+                 int64_t depth, int64_t columns) {
+  T* const to = static_cast<T*>(panels);
   int64_t panel = 0;
-  if (strides.column == 1 && size_of(dtype) == sizeof(T)) {
+  if (column_stride == 1 && size_of(kDType) == sizeof(T)) {
     // A few rows at a time: reads run along them, and writes stay together.
     constexpr int64_t kBand = 8;
-    panel = columns / kWidth;
+    panel = columns / kNr<T>;
     for (int64_t band = 0; band < depth; band += kBand) {
       const int64_t band_end = std::min(depth, band + kBand);
       for (int64_t p = 0; p < panel; ++p) {
         for (int64_t k = band; k < band_end; ++k) {
-          const T* const source = static_cast<const T*>(from) + k * strides.row + p * kWidth;
-          T* const target = to + p * panel_stride + k * kWidth;
-          for (int64_t c = 0; c < kWidth; c += kLanes<T>) store(load(source + c), target + c);
+          const T* const source = static_cast<const T*>(from) + k * row_stride + p * kNr<T>;
+          T* const target = to + p * panel_stride + k * kNr<T>;
+          for (int64_t c = 0; c < kNr<T>; c += kLanes<T>) store(load(source + c), target + c);
         }
       }
     }
   }
-  for (; panel * kWidth < columns; ++panel) {
-    const int64_t width = std::min(kWidth, columns - panel * kWidth);
+  for (; panel * kNr<T> < columns; ++panel) {
+    const int64_t width = std::min(kNr<T>, columns - panel * kNr<T>);
     T* const target = to + panel * panel_stride;
     if (width % kLanes<T> != 0) {
-      for (int64_t k = 0; k < depth; ++k) store(hn::Zero(Tag<T>()), target + k * kWidth + width - width % kLanes<T>);
+      for (int64_t k = 0; k < depth; ++k) store(hn::Zero(Tag<T>()), target + k * kNr<T> + width - width % kLanes<T>);
     }
-    read_block(element_at(from, dtype, panel * kWidth * strides.column), dtype, strides, target, kWidth, depth, width);
+    read_block(element_at(from, kDType, panel * kNr<T> * column_stride), kDType, {row_stride, column_stride}, target,
+               kNr<T>, depth, width);
   }
 }
 
-template void multiply(const Left<float>&, const Panels<float>&, const Sums<float>&, const Extent&, Lookaheads&);
-template void multiply(const Left<double>&, const Panels<double>&, const Sums<double>&, const Extent&, Lookaheads&);
-template void multiply_dots(const float*, const int64_t*, const float*, int64_t, const Sums<float>&, const Extent&);
-template void multiply_dots(const double*, const int64_t*, const double*, int64_t, const Sums<double>&, const Extent&);
-template void pack_panels(const void*, DType, BlockStrides, float*, int64_t, int64_t, int64_t);
-template void pack_panels(const void*, DType, BlockStrides, double*, int64_t, int64_t, int64_t);
+template <class T, DType kB>
+constexpr MicroKernel widening_to() {
+  constexpr DType kWide = compute_type(kB);
+  return {kWide, kB, kWide, kWide, kMr, kNr<T>, 1, pack_panels<T, kB>, multiply<T>, multiply_dots<T>};
+}
+
+constexpr std::array kMicroKernels{widening_to<float, DType::F32>(), widening_to<float, DType::BF16>(),
+                                   widening_to<float, DType::F16>(), widening_to<double, DType::F64>()};
+
+}  // namespace
+
+std::span<const MicroKernel> micro_kernels() { return kMicroKernels; }
+
+const MicroKernel& micro_kernel_for(DType b) {
+  for (const MicroKernel& kernel : kMicroKernels) {
+    if (kernel.b == b && kernel.a == compute_type(b)) return kernel;
+  }
+  fail(ErrorKind::Unsupported, "no micro-kernel multiplies ", b);
+}
 
 }  // namespace weft::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -7,6 +7,7 @@
 
 #include "devices/cpu/kernels/factories.h"
 #include "devices/cpu/machine.h"
+#include "passes/coverage.h"
 
 namespace weft::cpu::HWY_NAMESPACE {
 namespace winograd {
@@ -63,15 +64,15 @@ std::optional<Blocking> blocking_for(const Problem& problem, int tile_parts, int
 
   // Whole weights stream past a few tiles that stay in L2. Otherwise a block must be long enough to pay for
   // transforming the filters, or for loading and storing the sums of their gradient.
-  constexpr int64_t kShortBlock = 4 * kTileRows;
-  constexpr int64_t kLongBlock = 12 * kTileRows;
+  constexpr int64_t kShortBlock = 4 * kMr;
+  constexpr int64_t kLongBlock = 12 * kMr;
   const bool streams = weights == Weights::Whole && !problem.is_weight_gradient;
   const int64_t staging =
       streams ? caches.l2 / 2 : std::clamp(caches.l3 / 2 / (tile_parts * column_parts), 2 * caches.l2, 6 * caches.l2);
   const int64_t tile_bytes = (problem.channels + std::min(problem.columns, kBlockColumns)) * kPointBytes;
-  const int64_t most = std::clamp(staging / tile_bytes / kTileRows * kTileRows, kShortBlock, kLongBlock);
+  const int64_t most = std::clamp(staging / tile_bytes / kMr * kMr, kShortBlock, kLongBlock);
   // A few tiles too many are better than a second pass over the weights.
-  const int64_t block = tiles <= most + kTileRows ? tiles : even_piece(tiles, most, kTileRows);
+  const int64_t block = tiles <= most + kMr ? tiles : even_piece(tiles, most, kMr);
   // A slice of transformed weights should still be in L2 when it is used.
   const int64_t deepest = streams ? 2 * kBlockColumns : block < kShortBlock ? kBlockColumns / 2 : kBlockColumns;
   const int64_t slice = round_up(even_piece(problem.channels, deepest, kLanes<float>), kLanes<float>);
@@ -137,12 +138,6 @@ std::optional<Blocking> best_blocking(const Problem& problem) {
   return best;
 }
 
-const prim::ConvGeometry& geometry_of(const Primitive& primitive) {
-  if (const auto* const conv = std::get_if<prim::Conv>(&primitive)) return conv->geometry;
-  if (const auto* const gradient = std::get_if<prim::ConvInputGrad>(&primitive)) return gradient->geometry;
-  return std::get<prim::ConvWeightGrad>(primitive).geometry;
-}
-
 }  // namespace
 }  // namespace winograd
 
@@ -150,7 +145,7 @@ std::unique_ptr<Kernel> make_winograd(const KernelRequest& request) {
   using namespace winograd;
   if (!request.allows_winograd) return nullptr;
   const bool is_weight_gradient = std::holds_alternative<prim::ConvWeightGrad>(request.primitive);
-  const prim::ConvGeometry& geometry = geometry_of(request.primitive);
+  const prim::ConvGeometry& geometry = *conv_geometry(request.primitive);
   const Image source(request.inputs[0]);
   const Image tiled(is_weight_gradient ? request.inputs[1] : request.outputs[0]);
   const Filter filter(is_weight_gradient ? request.outputs[0] : request.inputs[1]);
@@ -171,6 +166,7 @@ std::unique_ptr<Kernel> make_winograd(const KernelRequest& request) {
                         request.threads};
   const std::optional<Blocking> blocking = best_blocking(problem);
   if (!blocking) return nullptr;
+  cover(Optimisation::Winograd);
   return is_weight_gradient ? make_weight_gradient(request, *blocking) : make_convolution(request, *blocking);
 }
 

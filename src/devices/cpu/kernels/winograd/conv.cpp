@@ -193,16 +193,16 @@ class Convolution final : public Kernel {
                             block_.users(),        channels.size(),
                             channels.begin > 0,    is_first_use && channels.end < kernel_.channels_.end};
       if (is_first_use) kernel_.reader_.read(launch_.inputs[0], block_, channels, product.left, staging_, guard_);
-      wish_next(channels, columns);
+      prefetch_next(channels, columns);
       const Packing packing = kernel_.packing_;
       if (packing == Packing::Points) {
         float* const points = packed(kernel_.points_offset(channels.begin, columns));
-        return multiply_weights(product, kernel_.weight_planes(points, columns), wishes_);
+        return multiplier_.multiply_weights(product, kernel_.weight_planes(points, columns));
       }
       if (kernel_.blocking_.weights == Weights::InRegisters) {
         if (packing == Packing::None) read_taps(channels, columns, weights_);
-        return multiply_few_tiles(product, packing == Packing::None ? weights_ : packed_taps(channels.begin, columns),
-                                  kernel_.is_gradient_, wishes_);
+        return multiplier_.multiply_few_tiles(
+            product, packing == Packing::None ? weights_ : packed_taps(channels.begin, columns), kernel_.is_gradient_);
       }
       const int64_t block =
           (columns.begin - columns_.begin) / kBlockColumns * kernel_.slices() + channels.begin / patches_.width;
@@ -213,7 +213,7 @@ class Convolution final : public Kernel {
       } else if (!has_weights_) {
         transform_weights(channels, columns, weights);
       }
-      multiply_weights(product, weights, wishes_);
+      multiplier_.multiply_weights(product, weights);
     }
 
     // Where the result of a band is built, or null if the transform's whole vectors do not fit there.
@@ -228,32 +228,33 @@ class Convolution final : public Kernel {
     }
 
     // Lists what the transforms after this slice's products will touch.
-    void wish_next(Range channels, Range columns) {
+    void prefetch_next(Range channels, Range columns) {
       if (channels.end < kernel_.channels_.end) {
         if (columns.begin == columns_.begin) {
-          kernel_.reader_.wish(launch_.inputs[0], block_, slice_from(channels.end), wishes_);
+          kernel_.reader_.prefetch(launch_.inputs[0], block_, slice_from(channels.end), multiplier_.prefetcher());
         }
-        return wish_weights(channels.end, columns.begin);
+        return prefetch_weights(channels.end, columns.begin);
       }
       const int64_t stride = launch_.sink->destination_stride;
       for (const TileBlock::Band& band : block_.bands()) {
         const float* const destination = destination_of(band, columns);
         for (int64_t r = 0; destination != nullptr && r < band.rows.size(); ++r) {
-          wishes_.add(destination + r * kernel_.grid_.across.size * stride, band.columns.size(),
-                      columns.size() * kFloatBytes, stride * kFloatBytes);
+          multiplier_.prefetcher().add({destination + r * kernel_.grid_.across.size * stride, band.columns.size(),
+                                        columns.size() * kFloatBytes, stride * kFloatBytes});
         }
       }
-      if (columns.end < columns_.end) return wish_weights(0, columns.end);
-      kernel_.reader_.wish(launch_.inputs[0], next_, slice_from(0), wishes_);
+      if (columns.end < columns_.end) return prefetch_weights(0, columns.end);
+      kernel_.reader_.prefetch(launch_.inputs[0], next_, slice_from(0), multiplier_.prefetcher());
     }
 
-    void wish_weights(int64_t channel, int64_t column) {
+    void prefetch_weights(int64_t channel, int64_t column) {
       const Range columns = piece_of(columns_, column, kBlockColumns);
       if (kernel_.packing_ == Packing::Taps) {
-        wishes_.add(packed_taps(channel, columns), 1,
-                    patches_.width * kTaps * round_up(columns.size(), kLanes<float>) * kFloatBytes, 0);
+        multiplier_.prefetcher().add({packed_taps(channel, columns), 1,
+                                      patches_.width * kTaps * round_up(columns.size(), kLanes<float>) * kFloatBytes,
+                                      0});
       } else if (kernel_.packing_ == Packing::None && !has_weights_) {
-        kernel_.filter_.wish(launch_.inputs[1], slice_from(channel), columns, wishes_);
+        kernel_.filter_.prefetch(launch_.inputs[1], slice_from(channel), columns, multiplier_.prefetcher());
       }
     }
 
@@ -305,7 +306,7 @@ class Convolution final : public Kernel {
     float* weights_;
     float* staging_;            // for one transform at a time
     bool has_weights_ = false;  // whole, from the first block of tiles
-    Wishlist wishes_;
+    PlaneMultiplier multiplier_;
     ConvolutionGuard guard_;
     // These serve weights that are not packed.
     FilterSums filter_sums_;

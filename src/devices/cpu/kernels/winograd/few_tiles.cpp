@@ -30,7 +30,7 @@ struct Pass {
 
 // At the points zero and infinity, which are the outer rows, a row of the filter is taken as it is.
 template <int kTiles, bool kIsOuter>
-HWY_NOINLINE void multiply_row(const Pass& pass, WishCursor& cursor) {
+HWY_NOINLINE void multiply_row(const Pass& pass, PrefetchList& list) {
   Floats sums[kPatchSide][kTiles];
   WEFT_UNROLLED for (int p = 0; p < kPatchSide; ++p) {
     WEFT_UNROLLED for (int t = 0; t < kTiles; ++t) sums[p][t] = hn::Zero(Tag<float>());
@@ -40,9 +40,10 @@ HWY_NOINLINE void multiply_row(const Pass& pass, WishCursor& cursor) {
   const Floats far = splat(static_cast<float>(kFar));
   const int64_t tap_stride = pass.tap_stride;
   const float* taps = pass.taps;
-  WishCursor wishes = cursor;
+  PrefetchList::Cursor lines;
+  int64_t prefetches = list.start_tile(lines);
   for (const float *patch = pass.patches, *const end = patch + pass.channels; patch != end; ++patch) {
-    wishes.fetch<kLinesPerStep>();
+    for (int i = 0; i < kLinesPerStep && prefetches > 0; ++i, --prefetches) list.step(lines);
     Floats line[kFilterSide];
     WEFT_UNROLLED for (int i = 0; i < kFilterSide; ++i) {
       line[i] = load(taps + i * tap_stride);
@@ -65,7 +66,7 @@ HWY_NOINLINE void multiply_row(const Pass& pass, WishCursor& cursor) {
     add(4, hn::NegMulAdd(far, hn::NegMulAdd(far, line[2], line[1]), line[0]));
     add(5, line[2]);
   }
-  cursor = wishes;
+  list.end_tile(lines);
   const Planes out{pass.sums, pass.sums_pitch, pass.sums_stride};
   const bool accumulate = pass.accumulate;
   WEFT_UNROLLED for (int p = 0; p < kPatchSide; ++p) {
@@ -82,13 +83,14 @@ constexpr std::array kRowKernels{multiply_row<1, kIsOuter>, multiply_row<2, kIsO
 
 }  // namespace
 
-void multiply_few_tiles(const Product& product, const float* taps, bool turned, Wishlist& wishes) {
+void PlaneMultiplier::multiply_few_tiles(const Product& product, const float* taps, bool turned) {
   constexpr std::array<double, kPatchSide> kRowPoints{0, kNear, -kNear, kFar, -kFar, 0};
   const Planes& sums = product.sums;
   const int64_t tap_stride = turned ? -sums.pitch : sums.pitch;
   if (turned) taps += (kTaps - 1) * sums.pitch;
   const int64_t passes = sums.pitch / kLanes<float> * kPatchSide;
-  WishCursor cursor = wishes.spread(passes * product.channels, kLinesPerStep);
+  prefetcher().spread_over(passes);
+  PrefetchList lines({&prefetcher(), 1}, passes, passes);
   for (int64_t column = 0; column < sums.pitch; column += kLanes<float>) {
     for (int64_t row = 0; row < kPatchSide; ++row) {
       const bool is_last = row == kPatchSide - 1;
@@ -100,9 +102,10 @@ void multiply_few_tiles(const Product& product, const float* taps, bool turned, 
           {product.left.data + point * kPatchStride, taps + column + (is_last ? (kTaps - kFilterSide) * tap_stride : 0),
            tap_stride, kTaps * sums.pitch, product.channels, static_cast<float>(kRowPoints[row]),
            sums.data + point * sums.stride + column, sums.pitch, sums.stride, product.accumulate},
-          cursor);
+          lines);
     }
   }
+  prefetcher().clear();
 }
 
 }  // namespace weft::cpu::HWY_NAMESPACE::winograd

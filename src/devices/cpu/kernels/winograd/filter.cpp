@@ -49,13 +49,14 @@ void FilterMatrix::write(const float* block, void* filter, Range rows, Range col
   });
 }
 
-void FilterMatrix::wish(const void* filter, Range rows, Range columns, Wishlist& wishes) const {
+void FilterMatrix::prefetch(const void* filter, Range rows, Range columns, Prefetcher& prefetcher) const {
   const Range outputs = columns_are_outputs_ ? columns : rows;
   const Range inputs = columns_are_outputs_ ? rows : columns;
   const int64_t size = size_of(dtype_);
   const int64_t first = outputs.begin * filter_.output_stride + inputs.begin * filter_.input_stride;
   const auto add = [&](int64_t offset, int64_t length) {
-    wishes.add(element_at(filter, dtype_, first + offset), outputs.size(), length * size, filter_.output_stride * size);
+    prefetcher.add(
+        {element_at(filter, dtype_, first + offset), outputs.size(), length * size, filter_.output_stride * size});
   };
   if (filter_.has_dense_taps() && filter_.input_stride == kTaps) return add(0, inputs.size() * kTaps);
   for (int64_t tap = 0; filter_.input_stride == 1 && tap < kTaps; ++tap) {

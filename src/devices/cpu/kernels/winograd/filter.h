@@ -23,7 +23,7 @@ class FilterMatrix {
   void read(const void* filter, Range rows, Range columns, float* block) const;
   void write(const float* block, void* filter, Range rows, Range columns) const;
   // Adds the block's memory, if each output's weights are dense.
-  void wish(const void* filter, Range rows, Range columns, Wishlist& wishes) const;
+  void prefetch(const void* filter, Range rows, Range columns, Prefetcher& prefetcher) const;
 
  private:
   // Calls move(offset in the filter, its strides, offset in the block, the stride there, lines) for matrices of

@@ -84,9 +84,9 @@ FilterBounds bounds_of_weights(const FilterSums& filter_sums, DType dtype) {
 }
 
 bool is_always_direct(const FilterBounds& bounds, int64_t columns) {
-  for (int64_t first = 0; first < columns; first += kPanelWidth<float>) {
+  for (int64_t first = 0; first < columns; first += kNr<float>) {
     const float* const panel = &bounds.scale[first];
-    if (std::count(panel, panel + kPanelWidth<float>, kUnbounded) == 0) return false;
+    if (std::count(panel, panel + kNr<float>, kUnbounded) == 0) return false;
   }
   return true;
 }
@@ -270,8 +270,8 @@ void ConvolutionGuard::repair(const TileBlock::Band& band, const FilterBounds& f
     std::array<int64_t, kTileSide * kTileSide> to;
     list_offsets(sizes, window.strides, left * window.strides[3], from.data());
     list_offsets(sizes, {0, 0, result.line_stride, result.pixel_stride}, left * result.pixel_stride, to.data());
-    for (int64_t first = 0; first < pitch; first += kPanelWidth<float>) {
-      const int64_t end = std::min(pitch, first + kPanelWidth<float>);
+    for (int64_t first = 0; first < pitch; first += kNr<float>) {
+      const int64_t end = std::min(pitch, first + kNr<float>);
       const uint32_t all = (1U << count) - 1;
       uint32_t failed = 0;  // one bit for each pixel
       for (int64_t column = first; column < end; column += kLanes<float>) {
@@ -296,7 +296,7 @@ void ConvolutionGuard::repair(const TileBlock::Band& band, const FilterBounds& f
             failed |= 1U << i;
         }
       }
-      Redo& redo = redo_[first / kPanelWidth<float>];
+      Redo& redo = redo_[first / kNr<float>];
       for (; failed != 0; failed &= failed - 1) {
         redo.windows.push_back(from[std::countr_zero(failed)]);
         redo.results.push_back(to[std::countr_zero(failed)]);
@@ -313,10 +313,9 @@ void ConvolutionGuard::compute_by_taps(const TileBlock::Band& band, const Window
   const int64_t pitch = round_up(result.columns, kLanes<float>);
   std::vector<int64_t> steps(image_.channels);
   fill_offsets(steps.data(), image_.channels, 1);
-  Lookaheads none{};
-  for (int64_t column = 0; column < pitch; column += kPanelWidth<float>) {
-    const Redo& redo = redo_[column / kPanelWidth<float>];
-    const int64_t width = std::min(kPanelWidth<float>, pitch - column);
+  for (int64_t column = 0; column < pitch; column += kNr<float>) {
+    const Redo& redo = redo_[column / kNr<float>];
+    const int64_t width = std::min(kNr<float>, pitch - column);
     for (const int64_t to : redo.results) std::fill_n(result.first + to + column, width, 0.0F);
     for (int64_t tap = 0; tap < kTaps; ++tap) {
       const Position place = position_of(kTaps - 1 - tap, stencil_.taps);
@@ -330,10 +329,13 @@ void ConvolutionGuard::compute_by_taps(const TileBlock::Band& band, const Window
         inside.windows.push_back(redo.windows[i] + dot(place, window.tap_strides));
         inside.results.push_back(to);
       }
-      multiply<float>({window.data, inside.windows.data(), steps.data()},
-                      {taps + tap * pitch + column, kTaps * pitch, 0},
-                      {result.first + column, 1, true, inside.results.data()},
-                      {std::ssize(inside.results), width, image_.channels}, none);
+      micro_kernel_for(DType::F32)
+          .run({{window.data, inside.windows.data(), steps.data()},
+                {taps + tap * pitch + column, kTaps * pitch, 0},
+                {result.first + column, 1, true, inside.results.data()},
+                std::ssize(inside.results),
+                width,
+                image_.channels});
     }
   }
 }
@@ -347,16 +349,17 @@ void ConvolutionGuard::compute_directly(const Window<float>& window, const std::
     for (int64_t tap = 0; tap < kTaps; ++tap) steps[c * kTaps + tap] = offsets[tap] + c;
   }
   const int64_t pitch = round_up(result.columns, kLanes<float>);
-  Lookaheads none{};
   for (int64_t c = 0; c < image_.channels; c += kSlice) {
-    for (int64_t column = 0; column < pitch; column += kPanelWidth<float>) {
-      const Redo& redo = redo_[column / kPanelWidth<float>];
+    for (int64_t column = 0; column < pitch; column += kNr<float>) {
+      const Redo& redo = redo_[column / kNr<float>];
       if (redo.windows.empty()) continue;
-      const Extent extent{std::ssize(redo.windows), std::min(kPanelWidth<float>, pitch - column),
-                          std::min(kSlice, image_.channels - c) * kTaps};
-      multiply<float>({window.data + c, redo.windows.data(), steps.data()},
-                      {taps + c * kTaps * pitch + column, pitch, 0},
-                      {result.first + column, 1, c > 0, redo.results.data()}, extent, none);
+      micro_kernel_for(DType::F32)
+          .run({{window.data + c, redo.windows.data(), steps.data()},
+                {taps + c * kTaps * pitch + column, pitch, 0},
+                {result.first + column, 1, c > 0, redo.results.data()},
+                std::ssize(redo.windows),
+                std::min(kNr<float>, pitch - column),
+                std::min(kSlice, image_.channels - c) * kTaps});
     }
   }
 }

@@ -40,7 +40,7 @@ class ConvolutionGuard final : public BandWatcher {
 
  private:
   static constexpr int64_t kHalo = kPatchSide - kTileSide;
-  static constexpr int64_t kPanels = kBlockColumns / kPanelWidth<float>;
+  static constexpr int64_t kPanels = kBlockColumns / kNr<float>;
 
   // Norms are taken over all channels.
   struct TileBounds {

@@ -31,34 +31,6 @@ struct Planes {
   float* row(int64_t r) const { return data + r * pitch; }
 };
 
-// Walks through a Wishlist at an even pace.
-struct WishCursor {
-  static constexpr int kFractionBits = 16;
-
-  const uintptr_t* lines;
-  int64_t place;  // in fixed point, as is the pace
-  int64_t pace;
-
-  template <int kLines>
-  [[gnu::always_inline]] void fetch() {
-    for (int line = 0; line < kLines; ++line) fetch_to_read(lines[(place >> kFractionBits) + line]);
-    place += pace;
-  }
-};
-
-// Cache lines to fetch during the next product. The memory need not exist.
-class Wishlist {
- public:
-  // `rows` runs of `bytes`, `stride` bytes apart.
-  void add(const void* first, int64_t rows, int64_t bytes, int64_t stride);
-  // Empties the list into a cursor for at most `steps` calls of fetch<lines>(), which is valid until the next add().
-  WishCursor spread(int64_t steps, int64_t lines);
-
- private:
-  std::vector<uintptr_t> lines_;
-  int64_t count_ = 0;
-};
-
 // The tiles, as rows of Planes, that each point matters to. The last row of points matters only to tiles that are four
 // pixels tall, and the last column to those that are four wide.
 struct PointUsers {
@@ -69,7 +41,7 @@ struct PointUsers {
   Range of(int64_t point) const {
     const Range rows = point / kPatchSide == kPatchSide - 1 ? tall : all;
     if (point % kPatchSide < kPatchSide - 1) return rows;
-    return {wide.begin, std::min(rows.end, wide.end)};
+    return {wide.begin, std::clamp(rows.end, wide.begin, wide.end)};
   }
 };
 
@@ -84,16 +56,30 @@ struct Product {
   bool precedes_transform;
 };
 
-// sums [tiles, columns] = left * weights [channels, columns]. Rows that do not use a point are left as they are.
-void multiply_weights(const Product& product, const Planes& weights, Wishlist& wishes);
-
-// sums [channels, columns] = transposed left * right [tiles, columns]
-void multiply_over_tiles(const Product& product, const Planes& right, Wishlist& wishes);
-
-// multiply_weights() for a block of FilterMatrix that is not transformed yet, and whose taps may be `turned` around.
-// `left` must be Planes::of(data, kFewTiles, kFewTilesSlice).
 inline constexpr int64_t kFewTiles = 4;
 inline constexpr int64_t kFewTilesSlice = 32;
-void multiply_few_tiles(const Product& product, const float* taps, bool turned, Wishlist& wishes);
+
+// One thread's products.
+class PlaneMultiplier {
+ public:
+  // What is added to this is fetched during the next product.
+  Prefetcher& prefetcher() { return prefetchers_[0]; }
+
+  // sums [tiles, columns] = left * weights [channels, columns]. Rows that do not use a point are left as they are.
+  void multiply_weights(const Product& product, const Planes& weights) { multiply(product, weights, false); }
+  // sums [channels, columns] = transposed left * right [tiles, columns]
+  void multiply_over_tiles(const Product& product, const Planes& right) { multiply(product, right, true); }
+  // multiply_weights() for a block of FilterMatrix that is not transformed yet, and whose taps may be `turned` around.
+  // `left` must be Planes::of(data, kFewTiles, kFewTilesSlice).
+  void multiply_few_tiles(const Product& product, const float* taps, bool turned);
+
+ private:
+  void multiply(const Product& product, const Planes& b, bool is_over_tiles);
+
+  std::array<Prefetcher, 2> prefetchers_;  // the second is for the next point's planes
+  Dims by_one_;
+  Dims by_pitch_;
+  int64_t pitch_ = 0;
+};
 
 }  // namespace weft::cpu::HWY_NAMESPACE::winograd

@@ -110,7 +110,8 @@ void TileReader<kSide>::read(const void* data, const TileBlock& block, Range cha
 }
 
 template <int kSide>
-void TileReader<kSide>::wish(const void* data, const TileBlock& block, Range channels, Wishlist& wishes) const {
+void TileReader<kSide>::prefetch(const void* data, const TileBlock& block, Range channels,
+                                 Prefetcher& prefetcher) const {
   const int64_t size = size_of(image_.dtype);
   const TileBlock::Band* above = nullptr;
   for (const TileBlock::Band& band : block.bands()) {
@@ -121,9 +122,9 @@ void TileReader<kSide>::wish(const void* data, const TileBlock& block, Range cha
     for (int64_t r = overlaps ? kHalo : 0; r < patch.rows.size(); ++r) {
       const void* const line = element_at(patch.first, image_.dtype, r * image_.strides[2]);
       if (image_.channel_stride == 1) {
-        wishes.add(line, patch.columns.size(), channels.size() * size, image_.strides[3] * size);
+        prefetcher.add({line, patch.columns.size(), channels.size() * size, image_.strides[3] * size});
       } else if (image_.strides[3] == 1) {
-        wishes.add(line, channels.size(), patch.columns.size() * size, image_.channel_stride * size);
+        prefetcher.add({line, channels.size(), patch.columns.size() * size, image_.channel_stride * size});
       }
     }
   }

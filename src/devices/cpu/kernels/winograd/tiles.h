@@ -110,7 +110,7 @@ class TileReader {
   void read(const void* data, const TileBlock& block, Range channels, const Planes& to, float* staging,
             BandWatcher& watcher) const;
   // Adds what read() will need, if the channels or the lines are dense.
-  void wish(const void* data, const TileBlock& block, Range channels, Wishlist& wishes) const;
+  void prefetch(const void* data, const TileBlock& block, Range channels, Prefetcher& prefetcher) const;
 
  private:
   static constexpr int kHalo = kSide - kTileSide;

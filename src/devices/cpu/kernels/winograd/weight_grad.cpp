@@ -116,8 +116,8 @@ class WeightGradient final : public Kernel {
                                   is_first_use && channels.end < kernel_.channels_.end};
             if (keeps_points_) next_sums += kernel_.sums_size();
             if (is_first_use) kernel_.x_.read(launch_.inputs[0], block_, channels, product.left, staging_, norms_.x);
-            wish_next(tiles, channels, columns);
-            multiply_over_tiles(product, filters, wishes_);
+            prefetch_next(tiles, channels, columns);
+            multiplier_.multiply_over_tiles(product, filters);
             if (interpolates_after(tiles)) finish(tiles, channels, columns, product.sums);
           }
         }
@@ -131,20 +131,24 @@ class WeightGradient final : public Kernel {
     bool is_final_after(Range tiles) const { return kernel_.blocking_.tile_parts == 1 && tiles.end == tiles_.end; }
 
     // Lists what the transforms after this slice's products will touch.
-    void wish_next(Range tiles, Range channels, Range columns) {
-      if (is_final_after(tiles)) kernel_.filter_.wish(launch_.outputs[0], channels, columns, wishes_);
+    void prefetch_next(Range tiles, Range channels, Range columns) {
+      if (is_final_after(tiles))
+        kernel_.filter_.prefetch(launch_.outputs[0], channels, columns, multiplier_.prefetcher());
       if (has_partial_before(tiles) || (interpolates_after(tiles) && !is_final_after(tiles))) {
-        wishes_.add(partial_ + kernel_.partial_offset(channels.begin, columns), 1,
-                    channels.size() * kTaps * round_up(columns.size(), kLanes<float>) * kFloatBytes, 0);
+        multiplier_.prefetcher().add({partial_ + kernel_.partial_offset(channels.begin, columns), 1,
+                                      channels.size() * kTaps * round_up(columns.size(), kLanes<float>) * kFloatBytes,
+                                      0});
       }
       if (channels.end < kernel_.channels_.end) {
         if (columns.begin == columns_.begin)
-          kernel_.x_.wish(launch_.inputs[0], block_, slice_from(channels.end), wishes_);
+          kernel_.x_.prefetch(launch_.inputs[0], block_, slice_from(channels.end), multiplier_.prefetcher());
       } else if (columns.end < columns_.end) {
-        kernel_.dy_.wish(launch_.inputs[1], block_, piece_of(columns_, columns.end, kBlockColumns), wishes_);
+        kernel_.dy_.prefetch(launch_.inputs[1], block_, piece_of(columns_, columns.end, kBlockColumns),
+                             multiplier_.prefetcher());
       } else {
-        kernel_.dy_.wish(launch_.inputs[1], next_, piece_of(columns_, columns_.begin, kBlockColumns), wishes_);
-        kernel_.x_.wish(launch_.inputs[0], next_, slice_from(0), wishes_);
+        kernel_.dy_.prefetch(launch_.inputs[1], next_, piece_of(columns_, columns_.begin, kBlockColumns),
+                             multiplier_.prefetcher());
+        kernel_.x_.prefetch(launch_.inputs[0], next_, slice_from(0), multiplier_.prefetcher());
       }
     }
 
@@ -181,7 +185,7 @@ class WeightGradient final : public Kernel {
     float* filters_;  // the transformed tiles of dy
     float* sums_;
     float* staging_;  // for one transform at a time
-    Wishlist wishes_;
+    PlaneMultiplier multiplier_;
     Norms& norms_;
     WeightGuard guard_;
     FilterBounds bounds_{};  // of the columns in hand, once all their tiles are read

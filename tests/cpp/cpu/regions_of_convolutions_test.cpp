@@ -6,7 +6,7 @@
 #include "devices/cpu/machine.h"
 #include "support/graph_case.h"
 
-namespace weft::test::bands_test {
+namespace weft::test::regions_of_convolutions_test {
 namespace {
 
 struct Window {
@@ -36,21 +36,21 @@ struct Network {
     return g.op("relu", {conv(x, channels, channels, window, channels)});
   }
 
-  // How many convolutions run in bands.
+  // How many convolutions run in regions.
   int64_t expect_matches_reference(int threads) const {
     const std::unique_ptr<Threads> pool = make_thread_pool(threads);
     const RunOptions options{.threads = pool.get()};
     expect_close(g.run(cpu_device(), options), g.run(reference_device()), dtype == DType::BF16 ? 2e-2 : 1e-5);
     int64_t count = 0;
     for (const std::string& step : g.steps(cpu_device(), options)) {
-      if (step.starts_with("bands")) count += 1 + std::ranges::count(step, ';');
+      if (step.starts_with("region")) count += 1 + std::ranges::count(step, ';');
     }
     return count;
   }
 };
 
-TEST(Bands, RandomBlocksOnAnyThreads) {
-  int banded = 0;
+TEST(RegionsOfConvolutions, RandomBlocksOnAnyThreads) {
+  int fused = 0;
   constexpr int kSeeds = 40;
   for (int seed = 0; seed < kSeeds && !HasFailure(); ++seed) {
     SCOPED_TRACE(text("seed ", seed));
@@ -68,13 +68,13 @@ TEST(Bands, RandomBlocksOnAnyThreads) {
     if (rng.chance(0.7)) x = net.conv(x, wide, 6);
     net.g.graph->add_output({x});
     if (rng.chance(0.3)) net.g.graph->add_output({net.g.op("mean.dim", {x, Dims{2, 3}, false})});
-    banded += static_cast<int>(net.expect_matches_reference(static_cast<int>(rng.integer(1, 3))) > 0);
+    fused += static_cast<int>(net.expect_matches_reference(static_cast<int>(rng.integer(1, 3))) > 0);
   }
-  EXPECT_GT(banded, kSeeds / 2);
+  EXPECT_GT(fused, kSeeds / 2);
 }
 
-// Rows so long that a band holds only a few, and most of those that it reads are kept from the one before.
-TEST(Bands, ThreadsKeepRowsFromBandToBand) {
+// Rows so long that a tile holds only a few, and most of those that it reads are kept from the one before.
+TEST(RegionsOfConvolutions, ThreadsKeepRowsFromTileToTile) {
   for (const Window& window : {Window{3, 1, 1}, Window{3, 2, 1}, Window{5, 1, 4}, Window{2, 3, 0}}) {
     Network net{{}, Rng(1)};
     constexpr int64_t kWide = 48;
@@ -85,7 +85,7 @@ TEST(Bands, ThreadsKeepRowsFromBandToBand) {
   }
 }
 
-TEST(Bands, OnlyWhatNothingElseReadsIsKeptInCache) {
+TEST(RegionsOfConvolutions, OnlyWhatNothingElseReadsIsKeptInCache) {
   Network net{{}, Rng(2)};
   const NodeRef x = net.image({1, 4, 24, 24});
   const NodeRef expanded = net.conv(x, 4, 16);
@@ -94,14 +94,14 @@ TEST(Bands, OnlyWhatNothingElseReadsIsKeptInCache) {
   EXPECT_EQ(net.expect_matches_reference(1), 2);
 }
 
-TEST(Bands, AnEpilogueThatVariesByPixelEndsTheChain) {
+TEST(RegionsOfConvolutions, AnEpilogueMayVaryByPixel) {
   Network net{{}, Rng(3)};
   const NodeRef masked = net.g.op("mul.Tensor", {net.conv(net.image({2, 4, 24, 24}), 4, 16), net.image({24, 24})});
   net.g.graph->add_output({net.conv(net.depthwise(masked, 16), 16, 4)});
-  EXPECT_EQ(net.expect_matches_reference(1), 2);
+  EXPECT_EQ(net.expect_matches_reference(1), 3);
 }
 
-TEST(Bands, ThreadsDoNotWriteOverRowsThatOthersStillRead) {
+TEST(RegionsOfConvolutions, ThreadsDoNotWriteOverRowsThatOthersStillRead) {
   Network net{{}, Rng(4)};
   const Tensor x = random_tensor(net.rng, DType::F32, {1, 8, 40, 40}, LayoutKind::ChannelsLast);
   const NodeRef y = net.conv(net.depthwise(net.conv(net.g.input(x), 8, 48), 48), 48, 8);
@@ -114,7 +114,7 @@ TEST(Bands, ThreadsDoNotWriteOverRowsThatOthersStillRead) {
   expect_close({x}, expected, 1e-5);
 }
 
-TEST(Bands, MoreThreadsThanRowsShareEachConvolution) {
+TEST(RegionsOfConvolutions, MoreThreadsThanRowsShareEachConvolution) {
   Network net{{}, Rng(5)};
   net.g.graph->add_output({net.conv(net.depthwise(net.conv(net.image({1, 32, 4, 40}), 32, 96), 96), 96, 32)});
   EXPECT_EQ(net.expect_matches_reference(1), 3);
@@ -122,4 +122,4 @@ TEST(Bands, MoreThreadsThanRowsShareEachConvolution) {
 }
 
 }  // namespace
-}  // namespace weft::test::bands_test
+}  // namespace weft::test::regions_of_convolutions_test

@@ -6,15 +6,15 @@
 #include "devices/cpu/machine.h"
 #include "support/graph_case.h"
 
-namespace weft::test::sweeps_test {
+namespace weft::test::regions_of_reductions_test {
 namespace {
 
-// So many rows that the loops are just large enough to be swept, and no thread's share is whole blocks.
+// So many rows that the loops are just large enough for a region, and no thread's share is whole tiles.
 int64_t rows_for(int64_t columns, int threads) {
   return std::max<int64_t>(threads * cpu::cache_sizes().l2 / 8 / columns, int64_t{8} * threads) + 3;
 }
 
-// How many loops run in sweeps.
+// How many loops run in regions.
 int64_t expect_matches_reference(const GraphCase& g, int thread_count, double tolerance = 1e-5) {
   const std::unique_ptr<Threads> threads = make_thread_pool(thread_count);
   const RunOptions options{.threads = threads.get()};
@@ -23,7 +23,7 @@ int64_t expect_matches_reference(const GraphCase& g, int thread_count, double to
   expect_close(results, g.run(cpu_device(), options), 0);
   int64_t count = 0;
   for (const std::string& step : g.steps(cpu_device(), options)) {
-    if (step.starts_with("sweep")) count += 1 + std::ranges::count(step, ';');
+    if (step.starts_with("region")) count += 1 + std::ranges::count(step, ';');
   }
   return count;
 }
@@ -32,7 +32,7 @@ NodeRef dense(GraphCase& g, Rng& rng, const Dims& sizes, DType dtype = DType::F3
   return g.input(random_tensor(rng, dtype, sizes, LayoutKind::Contiguous));
 }
 
-TEST(Sweeps, SoftmaxPassesMemoryOnce) {
+TEST(RegionsOfReductions, SoftmaxPassesMemoryOnce) {
   for (const auto& [columns, threads] : {std::pair{7, 1}, {1000, 2}, {9001, 3}}) {
     for (const char* op : {"_softmax", "_log_softmax"}) {
       Rng rng(1);
@@ -43,7 +43,7 @@ TEST(Sweeps, SoftmaxPassesMemoryOnce) {
   }
 }
 
-TEST(Sweeps, ANormsGradientAlsoSumsDownItsColumns) {
+TEST(RegionsOfReductions, ANormsGradientAlsoSumsDownItsColumns) {
   constexpr int64_t kColumns = 300;
   Rng rng(2);
   GraphCase g;
@@ -56,7 +56,7 @@ TEST(Sweeps, ANormsGradientAlsoSumsDownItsColumns) {
   EXPECT_GE(expect_matches_reference(g, 2), 3);
 }
 
-TEST(Sweeps, TotalsOfAllRowsEndASweep) {
+TEST(RegionsOfReductions, AReductionOfAllRowsEndsARegion) {
   for (const Dims& axes : {Dims{0}, Dims{0, 1}}) {
     Rng rng(3);
     GraphCase g;
@@ -66,8 +66,8 @@ TEST(Sweeps, TotalsOfAllRowsEndASweep) {
   }
 }
 
-TEST(Sweeps, RandomChainsOfTotalsAndViews) {
-  int swept = 0;
+TEST(RegionsOfReductions, RandomChainsOfReductionsAndViews) {
+  int fused = 0;
   constexpr int kSeeds = 40;
   for (int seed = 0; seed < kSeeds && !HasFailure(); ++seed) {
     SCOPED_TRACE(text("seed ", seed));
@@ -88,10 +88,10 @@ TEST(Sweeps, RandomChainsOfTotalsAndViews) {
       if (rng.chance(0.2)) g.graph->add_output({x});
     }
     g.graph->add_output({rng.chance(0.3) ? g.op("cumsum", {x, 1}) : x});
-    swept += static_cast<int>(expect_matches_reference(g, threads) > 0);
+    fused += static_cast<int>(expect_matches_reference(g, threads) > 0);
   }
-  EXPECT_GT(swept, kSeeds / 3);
+  EXPECT_GT(fused, kSeeds / 3);
 }
 
 }  // namespace
-}  // namespace weft::test::sweeps_test
+}  // namespace weft::test::regions_of_reductions_test

@@ -7,7 +7,7 @@
 #include "devices/cpu/machine.h"
 #include "support/graph_case.h"
 
-namespace weft::test::pipeline_test {
+namespace weft::test::regions_of_images_test {
 namespace {
 
 struct Shape {
@@ -39,17 +39,17 @@ NodeRef activated(GraphCase& g, Rng& rng, const Dims& sizes) {
   return g.op("relu", {g.op("mul.Tensor", {image(g, rng, sizes), scale})});
 }
 
-// Gives its number of turns.
-int expect_pipeline(const GraphCase& g, const Threads& threads) {
+// Gives its number of tiles.
+int expect_region(const GraphCase& g, const Threads& threads) {
   const std::vector<std::string> steps = g.steps(cpu_device(), {.threads = &threads});
-  const auto is_pipeline = [](const std::string& step) { return step.starts_with("pipeline ("); };
-  EXPECT_EQ(std::ranges::count_if(steps, is_pipeline), 1);
+  const auto is_region = [](const std::string& step) { return step.starts_with("region ("); };
+  EXPECT_EQ(std::ranges::count_if(steps, is_region), 1);
   expect_close(g.run(cpu_device(), {.threads = &threads}), g.run(reference_device()), 1e-4);
-  const auto pipeline = std::ranges::find_if(steps, is_pipeline);
-  return pipeline == steps.end() ? 0 : std::stoi(pipeline->substr(pipeline->find('(') + 1));
+  const auto region = std::ranges::find_if(steps, is_region);
+  return region == steps.end() ? 0 : std::stoi(region->substr(region->find('(') + 1));
 }
 
-TEST(Pipeline, ConvolutionAndItsStatisticsMatchTheReference) {
+TEST(RegionsOfImages, ConvolutionAndItsStatisticsMatchTheReference) {
   Rng rng(1);
   const std::unique_ptr<Threads> threads = make_thread_pool(1);
   for (const Shape& shape : {Shape{4, 3, 1, 1, 1}, Shape{10, 18, 3, 2, 18}}) {
@@ -67,7 +67,7 @@ TEST(Pipeline, ConvolutionAndItsStatisticsMatchTheReference) {
                                            shape.groups});
     g.graph->add_output({y});
     g.graph->add_output({channel_statistic(g, y)});
-    expect_pipeline(g, *threads);
+    expect_region(g, *threads);
   }
 }
 
@@ -90,17 +90,17 @@ void expect_both_gradients(int64_t batch, int thread_count) {
                                                           std::vector{true, true, false}});
   for (const int index : {0, 1}) g.graph->add_output({g.op("getitem", {gradients, index})});
   g.graph->add_output({channel_statistic(g, g.op("getitem", {gradients, 0}))});
-  expect_pipeline(g, *threads);
-  // Whichever thread takes which lane.
+  expect_region(g, *threads);
+  // Whichever thread takes which task.
   expect_close(g.run(cpu_device(), {.threads = threads.get()}), g.run(cpu_device(), {.threads = threads.get()}), 0);
 }
 
-TEST(Pipeline, BothGradientsShareOneTangentInLanes) { expect_both_gradients(18, 2); }
+TEST(RegionsOfImages, BothGradientsShareOneTangentInTasks) { expect_both_gradients(18, 2); }
 
-TEST(Pipeline, ThreadsShareEachTurnOfAnUnevenBatch) { expect_both_gradients(5, 2); }
+TEST(RegionsOfImages, ThreadsShareEachTileOfAnUnevenBatch) { expect_both_gradients(5, 2); }
 
 // Wide images under narrow results, so that each image is cut into runs of rows.
-TEST(Pipeline, CutsImagesForEachDirectionAndWindow) {
+TEST(RegionsOfImages, CutsImagesForEachDirectionAndWindow) {
   struct Window {
     int64_t kernel, stride, padding, dilation;
   };
@@ -137,20 +137,20 @@ TEST(Pipeline, CutsImagesForEachDirectionAndWindow) {
       }
       g.graph->add_output({result});
       g.graph->add_output({channel_statistic(g, result)});
-      EXPECT_GT(expect_pipeline(g, *threads), kBatch);
+      EXPECT_GT(expect_region(g, *threads), kBatch);
     }
   }
 }
 
-TEST(Pipeline, PoolWritesEachTurnToItsPlace) {
+TEST(RegionsOfImages, PoolWritesEachTileToItsPlace) {
   Rng rng(3);
   const std::unique_ptr<Threads> threads = make_thread_pool(1);
   GraphCase g;
   const NodeRef x = g.op("abs", {image(g, rng, image_sizes({8, 5, 1, 1, 1}, 1))});
   const NodeRef pooled = g.op("max_pool2d_with_indices", {x, Dims{2, 2}, Dims{2, 2}, Dims{0, 0}, Dims{1, 1}, false});
   for (const int index : {0, 1}) g.graph->add_output({g.op("getitem", {pooled, index})});
-  expect_pipeline(g, *threads);
+  expect_region(g, *threads);
 }
 
 }  // namespace
-}  // namespace weft::test::pipeline_test
+}  // namespace weft::test::regions_of_images_test
