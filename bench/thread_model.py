@@ -67,7 +67,7 @@ def one_thread_seconds(step: Callable[[], object]) -> list[float]:
     recording = Recording()
     with recording.watching():
         seconds = timing.seconds_for(step)
-    steps = [profile.seconds for graph in recording.graphs for profile in graph.steps]
+    steps = [profile.seconds for profile in recording.profiles()]
     return [*steps, seconds - sum(steps)]
 
 
@@ -76,7 +76,7 @@ def show_losses(step: Callable[[], object], threads: int, best: Run, barrier: fl
     record, recording = _native.record_parts(threads), Recording()
     with recording.watching():
         step()
-    profiles = [profile for graph in recording.graphs for profile in graph.steps]
+    profiles = recording.profiles()
     starts = [profile.start for profile in profiles]
     work, path = [0.0] * len(profiles), [profile.seconds for profile in profiles]
     for (start, measured), parts in zip(record.steps(), best.pieces, strict=True):

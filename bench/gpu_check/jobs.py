@@ -52,9 +52,11 @@ class Job:
         return os.pread(log, os.fstat(log).st_size, 0).decode(errors="replace")
 
     def send_line(self) -> None:
+        """As all of its input."""
         if self._process is not None and self._process.stdin is not None:
             with contextlib.suppress(BrokenPipeError):  # is_running() will tell
                 self._process.stdin.write(b"\n")
+                self._process.stdin.close()
 
     def stop(self) -> None:
         """Ends it and its children, if they have not ended."""

@@ -108,6 +108,10 @@ class Recording:
         endings = [program.trace.ending for program, _ in self._runs]
         return [GraphBreak.of(ending) for ending in endings if ending is not None and ending.graph_break]
 
+    def profiles(self) -> list[_native.StepProfile]:
+        """The engine's steps alone, as it timed them."""
+        return [profile for _, events in self._runs for event in events for profile in event.profiler.steps]
+
     def seconds_between_steps(self) -> float:
         """In the engine but in none of its steps. In a first call that is mostly planning."""
         events = [event for _, events in self._runs for event in events if isinstance(event.step, EngineStep)]

@@ -21,13 +21,10 @@ void PlaneMultiplier::multiply(const Product& product, const Planes& b, bool is_
   Prefetcher& planes = prefetchers_[1];
   for (int64_t point = 0; point < kPoints; ++point) {
     const Range tiles = product.users.of(point);
-    const auto plane = [&](const Planes& of, int64_t lead, bool is_written) {
-      return PrefetchRange{of.data + (point + lead) * of.stride, 1, of.stride * kFloatBytes, 0, is_written};
-    };
     planes.clear();
-    planes.add(plane(b, 1, false));
-    planes.add(plane(a, product.precedes_transform ? kPoints : 1, true));
-    planes.add(plane(c, 1, true));
+    planes.add({b.data + (point + 1) * b.stride, 1, b.stride * kFloatBytes});
+    if (product.precedes_transform)
+      planes.add({a.data + (point + kPoints) * a.stride, 1, a.stride * kFloatBytes, 0, true});
     planes.spread_over(work_at(point));
     kernel.run({{a.row(tiles.begin) + point * a.stride, (is_over_tiles ? by_one_ : by_pitch_).data(),
                  (is_over_tiles ? by_pitch_ : by_one_).data()},
