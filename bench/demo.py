@@ -21,7 +21,9 @@ def main() -> None:
 
     def train(contender: str, title: str) -> worker.Result:
         print(title, flush=True)
-        request = worker.Request("resnet18/train", contender, steps - worker.WARM_UP_STEPS, learning_rate=3e-3, shows_progress=True)
+        request = worker.Request(
+            "resnet18/train", contender, steps - worker.WARM_UP_STEPS, learning_rate=3e-3, shows_progress=True
+        )
         with worker.started(request) as turn:
             return turn()
 

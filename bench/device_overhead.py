@@ -16,7 +16,12 @@ CALLS = 2000
 def calls_of(statement: str, device: torch.device, size: int) -> Callable[[], object]:
     x, y = (torch.randn(size, size, device=device) for _ in range(2))
     loop = timeit.Timer(statement, globals={"x": x, "y": y})  # it compiles the statement into a loop with no call
-    return lambda: (loop.timeit(CALLS), torch.accelerator.synchronize())
+
+    def calls() -> None:
+        loop.timeit(CALLS)
+        torch.accelerator.synchronize()
+
+    return calls
 
 
 def main() -> None:

@@ -47,7 +47,9 @@ def main() -> None:
     subprocess.run(["cmake", "--build", BUILD, "--target", "weft_fashion_step"], check=True, stdout=subprocess.DEVNULL)
 
     def run_weft(steps: int) -> list[str]:
-        return subprocess.check_output([BUILD / "bench/weft_fashion_step", str(options.threads), str(steps)], text=True).split()
+        return subprocess.check_output(
+            [BUILD / "bench/weft_fashion_step", str(options.threads), str(steps)], text=True
+        ).split()
 
     batch, parameters = map(int, run_weft(1)[1:])
     if parameters != sum(parameter.numel() for parameter in network().parameters()):

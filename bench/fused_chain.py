@@ -26,7 +26,11 @@ def launches_of(route: Chain, x: torch.Tensor, y: torch.Tensor) -> int:
 
 
 def run_to_the_end(route: Chain, x: torch.Tensor, y: torch.Tensor) -> Callable[[], object]:
-    return lambda: (route(x, y), torch.accelerator.synchronize())
+    def run() -> None:
+        route(x, y)
+        torch.accelerator.synchronize()
+
+    return run
 
 
 def main() -> str | None:

@@ -77,7 +77,9 @@ def main() -> None:
         case = cases[name]()
         eager_call, weft_call, size = calls(case)
         check(name, eager_call, weft_call)
-        eager, weft = timing.best_times({"eager": eager_call, "weft": weft_call}, 3, arguments.seconds, calls=3).values()
+        eager, weft = timing.best_times(
+            {"eager": eager_call, "weft": weft_call}, 3, arguments.seconds, calls=3
+        ).values()
         speed_ups.append(eager / weft)
         (eager_share, limit), (weft_share, _) = (machine.share(t, case.flops, size) for t in (eager, weft))
         flops = f"{case.flops / weft / 1e9:.1f}" if case.flops else "-"

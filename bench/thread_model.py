@@ -1,8 +1,9 @@
 """A model, not a measurement, of a compiled step on more threads than this machine has.
 
-The step is planned for each count of threads, and its parts run one after another on one core. The critical path is all
-that is not split, Python included, plus for each split piece of work one barrier and the time of its busiest thread, with
-parts claimed as the runtime claims them. Efficiency is the time on one thread, over the threads times that path.
+The step is planned for each count of threads, and its parts run one after another on one core. The critical path is
+all that is not split, Python included, plus for each split piece of work one barrier and the time of its busiest
+thread, with parts claimed as the runtime claims them. Efficiency is the time on one thread, over the threads times that
+path.
 
 It leaves out what only real cores show: shared memory bandwidth, cache lines that move between cores, and clock speeds.
 A training step is the forward pass, the loss and the backward pass, without PyTorch's optimizer.
@@ -57,7 +58,7 @@ def run_once(step: Callable[[], object], threads: int) -> Run:
 
 
 def best_of(runs: Sequence[Run]) -> Run:
-    """Each part's quickest time, since the busiest of many threads would otherwise be the one that met the most noise."""
+    """Each part's quickest time, or the busiest of many threads would be the one that met the most noise."""
     pieces = zip(*(run.pieces for run in runs), strict=True)
     return Run(min(run.serial for run in runs), [list(map(min, zip(*same, strict=True))) for same in pieces])
 

@@ -49,7 +49,9 @@ def page() -> str:
             _listing(gradients),
             "## Ops that take complex tensors",
             "Complex tensors are only stored, viewed and copied.",
-            _listing(filter(_native.op_takes_complex, aten)),
+            _listing(
+                op.name for op in _native.definitions() if op.has(_native.Trait.TAKES_COMPLEX) and op.name in aten
+            ),
             "## Weft's own ops",
             "These have the prefix `weft.`. They stand for the ATen ops whose results depend on strides, or have a\n"
             "size that one op must count before another can be planned.",

@@ -11,8 +11,8 @@ cmake --build build/cpp -j "${JOBS:-$(nproc)}"
 cmake --install build/cpp --strip --prefix "$scratch/prefix" >/dev/null
 
 mkdir "$scratch/project"
-python3 tests/python/doc_blocks.py README.md cpp >"$scratch/project/main.cpp"
-python3 tests/python/doc_blocks.py README.md cmake >"$scratch/project/CMakeLists.txt"
+python3 tests/python/support/doc_blocks.py README.md cpp >"$scratch/project/main.cpp"
+python3 tests/python/support/doc_blocks.py README.md cmake >"$scratch/project/CMakeLists.txt"
 cd "$scratch/project"
 cmake -S . -B build -G Ninja --log-level=WARNING -DCMAKE_PREFIX_PATH="$scratch/prefix"
 cmake --build build

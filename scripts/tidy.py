@@ -43,7 +43,7 @@ def options_by_file(build: Path) -> dict[Path, str]:
 def device_options() -> dict[Path, str]:
     """The package builds the device's shim, so CMake does not know of it."""
     sys.path.insert(0, str(ROOT / "python"))
-    from torch_weft._build import compile_options
+    from torch_weft._device.build import compile_options
 
     options = UNWANTED.sub("", shlex.join(compile_options(ROOT)))
     return dict.fromkeys(SHIM.glob("*.cpp"), f"{options} -Wall -Wextra -Wno-missing-field-initializers")

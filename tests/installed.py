@@ -23,7 +23,7 @@ assert torch.equal(layer.weight.grad.cpu(), torch.full((3, 4), 6.0))
 
 package = Path(torch_weft.__file__).parent
 assert package.is_relative_to(sys.prefix)
-assert torch_weft._build.ROOT.is_relative_to(package)
+assert torch_weft._device.build.ROOT.is_relative_to(package)
 assert (package / "py.typed").exists()
 engines = {line.split(maxsplit=5)[5] for line in Path("/proc/self/maps").read_text().splitlines() if "libweft" in line}
 assert engines == {str(package / "libweft.so")}, engines

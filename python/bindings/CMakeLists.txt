@@ -5,8 +5,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
 file(REAL_PATH ${nanobind_ROOT} nanobind_ROOT)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS fingerprint.cpp module.cpp openmp.cpp overlaps.cpp
-                    profiler.cpp pytorch_cuda.cpp segment.cpp serialize.cpp tensors.cpp)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS fingerprint.cpp module.cpp openmp.cpp ops.cpp
+                    overlaps.cpp profiler.cpp pytorch_cuda.cpp segment.cpp serialize.cpp tensors.cpp)
 target_link_libraries(_native PRIVATE weft)
 target_compile_definitions(_native PRIVATE WEFT_VERSION="${PROJECT_VERSION}")
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN" BUILD_WITH_INSTALL_RPATH ON)
@@ -15,7 +15,7 @@ target_link_options(_native PRIVATE LINKER:--disable-new-dtags)
 
 install(TARGETS _native weft LIBRARY DESTINATION torch_weft COMPONENT python)
 
-# What torch_weft/_build.py makes the device from, on the user's machine, laid out as it is here.
+# What torch_weft/_device/build.py makes the device from, on the user's machine, laid out as it is here.
 install(DIRECTORY ../shim DESTINATION torch_weft/_sources/python COMPONENT python
         FILES_MATCHING PATTERN *.cpp PATTERN *.h)
 install(FILES openmp.cpp openmp.h DESTINATION torch_weft/_sources/python/bindings COMPONENT python)

@@ -12,7 +12,8 @@
 #include "devices/gpu/gpu_device.h"
 #include "devices/offered.h"
 #include "openmp.h"
-#include "ops/table.h"
+#include "ops.h"
+#include "ops/gradients/rematerialisation.h"
 #include "overlaps.h"
 #include "passes/coverage.h"
 #include "passes/decompose.h"
@@ -46,7 +47,7 @@ GraphArg to_arg(nb::handle object) {
   return {std::move(items)};
 }
 
-std::optional<Error> probe(const Graph& graph, const nb::list& inputs) {
+BoundGraph bound_to(const Graph& graph, const nb::list& inputs) {
   std::vector<InputBinding> bindings;
   for (const nb::handle input : inputs) {
     if (const std::optional<Scalar> scalar = as_scalar(input)) {
@@ -55,12 +56,25 @@ std::optional<Error> probe(const Graph& graph, const nb::list& inputs) {
       bindings.emplace_back(TensorType{nb::cast<DType>(input[0]), nb::cast<Dims>(input[1])});
     }
   }
+  return decompose(graph, bindings);
+}
+
+std::optional<Error> probe(const Graph& graph, const nb::list& inputs) {
   try {
-    decompose(graph, bindings);
+    bound_to(graph, inputs);
   } catch (const Error& error) {
     return error;
   }
   return std::nullopt;
+}
+
+std::optional<int> element_cost(const Graph& graph, const nb::list& inputs) {
+  try {
+    const BoundGraph bound = bound_to(graph, inputs);
+    return ops::element_cost(bound.program, std::get<ValueId>(bound.outputs.at(0)));
+  } catch (const Error&) {
+    return std::nullopt;
+  }
 }
 
 // For a bad index PyTorch raises an IndexError from some ops and a RuntimeError from others, so this is both.
@@ -120,11 +134,8 @@ void bind_graph(nb::module_& module) {
       .def("add_output", add_output, "value"_a, "order"_a = nb::none(), "caller_allocates"_a = false,
            "overwrites_input"_a = nb::none())
       .def("probe", probe)
+      .def("element_cost", element_cost)
       .def("__str__", [](const Graph& graph) { return to_text(graph); });
-
-  module.def("has_op", [](const std::string& op) { return has_op(op); });
-  module.def("op_takes_complex", [](const std::string& op) { return op_takes_complex(op); });
-  module.def("op_names", [] { return op_names(); });
 }
 
 void bind_runs(nb::module_& module) {
@@ -195,6 +206,7 @@ NB_MODULE(_native, module) {
   module.attr("IndexError") = nanobind::handle(weft::python::index_error());  // so that it can be pickled
   module.attr("version") = WEFT_VERSION;
   weft::python::bind_graph(module);
+  weft::python::bind_ops(module);
   weft::python::bind_runs(module);
   weft::python::bind_profiles(module);
   weft::python::bind_serialize(module);

@@ -146,7 +146,7 @@ class CallReader {
 std::vector<NodeRef> add_op(const Form& form, CallReader& call) {
   const auto item = [&](NodeRef list, size_t i) { return call.graph.add_node("getitem", {{list}, {Scalar(i)}}); };
   const auto is_list = [&](NodeRef node) { return call.graph.type(node).get_if<NodeType::List>() != nullptr; };
-  const NodeRef node = call.graph.add_node(form.engine_op, call.arguments);
+  const NodeRef node = call.graph.add_node(form.op->name, call.arguments);
   if (!is_list(node)) return {node};
   std::vector<NodeRef> results;
   for (size_t i = 0; i < form.targets.size(); ++i) {

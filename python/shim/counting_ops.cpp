@@ -15,80 +15,53 @@ namespace {
 
 using Values = std::span<const c10::IValue>;
 
-class EngineOp {
- public:
-  EngineOp(const char* name, int arguments, int results = 1, StrideRule rule = StrideRule::Contiguous)
-      : form_(new Form(plain_form(name, arguments, results, rule))) {}
+c10::Stack run_table_op(const Form& form, c10::Stack arguments) {
+  if (const Refusal refusal = run_form(form, arguments)) fail(ErrorKind::Unsupported, *refusal);
+  return arguments;
+}
 
-  c10::Stack operator()(c10::Stack arguments) const {
-    if (const Refusal refusal = run_form(*form_, arguments)) fail(ErrorKind::Unsupported, *refusal);
-    return arguments;
+// Runs an op that is SizedByData. Its two parts take their arguments from it by name.
+class CountThenFill {
+ public:
+  CountThenFill(const ops::Op& op, size_t results)
+      : op_(&op),
+        count_(new Form(plain_form(*op.related("count"), 1))),
+        fill_(new Form(plain_form(*op.related("fill"), results, op.traits.strides))) {}
+
+  c10::Stack operator()(Values given) const {
+    c10::Stack arguments = arguments_for(*fill_, given);
+    c10::IValue& size = arguments[fill_->op->place_of("size")];
+    if (size.isNone()) size = run_table_op(*count_, arguments_for(*count_, given))[0].toTensor().item();
+    c10::Stack results = run_table_op(*fill_, std::move(arguments));
+    if (const c10::IValue dim = named("dim", given); op_->traits.strides == StrideRule::DimOutermost && dim.isInt()) {
+      results[0] = results[0].toTensor().movedim(dim.toInt(), 0).contiguous().movedim(0, dim.toInt());
+    }
+    return results;
   }
-  // For an op that gives one number.
-  c10::Scalar read(c10::Stack arguments) const { return (*this)(std::move(arguments))[0].toTensor().item(); }
 
  private:
-  const Form* form_;
+  c10::IValue named(std::string_view name, Values given) const {
+    if (const size_t place = op_->place_of(name); place < op_->arguments.size()) return given[place];
+    return op_->attributes.contains(name) ? c10::IValue(true) : c10::IValue();
+  }
+
+  c10::Stack arguments_for(const Form& part, Values given) const {
+    c10::Stack arguments;
+    for (const std::string& name : part.op->arguments) arguments.push_back(named(name, given));
+    return arguments;
+  }
+
+  const ops::Op* op_;
+  const Form* count_;
+  const Form* fill_;
 };
 
-c10::Stack nonzero(Values x) {
-  static const EngineOp count("count_nonzero", 2);
-  static const EngineOp find("nonzero_static", 3, 1, StrideRule::ColumnMajor);
-  return find({x[0], count.read({x[0], {}}), -1});
-}
-
-c10::Stack masked_select(Values x) {
-  static const EngineOp count("weft.masked_count", 2);
-  static const EngineOp select("weft.masked_select", 3);
-  return select({x[0], x[1], count.read({x[0], x[1]})});
-}
-
-c10::Stack repeat_interleave(Values x) {
-  static const EngineOp total("sum", 2);
-  static const EngineOp repeat("repeat_interleave.Tensor", 2);
-  return repeat({x[0], x[1].isNone() ? c10::IValue(total.read({x[0], {}})) : x[1]});
-}
-
-c10::Stack bincount(Values x) {
-  static const EngineOp length("weft.bincount_length", 2);
-  static const EngineOp tally("weft.bincount", 3);
-  return tally({x[0], x[1], length.read({x[0], x[2]})});
-}
-
-c10::Stack matrix_exp(Values x) {
-  static const EngineOp squarings("weft.matrix_exp_squarings", 1);
-  static const EngineOp exponential("weft.matrix_exp", 2);
-  return exponential({x[0], squarings.read({x[0]})});
-}
-
-// The distinct values, the place of each given one among them, and their counts.
-c10::Stack distinct(const c10::IValue& x, bool consecutive, const c10::IValue& axis) {
-  static const EngineOp count("weft.unique_count", 3);
-  static const EngineOp find("weft.unique", 4, 3);
-  c10::Stack results = find({x, consecutive, axis, count.read({x, consecutive, axis})});
-  // The CPU has that axis outermost.
-  if (axis.isInt()) results[0] = results[0].toTensor().movedim(axis.toInt(), 0).contiguous().movedim(0, axis.toInt());
-  return results;
-}
-
-// Without an axis, a result that is not asked for is empty.
-c10::Stack distinct_elements(const c10::IValue& x, bool consecutive, bool with_inverse, bool with_counts) {
-  c10::Stack results = distinct(x, consecutive, {});
-  if (!with_inverse) results[1] = results[1].toTensor().new_empty({0});
-  if (!with_counts) results[2] = results[2].toTensor().new_empty({0});
-  return results;
-}
-
-c10::Stack unique_consecutive(Values x) {
-  return x[3].isNone() ? distinct_elements(x[0], true, x[1].toBool(), x[2].toBool()) : distinct(x[0], true, x[3]);
-}
-
 c10::Stack are_equal(Values x) {
-  static const EngineOp equal("weft.equal", 2);
+  static const Form* const equal = new Form(plain_form(*ops::find_op("weft.equal"), 1));
   TORCH_CHECK(x[0].toTensor().device() == x[1].toTensor().device(),
               "equal: Expected all tensors to be on the same device, but got ", x[0].toTensor().device(), " and ",
               x[1].toTensor().device());
-  return {equal.read({x[0], x[1]})};
+  return {run_table_op(*equal, {x[0], x[1]})[0].toTensor().item()};
 }
 
 c10::Stack assert_nonzero(Values x) {
@@ -98,10 +71,9 @@ c10::Stack assert_nonzero(Values x) {
 
 class CountingKernel final : public c10::OperatorKernel {
  public:
-  // It may give more results than the op has.
-  using Compute = c10::Stack (*)(Values arguments);
+  using Compute = std::function<c10::Stack(Values arguments)>;
 
-  explicit CountingKernel(Compute compute) : compute_(compute) {}
+  explicit CountingKernel(Compute compute) : compute_(std::move(compute)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, c10::Stack* stack) const {
     const c10::FunctionSchema& schema = op.schema();
@@ -115,7 +87,6 @@ class CountingKernel final : public c10::OperatorKernel {
     } catch (const Error& unsupported) {
       return fall_back(op, *stack, unsupported.what());
     }
-    results.resize(schema.returns().size());
     if (schema.arguments().back().is_out()) results[0] = written_to(arguments.back().toTensor(), results[0].toTensor());
     stack->resize(stack->size() - arguments.size());
     stack->insert(stack->end(), results.begin(), results.end());
@@ -158,23 +129,22 @@ bool masks_to_positions(const at::Tensor& table, c10::IValue& indices) {
 }
 
 void register_counting_ops(torch::Library& aten) {
-  const auto add = [&](std::initializer_list<const char*> names, CountingKernel::Compute compute) {
-    for (const char* name : names) {
-      aten.impl(name, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<CountingKernel>(compute)));
-    }
+  const auto add = [&](const std::string& name, const CountingKernel::Compute& compute) {
+    aten.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<CountingKernel>(compute)));
   };
-  add({"nonzero", "nonzero.out"}, nonzero);
-  add({"masked_select", "masked_select.out"}, masked_select);
-  add({"repeat_interleave.Tensor", "repeat_interleave.Tensor_out"}, repeat_interleave);
-  add({"bincount"}, bincount);
-  add({"linalg_matrix_exp"}, matrix_exp);
-  add({"_unique"}, [](Values x) { return distinct_elements(x[0], false, x[2].toBool(), false); });
-  add({"_unique2"}, [](Values x) { return distinct_elements(x[0], false, x[2].toBool(), x[3].toBool()); });
-  add({"unique_dim"}, [](Values x) { return distinct(x[0], false, x[1]); });
-  add({"unique_dim_consecutive"}, [](Values x) { return distinct(x[0], true, x[1]); });
-  add({"unique_consecutive"}, unique_consecutive);
-  add({"equal"}, are_equal);
-  add({"_assert_async", "_assert_async.msg"}, assert_nonzero);
+  for (const auto& [name, op] : ops::definitions()) {
+    const std::optional<c10::OperatorHandle> handle = op.traits.has(Trait::SizedByData) ? aten_op(op) : std::nullopt;
+    if (!handle) continue;
+    const CountThenFill compute(op, handle->schema().returns().size());
+    add(name, compute);
+    const std::string overload = handle->schema().overload_name();
+    const c10::OperatorName out{handle->schema().name(), overload.empty() ? "out" : overload + "_out"};
+    const bool has_one_out = handle->schema().returns().size() == 1 && c10::Dispatcher::singleton().findSchema(out);
+    if (has_one_out) add(c10::toString(out), compute);
+  }
+  add("equal", are_equal);
+  add("_assert_async", assert_nonzero);
+  add("_assert_async.msg", assert_nonzero);
 }
 
 }  // namespace weft::shim

@@ -118,9 +118,10 @@ void fall_back(const c10::OperatorHandle& op, c10::Stack& stack, const std::stri
   for (size_t i = 0; i < schema.arguments().size(); ++i) {
     const c10::Argument& argument = schema.arguments()[i];
     c10::IValue& value = stack[first + i];
-    // Batch norm's schemas do not say that it writes its running statistics.
-    const bool written = is_written(argument) || (argument.name().starts_with("running_") &&
-                                                  schema.name().find("backward") == std::string::npos);
+    // Batch norm's schemas do not say that it writes its running statistics. Its gradient, which takes the saved
+    // ones, only reads them.
+    const bool written =
+        is_written(argument) || (argument.name().starts_with("running_") && !schema.argumentIndexWithName("save_mean"));
     value =
         map_tensors(value, [&](const at::Tensor& tensor) { return copies.add(tensor, written, argument.is_out()); });
     if (value.isDevice()) {

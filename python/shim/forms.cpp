@@ -4,8 +4,7 @@
 #include <map>
 
 #include "fallback.h"
-#include "ops/table.h"
-#include "word_lists.h"
+#include "ops/op.h"
 
 namespace weft::shim {
 namespace {
@@ -13,22 +12,17 @@ namespace {
 using Arguments = std::vector<c10::Argument>;
 
 constexpr std::string_view kAten = "aten::";
+
 // What a factory's `out=` form takes from its target.
-constexpr std::string_view kTensorOptions = "dtype layout device pin_memory memory_format";
+bool is_tensor_option(std::string_view name) {
+  return name == "dtype" || name == "layout" || name == "device" || name == "pin_memory" || name == "memory_format";
+}
+
 // What a form may take beyond its functional op.
-constexpr std::string_view kNotForTheTable = "generator benchmark deterministic cudnn_enabled allow_tf32";
-// Views whose schemas do not say so, tensors that need no values, copies, which may cross devices, and composites of
-// views whose strides no rule gives.
-constexpr std::string_view kLeftToPyTorch =
-    "_unsafe_view unsafe_split unsafe_split_with_sizes empty empty_strided empty_permuted clone copy lift_fresh_copy "
-    "slice_scatter select_scatter diagonal_scatter rot90";
-// The CPU refuses any overlap of these ops' target with an operand, or with an operand other than the first.
-constexpr std::string_view kReadsAllApart = "cat stack gather index index_select take linalg_cross";
-constexpr std::string_view kReadsRestApart =
-    "index_add index_copy index_reduce index_put _index_put_impl put scatter scatter_add scatter_reduce";
-constexpr std::string_view kWithoutIndexError =
-    "gather scatter scatter_add scatter_reduce _embedding_bag _embedding_bag_forward_only max_unpool2d max_unpool3d "
-    "index_add multi_margin_loss multilabel_margin_loss_forward";
+bool is_ignored(std::string_view name) {
+  return name == "generator" || name == "benchmark" || name == "deterministic" || name == "cudnn_enabled" ||
+         name == "allow_tf32";
+}
 
 int place_of(const Arguments& arguments, std::string_view name) {
   const auto found = std::ranges::find(arguments, name, &c10::Argument::name);
@@ -63,20 +57,23 @@ bool computes_tensors(const c10::FunctionSchema& schema) {
          !places_like;
 }
 
+struct TableOp {
+  const ops::Op* definition;
+  c10::OperatorHandle handle;
+};
+
 // By name without the overload.
-const std::multimap<std::string, c10::OperatorHandle>& table_ops() {
-  static const auto* const ops = [] {
-    auto* found = new std::multimap<std::string, c10::OperatorHandle>;
-    for (const std::string& name : op_names()) {
-      const size_t dot = std::min(name.find('.'), name.size());
-      const std::string base = name.substr(0, dot);
-      const auto op =
-          c10::Dispatcher::singleton().findSchema({text(kAten, base), name.substr(std::min(dot + 1, name.size()))});
-      if (op && !is_listed(kLeftToPyTorch, base) && computes_tensors(op->schema())) found->emplace(base, *op);
+const std::multimap<std::string, TableOp>& table_ops() {
+  static const auto* const found = [] {
+    auto* all = new std::multimap<std::string, TableOp>;
+    for (const auto& [name, op] : ops::definitions()) {
+      const std::optional<c10::OperatorHandle> handle = aten_op(op);
+      if (!handle || !op.decompose || op.traits.has(Trait::LeftToPyTorch)) continue;
+      if (computes_tensors(handle->schema())) all->emplace(op.without_overload(), TableOp{&op, *handle});
     }
-    return found;
+    return all;
   }();
-  return *ops;
+  return *found;
 }
 
 // "add" for add_, and "__and__" for __iand__.
@@ -108,8 +105,7 @@ FormArgument describe_argument(const c10::Argument& argument, int source) {
     case c10::TypeKind::ListType:
       return {source, type.containedType(0)->kind() == c10::TypeKind::OptionalType ? Role::Indices : Role::Plain};
     default:
-      return {is_listed(kTensorOptions, argument.name()) || argument.name() == "generator" ? kAbsent : source,
-              Role::Plain};
+      return {is_tensor_option(argument.name()) || argument.name() == "generator" ? kAbsent : source, Role::Plain};
   }
 }
 
@@ -117,14 +113,13 @@ bool match_arguments(const Arguments& called, const Arguments& functional, Form&
   for (const c10::Argument& argument : functional) {
     int source = place_of(called, argument.name());
     if (source != kAbsent && called[source].is_out()) source = kAbsent;
-    if (source == kAbsent ? !is_listed(kTensorOptions, argument.name()) : *called[source].type() != *argument.type()) {
+    if (source == kAbsent ? !is_tensor_option(argument.name()) : *called[source].type() != *argument.type()) {
       return false;
     }
     form.arguments.push_back(describe_argument(argument, source));
   }
   return std::ranges::all_of(called, [&](const c10::Argument& argument) {
-    return argument.is_out() || is_listed(kNotForTheTable, argument.name()) ||
-           place_of(functional, argument.name()) != kAbsent;
+    return argument.is_out() || is_ignored(argument.name()) || place_of(functional, argument.name()) != kAbsent;
   });
 }
 
@@ -151,41 +146,36 @@ bool match_results(const c10::FunctionSchema& called, const Arguments& results, 
   return true;
 }
 
-void describe_overlaps(const std::string& name, const std::string& base, Form& form) {
-  form.is_idempotent = is_listed("aten::fill_ aten::zero_ aten::threshold_", name);
-  if (name == "aten::masked_fill_") form.choice = Choice::Mask;
-  if (name == "aten::tril_") form.choice = Choice::AboveDiagonal;
-  if (name == "aten::triu_") form.choice = Choice::BelowDiagonal;
-  if (name == "aten::index_fill_") form.choice = Choice::Slices;
-  if (is_listed("aten::index_put_ aten::_index_put_impl_", name)) form.choice = Choice::Indices;
+void describe_overlaps(const ops::Traits& traits, Form& form) {
   if (form.targets[0] == kAbsent) return;
-  if (is_listed(kReadsAllApart, base)) form.first_apart = 0;
-  if (is_listed(kReadsRestApart, base)) form.first_apart = 1;
+  if (form.targets[0] < form.first_out) {
+    form.is_idempotent = traits.has(Trait::Idempotent);
+    form.choice = traits.choice;
+  }
+  if (traits.has(Trait::ReadsAllApart)) form.first_apart = 0;
+  if (traits.has(Trait::ReadsRestApart)) form.first_apart = 1;
   if (form.choice == Choice::Slices) form.first_apart = 2;
 }
 
-std::optional<Form> match(const c10::OperatorHandle& op, const std::string& base, const c10::OperatorHandle& table_op) {
+std::optional<Form> match(const c10::OperatorHandle& op, const TableOp& entry) {
+  const auto& [definition, table_op] = entry;
   const Arguments& called = op.schema().arguments();
   const Arguments& functional = table_op.schema().arguments();
   Form form;
   if (!match_arguments(called, functional, form) || !match_results(op.schema(), table_op.schema().returns(), form)) {
     return std::nullopt;
   }
-  const std::string& overload = table_op.schema().overload_name();
   form.name = display_name(op);
-  form.engine_op = overload.empty() ? base : text(base, ".", overload);
+  form.op = definition;
   form.argument_count = called.size();
   form.first_out = static_cast<int>(std::ranges::find_if(called, &c10::Argument::is_out) - called.begin());
   form.device_at = place_of(called, "device");
   form.generator_at = place_of(called, "generator");
   form.pin_memory_at = place_of(called, "pin_memory");
-  // Attention has the tag for a dropout that the table's op refuses.
-  form.is_random = table_op.hasTag(at::Tag::nondeterministic_seeded) && base.find("attention") == std::string::npos;
-  form.stride_rule = stride_rule(base, table_op.hasTag(at::Tag::pointwise));
-  form.casts_to_target =
-      table_op.hasTag(at::Tag::pointwise) || is_elementwise(form.stride_rule) || is_listed("cat stack addr", base);
-  describe_overlaps(op.schema().name(), base, form);
-  form.lacks_index_error = is_listed(kWithoutIndexError, base);
+  form.stride_rule = definition->traits.strides;
+  form.casts_to_target = table_op.hasTag(at::Tag::pointwise) || is_elementwise(form.stride_rule) ||
+                         definition->traits.has(Trait::CastsToOut);
+  describe_overlaps(definition->traits, form);
   form.main_argument =
       std::max({0, place_of(functional, "self"), place_of(functional, "input"), place_of(functional, "query")});
   return form;
@@ -198,16 +188,21 @@ std::optional<Form> find_form(const c10::OperatorHandle& op) {
   const std::string name = functional_name(op.schema());
   for (const std::string& base : {name, name + "_functional"}) {
     for (auto [entry, end] = table_ops().equal_range(base); entry != end; ++entry) {
-      if (std::optional<Form> form = match(op, base, entry->second)) return form;
+      if (std::optional<Form> form = match(op, entry->second)) return form;
     }
   }
   return std::nullopt;
 }
 
-Form plain_form(const std::string& engine_op, int argument_count, int result_count, StrideRule rule) {
-  Form form{.name = engine_op, .engine_op = engine_op, .argument_count = static_cast<size_t>(argument_count)};
-  for (int i = 0; i < argument_count; ++i) form.arguments.push_back({i, Role::Plain});
-  for (int i = 0; i < result_count; ++i) form.returned.push_back(i);
+std::optional<c10::OperatorHandle> aten_op(const ops::Op& op) {
+  const std::string overload = op.name.substr(std::min(op.without_overload().size() + 1, op.name.size()));
+  return c10::Dispatcher::singleton().findSchema({text(kAten, op.without_overload()), overload});
+}
+
+Form plain_form(const ops::Op& op, size_t result_count, StrideRule rule) {
+  Form form{.name = op.name, .op = &op, .argument_count = op.arguments.size()};
+  for (int i = 0; i < std::ssize(op.arguments); ++i) form.arguments.push_back({i, Role::Plain});
+  for (int i = 0; i < static_cast<int>(result_count); ++i) form.returned.push_back(i);
   form.targets.assign(result_count, kAbsent);
   form.stride_rule = rule;
   return form;

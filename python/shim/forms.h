@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "ops/op.h"
 #include "result_strides.h"
 
 namespace weft::shim {
@@ -22,15 +23,8 @@ enum class Role : uint8_t {
   ResultType,  // a DType that a tensor to be written supplies, if it is None
 };
 
-// How an op that writes only some of a tensor's elements chooses them.
-enum class Choice : uint8_t {
-  None,
-  Mask,           // masked_fill_
-  Slices,         // index_fill_
-  Indices,        // index_put_
-  AboveDiagonal,  // tril_
-  BelowDiagonal,  // triu_
-};
+using ops::Choice;
+using ops::Trait;
 
 struct FormArgument {
   int source;  // its place among the called op's arguments, or kAbsent for None
@@ -41,7 +35,7 @@ struct FormArgument {
 
 struct Form {
   std::string name;  // as Python prints the called op
-  std::string engine_op;
+  const ops::Op* op = nullptr;
   size_t argument_count = 0;
   std::vector<FormArgument> arguments;  // the table op's
   // For each of the table op's results, the place of the argument that it is written to, or kAbsent.
@@ -54,7 +48,6 @@ struct Form {
   int device_at = kAbsent;
   int generator_at = kAbsent;
   int pin_memory_at = kAbsent;
-  bool is_random = false;
   // Whether a target may have a wider dtype than the result.
   bool casts_to_target = false;
   // Writing an element twice is the same as once, so the target's elements may share memory.
@@ -62,8 +55,6 @@ struct Form {
   Choice choice = Choice::None;
   // The arguments from this place on may not overlap the target, even by being it.
   int first_apart = kAbsent;
-  // The CPU raises a RuntimeError, and no IndexError, for an index tensor's bad value.
-  bool lacks_index_error = false;
   // It updates lists of tensors, as a fused optimizer does, and is run for one place in those lists at a time.
   bool writes_lists = false;
 
@@ -74,7 +65,10 @@ struct Form {
 // Nothing if the table has no op for it, or if PyTorch's own composite of other ops serves better.
 std::optional<Form> find_form(const c10::OperatorHandle& op);
 
-// For calling a table op by its own name, with tensors and constants.
-Form plain_form(const std::string& engine_op, int argument_count, int result_count, StrideRule rule);
+// Nothing if this PyTorch has no op of that name.
+std::optional<c10::OperatorHandle> aten_op(const ops::Op& op);
+
+// For calling a table op itself, with tensors and constants.
+Form plain_form(const ops::Op& op, size_t result_count, StrideRule rule = StrideRule::Contiguous);
 
 }  // namespace weft::shim

@@ -41,7 +41,7 @@ void refuse_overlaps(const Form& form, std::span<const c10::IValue> arguments) {
       if (!arguments[out].isTensor() || !is_known_to_overlap(arguments[out].toTensor(), other)) continue;
       const std::string message =
           form.name + ": got one out= tensor, or two that overlap, for several results, expected a tensor for each";
-      TORCH_CHECK_VALUE(form.engine_op != "aminmax", message);  // the type of the CPU's error
+      TORCH_CHECK_VALUE(form.op->name != "aminmax", message);  // the type of the CPU's error
       TORCH_CHECK(false, message);
     }
   }

@@ -1,5 +1,4 @@
 #include "result_strides.h"
-#include "word_lists.h"
 
 #include <ATen/ExpandUtils.h>
 #include <c10/core/Contiguity.h>
@@ -10,38 +9,6 @@
 
 namespace weft::shim {
 namespace {
-
-struct RuleRow {
-  StrideRule rule;
-  std::string_view names;
-};
-
-// For the ops that their tag, or the families in stride_rule(), would get wrong.
-constexpr std::array kRuleRows{
-    RuleRow{StrideRule::Contiguous,
-            "masked_fill mvlgamma avg_pool3d avg_pool3d_backward _adaptive_avg_pool3d _adaptive_avg_pool3d_backward "
-            "adaptive_max_pool3d adaptive_max_pool3d_backward fractional_max_pool2d fractional_max_pool2d_backward "
-            "fractional_max_pool3d fractional_max_pool3d_backward max_unpool3d"},
-    RuleRow{StrideRule::Elementwise,
-            "floor_divide hardswish hardswish_backward elu_backward hardshrink_backward softshrink_backward "
-            "hardsigmoid_backward hardtanh_backward softplus_backward silu_backward mish_backward _prelu_kernel "
-            "_prelu_kernel_backward mse_loss smooth_l1_loss"},
-    RuleRow{StrideRule::Scaled, "ldexp"},
-    RuleRow{StrideRule::Rolled, "roll"},
-    RuleRow{StrideRule::ElementwiseFromLast,
-            "rsub threshold_backward leaky_relu_backward binary_cross_entropy_with_logits"},
-    RuleRow{StrideRule::Indexed, "index _unsafe_index"},
-    RuleRow{StrideRule::Preserved,
-            "fill zero flip sort glu addr put index_put _index_put_impl _unsafe_index_put index_fill native_dropout "
-            "uniform exponential normal_functional random cauchy geometric log_normal binary_cross_entropy "
-            "binary_cross_entropy_backward huber_loss deg2rad rad2deg nan_to_num "
-            "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward"},
-    RuleRow{StrideRule::Image, "constant_pad_nd pixel_shuffle pixel_unshuffle channel_shuffle"},
-    RuleRow{StrideRule::Concatenated, "cat"},
-    RuleRow{StrideRule::Convolved, "convolution convolution_backward"},
-};
-constexpr std::array<std::string_view, 6> kImageFamilies{"pool",       "upsample",       "batch_norm",
-                                                         "group_norm", "reflection_pad", "replication_pad"};
 
 Layout packed_in_order(const Dims& sizes, const Dims& innermost_first) {
   Layout layout{sizes, Dims(sizes.size())};
@@ -167,7 +134,7 @@ Layout preserved_layout(const Dims& sizes, const Layout& like) {
   return {sizes, at::infer_dense_strides(sizes, like.strides)};
 }
 
-bool rolls_whole_turn(const Dims& sizes, const Dims& shifts, const Dims& axes) {
+bool rolls_whole_axis(const Dims& sizes, const Dims& shifts, const Dims& axes) {
   for (size_t i = 0; i < std::min(shifts.size(), axes.size()) && !sizes.empty(); ++i) {
     if (shifts[i] % sizes[axes[i] < 0 ? axes[i] + sizes.size() : axes[i]] == 0) return true;
   }
@@ -175,16 +142,6 @@ bool rolls_whole_turn(const Dims& sizes, const Dims& shifts, const Dims& axes) {
 }
 
 }  // namespace
-
-StrideRule stride_rule(std::string_view op, bool is_pointwise) {
-  for (const RuleRow& row : kRuleRows) {
-    if (is_listed(row.names, op)) return row.rule;
-  }
-  if (is_pointwise) return StrideRule::Elementwise;
-  const auto names_op = [&](std::string_view family) { return op.find(family) != std::string_view::npos; };
-  if (std::ranges::none_of(kImageFamilies, names_op)) return StrideRule::Contiguous;
-  return names_op("3d") && !names_op("_pad") ? StrideRule::Volume : StrideRule::Image;
-}
 
 Layout result_layout(StrideRule rule, const Dims& sizes, const Operands& operands) {
   const std::vector<Layout>& layouts = operands.layouts;
@@ -212,7 +169,7 @@ Layout result_layout(StrideRule rule, const Dims& sizes, const Operands& operand
       return channels_last_if(suggests(main));
     case StrideRule::Rolled:
       return channels_last_if(suggests(main) && !operands.integers.at(1).empty() &&
-                              !rolls_whole_turn(sizes, operands.integers[0], operands.integers[1]));
+                              !rolls_whole_axis(sizes, operands.integers[0], operands.integers[1]));
     case StrideRule::Volume:
       return channels_last_if(sizes.size() == 5 && suggests(main));
     case StrideRule::Concatenated:

@@ -20,7 +20,7 @@ void resize_targets(const Form& form, const PreparedCall& call, std::span<const 
 }
 
 uint64_t seed_for(const Form& form, std::span<const c10::IValue> arguments, int device) {
-  if (!form.is_random) return 0;
+  if (!form.op->traits.has(Trait::Random)) return 0;
   const bool is_given = form.generator_at != kAbsent && arguments[form.generator_at].isGenerator();
   return draw_seed(is_given ? std::optional(arguments[form.generator_at].toGenerator()) : std::nullopt, device);
 }
@@ -32,7 +32,8 @@ void run_prepared(const PreparedCall& call, Signature& signature, uint64_t seed,
     outputs =
         run(use_device(device), call.graph, std::move(signature.inputs()), {.threads = engine_threads(), .seed = seed});
   } catch (const Error& error) {
-    TORCH_CHECK(error.kind() != ErrorKind::Index || !signature.form().lacks_index_error, error.what());
+    TORCH_CHECK(error.kind() != ErrorKind::Index || !signature.form().op->traits.has(Trait::LacksIndexError),
+                error.what());
     throw;
   }
   auto output = outputs.begin();

@@ -26,7 +26,7 @@ def device() -> "torch.device":
     """The best weft device. The first call registers the device with PyTorch, and builds it if that is not yet done."""
     import torch
 
-    from ._registration import register
+    from ._device.registration import register
 
     register()
     return torch.device("weft", 0)
@@ -54,9 +54,9 @@ def export(
       first axis of each input that has the first input's batch size.
     - `training`: whether to store the training graph too, for fine-tuning.
     """
-    from . import _export
+    from ._export.writer import export
 
-    _export.export(model, example_inputs, path, dynamic_axes, training)
+    export(model, example_inputs, path, dynamic_axes, training)
 
 
 def explain(

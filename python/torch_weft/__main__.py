@@ -7,7 +7,7 @@ import sys
 import torch
 
 from . import __version__, _native
-from ._build import Shim
+from ._device.build import Shim
 
 
 def _report() -> None:

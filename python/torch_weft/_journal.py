@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ._compat import OpOverload, TorchDispatchMode, formal_arguments, is_in_backward, memory_of, set_version, version_of
 from ._nodes import by_name, tensors_in
 from ._snapshot import Snapshot
 
@@ -32,14 +31,10 @@ class OpMode(TorchDispatchMode):
 
 def written_by(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
     written, named = [], by_name(op, args, kwargs)
-    for formal in op._schema.arguments:
+    for formal in formal_arguments(op):
         if formal.name in _STATISTICS or (formal.alias_info is not None and formal.alias_info.is_write):
             written += tensors_in(named[formal.name])
     return written
-
-
-def memory_of(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
 
 
 class Journal(OpMode):
@@ -104,7 +99,7 @@ class Journal(OpMode):
         self.objects.note(root)
 
     def run(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        self.saw_backward |= torch._C._current_graph_task_id() >= 0
+        self.saw_backward |= is_in_backward()
         operands = tensors_in([*args, *kwargs.values()])
         memories = [memory_of(tensor) for tensor in operands]
         for tensor, memory in zip(operands, memories, strict=True):
@@ -129,7 +124,7 @@ class Journal(OpMode):
         self.variables[id(tensor)] = tensor
 
     def _note_write(self, tensor: torch.Tensor) -> None:
-        values, version = tensor.detach().clone(), None if tensor.is_inference() else tensor._version
+        values, version = tensor.detach().clone(), version_of(tensor)
         # The tensor itself may be pointed at other memory later.
         target = tensor.detach() if tensor.layout == torch.strided else tensor
 
@@ -138,8 +133,7 @@ class Journal(OpMode):
             if tensor.shape != values.shape:
                 tensor.data = target
             # A backward pass that the user has yet to run may have saved it.
-            if version is not None:
-                torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+            set_version(tensor, version)
 
         self.written[id(tensor)] = tensor
         self._overwritten.add(memory_of(tensor))

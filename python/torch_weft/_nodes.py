@@ -5,8 +5,9 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Graph, Node
+
+from ._compat import OpOverload, formal_arguments, is_mutable
 
 aten = torch.ops.aten
 
@@ -63,7 +64,7 @@ def base_of(node: Node, stop: Container[Node] = ()) -> Node:
 
 
 def is_mutation(node: Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+    return isinstance(node.target, OpOverload) and is_mutable(node.target)
 
 
 def updates_input(node: Node) -> bool:
@@ -106,7 +107,7 @@ def by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> d
     """An op's arguments, in the order of its schema, with the defaults filled in."""
     return {
         formal.name: args[index] if index < len(args) else kwargs.get(formal.name, formal.default_value)
-        for index, formal in enumerate(op._schema.arguments)
+        for index, formal in enumerate(formal_arguments(op))
     }
 
 

@@ -14,8 +14,15 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
+
+from ._compat import (
+    FakeTensor,
+    FunctionalTensor,
+    has_storage,
+    memory_of,
+    without_dispatch_modes,
+    without_torch_function,
+)
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
 _TRACED = (FakeTensor, FunctionalTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -194,7 +201,7 @@ def random_states() -> list[Callable[[], object]]:
 
 
 def _view_of(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    return memory_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 @functools.lru_cache(maxsize=1024)
@@ -222,7 +229,7 @@ class Snapshot:
         self._caches: list[Any] = []
 
     def note(self, *roots: Any) -> None:
-        with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
+        with without_torch_function(), without_dispatch_modes():
             self._walk(list(roots), True)
 
     def note_code(self) -> None:
@@ -341,7 +348,7 @@ class Snapshot:
     def _tensor_parts(self, tensor: torch.Tensor) -> list[Any]:
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             return []
-        if tensor.layout == torch.strided and not tensor.is_nested and torch._C._has_storage(tensor):
+        if tensor.layout == torch.strided and not tensor.is_nested and has_storage(tensor):
             self._tensors.append((tensor, tensor.detach(), tensor.requires_grad))
         return [vars(tensor)]
 

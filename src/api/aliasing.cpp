@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ops/op.h"
+
 namespace weft::v1::detail {
 namespace {
 
@@ -42,8 +44,8 @@ NodeRef write_through(TypedGraph& graph, NodeRef source, const View& view, NodeR
     for (int64_t i = 0; i < rank; ++i) inverse[(axes[i].get_if<Scalar>()->to_int() + rank) % rank] = i;
     return graph.add_node("permute", {{value}, integers(inverse)});
   }
-  if (view.op == "slice.Tensor" || view.op == "select.int" || view.op == "diagonal") {
-    return graph.add_node(view.op.substr(0, view.op.find('.')) + "_scatter", with_view_args({{source}, {value}}));
+  if (const ops::Op* scatter = ops::find_op(view.op)->related("scatter")) {
+    return graph.add_node(scatter->name, with_view_args({{source}, {value}}));
   }
   return graph.add_node("reshape", {{value}, integers(view.source_sizes)});
 }

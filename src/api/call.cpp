@@ -3,7 +3,7 @@
 
 #include "api/trace.h"
 #include "ops/call.h"
-#include "ops/table.h"
+#include "ops/op.h"
 
 namespace weft::v1 {
 namespace detail {

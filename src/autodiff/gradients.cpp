@@ -11,7 +11,7 @@ namespace weft {
 namespace autodiff {
 namespace {
 
-bool stops_gradients(const GraphNode& node) { return node.op.starts_with("detach") || node.op == ops::kDraws; }
+bool stops_gradients(const GraphNode& node) { return ops::has_trait(node.op, ops::Trait::StopsGradient); }
 
 class GraphSweep {
  public:

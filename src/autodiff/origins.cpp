@@ -12,9 +12,7 @@ namespace {
 // A batch norm that measures its statistics returns them too. Given those, its result is element-wise. Short floats
 // round them, and would not give the same result.
 bool has_statistics_to_reuse(const GraphNode& node, const ops::Value& result) {
-  constexpr std::array kNames{"native_batch_norm", "_native_batch_norm_legit_functional",
-                              "_native_batch_norm_legit.no_stats", "_batch_norm_with_update_functional"};
-  if (std::ranges::find(kNames, node.op) == kNames.end()) return false;
+  if (!ops::has_trait(node.op, ops::Trait::GivesStatistics)) return false;
   const ops::Vals results = ops::tensors_in(result);
   return results[1].count() > 0 && results[0].dtype() == compute_type(results[0].dtype());
 }
@@ -31,25 +29,15 @@ std::map<int, NodeRef> add_recipes(TypedGraph& graph) {
   return recipes;
 }
 
-std::optional<int> cost_of(const Node& node) {
-  if (const auto* map = node.as<prim::Map>()) return map->op->cost;
-  if (is_any_of<prim::Cast>(node.primitive)) return 1;
-  if (is_any_of<prim::Input, prim::Constant, prim::Iota, prim::View, prim::Reshape>(node.primitive)) return 0;
-  return std::nullopt;
-}
-
 Origin origin_of(const ops::Tape& trace, ops::Val result, const SlotIds& args) {
   // An empty result is a constant, but at other sizes it would be drawn.
   if (result.count() == 0 && trace.program().is_random()) return {{}, std::nullopt, true};
-  Origin origin{{}, 0};
-  for (const Node* node : trace.nodes_behind({result})) {
+  Origin origin{{}, ops::element_cost(trace.program(), result.id())};
+  for (const Node* node : ops::nodes_behind(trace.program(), {result.id()})) {
     if (const auto* input = node->as<prim::Input>(); input != nullptr && *input != ops::kUnsavedInput) {
       origin.reads.push_back(args[input->index]);
     }
     origin.is_random |= is_any_of<prim::Random>(node->primitive);
-    std::optional<int> cost = cost_of(*node);
-    if (cost && is_small_beside({result.program(), node->outputs[0]}, result)) cost = std::min(*cost, 1);
-    origin.cost = origin.cost && cost ? std::optional(*origin.cost + *cost) : std::nullopt;
   }
   return origin;
 }
@@ -68,6 +56,17 @@ const Origin& Origins::operator[](SlotId id) {
   id = recipe(id);
   if (!origins_[id]) trace(slots_[id].node);
   return *origins_[id];
+}
+
+ops::Activation Origins::activation(SlotId id, bool is_held) {
+  const Origin& origin = (*this)[id];
+  const ops::Val x = slots_[id].example;
+  const ops::Holder holder = is_held ? ops::Holder::Keeper : ops::Holder::Nobody;
+  // A number read at run time would come back as a tensor, so it is always worked out again.
+  if (x.is_wrapped() && (origin.cost || !origin.reads.empty())) return {origin.reads, 0, 1, 0, {}, true};
+  const auto is_small_part = [&](SlotId base) { return ops::is_small_beside(x.count(), slots_[base].example.count()); };
+  const bool is_view = origin.cost == 0 && !is_held && std::ranges::none_of(origin.reads, is_small_part);
+  return {origin.reads, origin.cost, x.count(), byte_count(x.sizes(), x.dtype()), holder, is_view};
 }
 
 void Origins::trace(int node) {

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "autodiff/slots.h"
+#include "ops/gradients/rematerialisation.h"
 
 namespace weft::autodiff {
 
@@ -12,9 +13,6 @@ struct Origin {
   std::optional<int> cost;  // in additions for each element, if it is element-wise and so fuses into its readers
   bool is_random = false;
 };
-
-// A tensor is small beside one with this many times its elements, as statistics and biases are.
-inline bool is_small_beside(ops::Val x, ops::Val other) { return x.count() <= other.count() / 4 && other.count() > 0; }
 
 class Origins {
  public:
@@ -26,6 +24,8 @@ class Origins {
   SlotId recipe(SlotId id) const;
   // Of its recipe.
   const Origin& operator[](SlotId id);
+  // `is_held` if the caller has it after the forward pass anyway.
+  ops::Activation activation(SlotId id, bool is_held);
 
  private:
   void trace(int node);

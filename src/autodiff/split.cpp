@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "autodiff/gradients.h"
-#include "autodiff/saving.h"
+#include "autodiff/origins.h"
 #include "ops/gradients/internal_ops.h"
 #include "passes/binder.h"
 
@@ -105,10 +105,7 @@ class Cutter {
         nodes_(joint_.nodes().size()),
         tensors_(slots_.count()) {
     const Demand demand = demand_of(joint, origins_);
-    std::set<SlotId> held;
-    for (const auto& [id, place] : held_) held.insert(id);
-    to_save_ = choose_saved(origins_, demand.tensors, held);
-
+    to_save_ = ops::choose_saved([&](int id) { return origins_.activation(id, held_.contains(id)); }, demand.tensors);
     for (const Seed& seed : joint.seeds) nodes_[seed.tangent.node] = backward.graph.add_input(InputKind::Tensor);
     for (const int node : demand.nodes) copy_with_operands(node);
     for (const std::optional<NodeRef>& gradient : joint.gradients) {

@@ -34,104 +34,115 @@ std::string describe(const Value& value) {
   return text("[", items, "]");
 }
 
-void Call::refuse(size_t i, std::string_view expected) const {
-  fail(ErrorKind::Value, "got ", describe(value(i)), " as argument ", i, ", expected ", expected);
+void Call::refuse(Name name, std::string_view expected) const {
+  fail(ErrorKind::Value, "got ", describe(value(name)), " as '", name, "', expected ", expected);
 }
 
-const Value& Call::value(size_t i) const {
-  check(i < args_.size(), "got ", args_.size(), " arguments, expected at least ", i + 1);
-  return args_[i];
+const Value* Call::find(Name name) const {
+  if (const size_t at = op_->place_of(name); at < op_->arguments.size())
+    return at < args_.size() ? &args_[at] : nullptr;
+  const auto attribute = op_->attributes.find(name);
+  return attribute != op_->attributes.end() ? &attribute->second : nullptr;
 }
 
-const Value::List& Call::list(size_t i) const {
-  const auto* items = value(i).get_if<Value::List>();
-  if (items == nullptr) refuse(i, "a list");
+const Value& Call::value(Name name) const {
+  check(find(name) != nullptr, "got ", args_.size(), " arguments, expected '", name, "' too");
+  return *find(name);
+}
+
+const Value::List& Call::list(Name name) const {
+  const auto* items = value(name).get_if<Value::List>();
+  if (items == nullptr) refuse(name, "a list");
   return *items;
 }
 
-Val Call::tensor(size_t i) const {
-  const auto* x = value(i).get_if<Val>();
-  if (x == nullptr) refuse(i, "a tensor");
+Val Call::tensor(Name name) const {
+  const auto* x = value(name).get_if<Val>();
+  if (x == nullptr) refuse(name, "a tensor");
   return {*program_, x->id()};
 }
 
-Vals Call::tensors(size_t i, bool optional) const {
+Vals Call::tensors(Name name, bool optional) const {
   Vals result;
-  for (const Value& item : list(i)) {
+  for (const Value& item : list(name)) {
     const auto* x = item.get_if<Val>();
-    if (x == nullptr && !(optional && item.is_none())) refuse(i, "a list of tensors");
+    if (x == nullptr && !(optional && item.is_none())) refuse(name, "a list of tensors");
     result.push_back(x != nullptr ? Val{*program_, x->id()} : Val{});
   }
-  if (result.empty()) refuse(i, "at least one tensor");
+  if (result.empty()) refuse(name, "at least one tensor");
   return result;
 }
 
-Val Call::operand(size_t i) const {
-  if (const auto* constant = value(i).get_if<Scalar>()) return ops::number(*program_, *constant);
-  const auto* x = value(i).get_if<Val>();
-  if (x == nullptr) refuse(i, "a tensor or a number");
+Val Call::operand(Name name) const {
+  if (const auto* constant = value(name).get_if<Scalar>()) return ops::number(*program_, *constant);
+  const auto* x = value(name).get_if<Val>();
+  if (x == nullptr) refuse(name, "a tensor or a number");
   return *x;
 }
 
-Val Call::number(size_t i) const {
-  const Val x = operand(i);
-  if (x.rank() != 0) refuse(i, "a number or a 0-dim tensor");
+Val Call::number(Name name) const {
+  const Val x = operand(name);
+  if (x.rank() != 0) refuse(name, "a number or a 0-dim tensor");
   return x;
 }
 
-Scalar Call::to_scalar(size_t i, const Value& item) const {
+Scalar Call::scalar(Name name, const Value& item) const {
   if (const auto* constant = item.get_if<Scalar>()) return *constant;
   if (const auto* x = item.get_if<Val>(); x != nullptr && x->is_wrapped()) {
-    fail(ErrorKind::Unsupported, "argument ", i, " is known only at run time, but is needed to make the plan");
+    fail(ErrorKind::Unsupported, "'", name, "' is known only at run time, but is needed to make the plan");
   }
-  refuse(i, "a number");
+  refuse(name, "a number");
 }
 
-int64_t Call::to_integer(size_t i, const Value& item) const {
-  const Scalar constant = to_scalar(i, item);
-  if (constant.dtype() == DType::F64) refuse(i, "an integer");
+int64_t Call::integer(Name name, const Value& item) const {
+  const Scalar constant = scalar(name, item);
+  if (constant.dtype() == DType::F64) refuse(name, "an integer");
   return constant.to_int();
 }
 
-const std::string& Call::string(size_t i) const {
-  const auto* result = value(i).get_if<std::string>();
-  if (result == nullptr) refuse(i, "a string");
+const std::string& Call::string(Name name) const {
+  const auto* result = value(name).get_if<std::string>();
+  if (result == nullptr) refuse(name, "a string");
   return *result;
 }
 
-DType Call::dtype(size_t i, DType if_none) const {
-  if (!has(i)) return if_none;
-  const auto* result = value(i).get_if<DType>();
-  if (result == nullptr) refuse(i, "a dtype");
+DType Call::dtype(DType if_none, Name name) const {
+  if (!has(name)) return if_none;
+  const auto* result = value(name).get_if<DType>();
+  if (result == nullptr) refuse(name, "a dtype");
   return *result;
 }
 
-Dims Call::integers(size_t i) const {
-  if (value(i).get_if<Value::List>() == nullptr) return {integer(i)};
+TensorType Call::requested_type(DType otherwise) const {
+  return {dtype(has("self") ? self().dtype() : otherwise), has("size") ? integers("size") : self().sizes()};
+}
+
+Dims Call::integers(Name name) const {
+  if (value(name).get_if<Value::List>() == nullptr) return {integer(name)};
   Dims result;
-  for (const Value& item : list(i)) result.push_back(to_integer(i, item));
+  for (const Value& item : list(name)) result.push_back(integer(name, item));
   return result;
 }
 
-Dims Call::integers(size_t i, int64_t count) const {
-  Dims result = integers(i);
+Dims Call::integers(Name name, int64_t count) const {
+  Dims result = integers(name);
   if (result.size() == 1) result.assign(count, int64_t{result[0]});
-  if (std::ssize(result) != count) refuse(i, text("1 or ", count, " integers"));
+  if (std::ssize(result) != count) refuse(name, text("1 or ", count, " integers"));
   return result;
 }
 
-int64_t Call::axis(size_t i, int64_t rank) const { return wrap_axis(integer(i), rank); }
+int64_t Call::axis(int64_t rank, Name name) const { return wrap_axis(integer(name), rank); }
 
-Dims Call::axes(size_t i, int64_t rank) const {
-  Dims result = integers(i);
+Dims Call::axes(int64_t rank, Name name) const {
+  Dims result = integers(name);
   for (int64_t& given : result) given = wrap_axis(given, rank);
   std::ranges::sort(result);
-  if (std::ranges::adjacent_find(result) != result.end()) refuse(i, "each axis at most once");
+  if (std::ranges::adjacent_find(result) != result.end()) refuse(name, "each axis at most once");
   return rank == 0 ? Dims{} : result;
 }
 
-Dims Call::axes_or_all(size_t i, int64_t rank) const {
-  const Dims given = has(i) ? axes(i, rank) : Dims{};
+Dims Call::axes_or_all(int64_t rank) const {
+  const Dims given = has("dim") ? axes(rank) : Dims{};
   return given.empty() ? identity_order(rank) : given;
 }
 

@@ -1,63 +1,64 @@
-// An op's arguments, with checked access. They are numbered as in ATen's schema.
+// An op's arguments and attributes by name, with checked access.
 #pragma once
 
-#include "graph/graph.h"
-#include "ops/builder/val.h"
+#include "ops/op.h"
 
 namespace weft::ops {
-
-using Value = Nested<Val>;
 
 std::string describe(const Value& value);
 
 class Call {
  public:
-  Call(Program& program, std::string_view name, Value::List args)
-      : program_(&program), name_(name), args_(std::move(args)) {}
+  Call(Program& program, const Op& op, Value::List args) : program_(&program), op_(&op), args_(std::move(args)) {}
 
   Program& program() const { return *program_; }
-  // For a decomposition that serves several ops.
-  std::string_view name() const { return name_; }
-  bool name_has(std::string_view part) const { return name_.find(part) != std::string_view::npos; }
+  const Op& op() const { return *op_; }
 
-  // Whether the argument is there and is not None.
-  bool has(size_t i) const { return i < args_.size() && !args_[i].is_none(); }
-  const Value& value(size_t i) const;
-  const Value::List& list(size_t i) const;
+  // Whether this op has it, and it is given and not None.
+  bool has(Name name) const { return find(name) != nullptr && !find(name)->is_none(); }
+  const Value& value(Name name) const;
+  const Value::List& list(Name name) const;
 
-  Val tensor(size_t i) const;
-  Val optional_tensor(size_t i) const { return has(i) ? tensor(i) : Val{}; }
+  Val tensor(Name name) const;
+  Val self() const { return tensor("self"); }
+  Val grad() const { return tensor("grad"); }
+  Val optional_tensor(Name name) const { return has(name) ? tensor(name) : Val{}; }
   // None gives an absent Val, and is refused unless `optional`.
-  Vals tensors(size_t i, bool optional = false) const;
+  Vals tensors(Name name, bool optional = false) const;
   // A tensor or a number.
-  Val operand(size_t i) const;
+  Val operand(Name name) const;
   // A number, which may be known only at run time, or a 0-dim tensor.
-  Val number(size_t i) const;
+  Val number(Name name) const;
 
   // These are needed when the plan is made.
-  Scalar scalar(size_t i) const { return to_scalar(i, value(i)); }
-  int64_t integer(size_t i) const { return to_integer(i, value(i)); }
-  double real(size_t i) const { return scalar(i).to_double(); }
-  bool flag(size_t i) const { return integer(i) != 0; }
-  const std::string& string(size_t i) const;
-  DType dtype(size_t i, DType if_none) const;
-  Dims integers(size_t i) const;
+  Scalar scalar(Name name) const { return scalar(name, value(name)); }
+  Scalar scalar(Name list, const Value& item) const;
+  int64_t integer(Name name) const { return integer(name, value(name)); }
+  double real(Name name) const { return scalar(name).to_double(); }
+  bool flag(Name name) const { return integer(name) != 0; }
+  bool flag(Name name, bool if_none) const { return has(name) ? flag(name) : if_none; }
+  const std::string& string(Name name) const;
+  DType dtype(DType if_none, Name name = "dtype") const;
+  // What a factory is asked for by `size` and `dtype`, or else by `self`.
+  TensorType requested_type(DType otherwise = DType::F32) const;
+  Dims integers(Name name) const;
   // One integer stands for all `count`.
-  Dims integers(size_t i, int64_t count) const;
+  Dims integers(Name name, int64_t count) const;
 
-  int64_t axis(size_t i, int64_t rank) const;
+  // These read `dim`, unless they are given another name.
+  int64_t axis(int64_t rank, Name name = "dim") const;
   // From an axis or a list of them: wrapped, distinct and sorted. A 0-dim tensor has none.
-  Dims axes(size_t i, int64_t rank) const;
+  Dims axes(int64_t rank, Name name = "dim") const;
   // As axes(), but None and an empty list mean all.
-  Dims axes_or_all(size_t i, int64_t rank) const;
+  Dims axes_or_all(int64_t rank) const;
 
  private:
-  [[noreturn]] void refuse(size_t i, std::string_view expected) const;
-  Scalar to_scalar(size_t i, const Value& item) const;
-  int64_t to_integer(size_t i, const Value& item) const;
+  const Value* find(Name name) const;
+  [[noreturn]] void refuse(Name name, std::string_view expected) const;
+  int64_t integer(Name name, const Value& item) const;
 
   Program* program_;
-  std::string_view name_;
+  const Op* op_;
   Value::List args_;
 };
 

@@ -1,6 +1,6 @@
 #include "ops/compose.h"
 
-#include "ops/registry.h"
+#include "ops/gradients/tape.h"
 
 namespace weft::ops {
 namespace {
@@ -18,7 +18,7 @@ Val tensor_or_absent(const Value& value) { return value.is_none() ? Val{} : std:
 Value run_op(Program& program, std::string_view name, Value::List args) {
   const Op* op = find_op(name);
   check(op != nullptr, "there is no op named ", name);
-  return op->decompose(Call(program, name, std::move(args)));
+  return op->decompose(Call(program, *op, std::move(args)));
 }
 
 Given::Given(const Dims& integers) {
@@ -40,6 +40,18 @@ Vals call_op_for_list(const Call& caller, std::string_view name, std::initialize
   Vals results;
   for (const Value& item : std::get<Value::List>(list.value)) results.push_back(tensor_or_absent(item));
   return results;
+}
+
+Vals Forward::backward(std::initializer_list<std::pair<Name, Given>> given) const {
+  const Op& rule = has("backward") ? *op().related("backward") : *find_op(op().name + "_backward");
+  Value::List args;
+  for (const Name name : rule.arguments) {
+    Value& arg = args.emplace_back(has(name) ? value(name) : Value{});
+    if (name == "grad") arg = Given(g).value;
+    if (name == "output_mask") arg = Given(Dims{1, 1, 1}).value;
+  }
+  for (const auto& [name, arg] : given) args.at(rule.place_of(name)) = arg.value;
+  return tensors_in(rule.decompose(Call(program(), rule, std::move(args))));
 }
 
 }  // namespace weft::ops

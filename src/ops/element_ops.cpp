@@ -126,11 +126,11 @@ void loop(void* out, const void* const* in, int64_t count) {
 enum Lanes : uint8_t { kFloats, kIntegers, kAll };
 
 template <Lanes kLanes, class F>
-constexpr ElementEntry entry(std::string_view name, int cost, std::string_view aten_names, Promotion promotion,
+constexpr ElementEntry entry(std::string_view name, int cost, std::string_view aten_names, ops::Traits traits,
                              Expression<F> expression, Slopes slopes = nullptr) {
   using Lane = std::conditional_t<kLanes == kIntegers, int64_t, float>;
   constexpr int kArity = std::is_invocable_v<F, Lane> ? 1 : 3 - int{std::is_invocable_v<F, Lane, Lane>};
-  ElementEntry made{{name, kArity, cost, nullptr, nullptr, nullptr}, aten_names, promotion, {}, slopes};
+  ElementEntry made{{name, kArity, cost, nullptr, nullptr, nullptr}, aten_names, traits, {}, slopes};
   if constexpr (kLanes != kIntegers) {
     made.op.f32 = loop<float, kArity, F>;
     made.op.f64 = loop<double, kArity, F>;
@@ -146,7 +146,12 @@ constexpr ElementEntry entry(std::string_view name, int cost, std::string_view a
 // A function of real numbers that ATen knows by the same name.
 template <class F>
 constexpr ElementEntry real(std::string_view name, int cost, Expression<F> expression, Slopes slopes = nullptr) {
-  return entry<kFloats>(name, cost, name, Promotion::ToFloat, expression, slopes);
+  return entry<kFloats>(name, cost, name, ops::Promotion::ToFloat, expression, slopes);
+}
+
+constexpr ElementEntry with(auto trait, ElementEntry made) {
+  made.traits.set(trait);
+  return made;
 }
 
 // Outside the template below, where Clang 14 would take the 0 for a count.
@@ -155,7 +160,7 @@ constexpr Slopes kFlat = SLOPES(0);
 // Rounds floats, and leaves integers as they are.
 template <class F>
 constexpr ElementEntry rounding(std::string_view name, Expression<F> expression) {
-  ElementEntry made = entry<kFloats>(name, 1, name, Promotion::NotBool, expression, kFlat);
+  ElementEntry made = entry<kFloats>(name, 1, name, ops::Promotion::NotBool, expression, kFlat);
   made.op.i64 = loop<int64_t, 1, std::identity>;
   made.expression.on_integers = "a";
   return made;
@@ -166,7 +171,9 @@ ops::Val share(ops::Val a, ops::Val b) { return where(eq(a, b), 0.5, cast(eq(a <
 
 ops::Val ratio_or_zero(ops::Val a, ops::Val b) { return where(eq(b, 0), 0, a / b); }
 
-using enum Promotion;
+using enum ops::Promotion;
+using enum ops::Autocast;
+using enum ops::Trait;
 using ops::apply;
 using std::numbers::inv_sqrtpi, std::numbers::ln2, std::numbers::log10e, std::numbers::log2e, std::numbers::sqrt2;
 
@@ -174,8 +181,9 @@ constexpr ElementEntry kEntries[] = {
     // clang-format off
     entry<kAll>("add", 1, "", Common, OF_AB((U)a + (U)b), SLOPES(1, 1)),
     entry<kAll>("sub", 1, "", NotBool, OF_AB((U)a - (U)b), SLOPES(1, -1)),
-    entry<kAll>("mul", 1, "mul.Tensor mul.Scalar", Common, OF_AB((U)a * (U)b), SLOPES(b, a)),
-    entry<kFloats>("div", 4, "div.Tensor div.Scalar true_divide.Tensor", ToFloat, OF_AB(a / b), SLOPES(1 / b, -y / b)),
+    entry<kAll>("mul", 1, "mul.Tensor mul.Scalar", {Common, RunTimeOperand}, OF_AB((U)a * (U)b), SLOPES(b, a)),
+    entry<kFloats>("div", 4, "div.Tensor div.Scalar true_divide.Tensor", {ToFloat, RunTimeOperand}, OF_AB(a / b),
+                   SLOPES(1 / b, -y / b)),
     entry<kAll>("fma", 1, "prims.fma", Common, OF_ABC(multiply_add(a, b, c)), SLOPES(b, a, 1)),
     entry<kAll>("neg", 1, "neg", NotBool, OF_A(-(U)a), SLOPES(-1)),
     entry<kAll>("abs", 1, "abs", NotBool, OF_A(magnitude(a)), SLOPES(apply("sign", {a}))),
@@ -220,7 +228,7 @@ constexpr ElementEntry kEntries[] = {
                 SLOPES(1, -apply("trunc_divide", {a, b}))),
     entry<kAll>("remainder", 60, "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", NotBool,
                 OF_AB(floored_remainder(a, b)), SLOPES(1, -apply("floor_divide", {a, b}))),
-    entry<kAll>("pow", 100, "pow.Tensor_Tensor pow.Scalar", NotBool, OF_AB(power(a, b)),
+    entry<kAll>("pow", 100, "pow.Tensor_Tensor pow.Scalar", {NotBool, InFloat32}, OF_AB(power(a, b)),
                 SLOPES(where(eq(b, 0), 0, b * pow(a, b - 1)), where(eq(a, 0) & (b >= 0), 0, y * log(a)))),
 
     rounding("floor", OF_A(floor(a))),
@@ -228,34 +236,35 @@ constexpr ElementEntry kEntries[] = {
     rounding("trunc", OF_A(trunc(a))),
     rounding("round", OF_A(rint(a))),
 
-    real("reciprocal", 4, OF_A(1 / a), SLOPES(-y * y)),
+    with(InFloat32, real("reciprocal", 4, OF_A(1 / a), SLOPES(-y * y))),
     real("sqrt", 6, OF_A(sqrt(a)), SLOPES(0.5 / y)),
-    real("rsqrt", 10, OF_A(1 / sqrt(a)), SLOPES(-0.5 * y * y * y)),
-    real("exp", 12, OF_A(exp(a)), SLOPES(y)),
-    real("log", 16, OF_A(log(a)), SLOPES(1 / a)),
+    with(InFloat32, real("rsqrt", 10, OF_A(1 / sqrt(a)), SLOPES(-0.5 * y * y * y))),
+    with(InFloat32, real("exp", 12, OF_A(exp(a)), SLOPES(y))),
+    with(InFloat32, real("log", 16, OF_A(log(a)), SLOPES(1 / a))),
     // OpenCL lets tanh stop short of 1, as PoCL's does, and its slope would then never reach 0.
     real("tanh", 18, OF_A(fabs(a) > 20 ? copysign((T)1, a) : tanh(a)), SLOPES(1 - y * y)),
     real("sigmoid", 18, OF_A(1 / (1 + exp(-a))), SLOPES((1 - y) * y)),
     real("erf", 20, OF_A(erf(a)), SLOPES(2 * inv_sqrtpi * exp(-a * a))),
     real("erfc", 100, OF_A(erfc(a)), SLOPES(-2 * inv_sqrtpi * exp(-a * a))),
     real("exp2", 60, OF_A(exp2(a)), SLOPES(y * ln2)),
-    real("expm1", 100, OF_A(expm1(a)), SLOPES(exp(a))),
-    real("log2", 60, OF_A(log2(a)), SLOPES(log2e / a)),
-    real("log10", 60, OF_A(log10(a)), SLOPES(log10e / a)),
-    real("log1p", 100, OF_A(log1p(a)), SLOPES(1 / (a + 1))),
+    with(InFloat32, real("expm1", 100, OF_A(expm1(a)), SLOPES(exp(a)))),
+    with(InFloat32, real("log2", 60, OF_A(log2(a)), SLOPES(log2e / a))),
+    with(InFloat32, real("log10", 60, OF_A(log10(a)), SLOPES(log10e / a))),
+    with(InFloat32, real("log1p", 100, OF_A(log1p(a)), SLOPES(1 / (a + 1)))),
     real("lgamma", 200, OF_A(lgamma(a)), SLOPES(apply("digamma", {a}))),
     real("sin", 60, OF_A(sin(a)), SLOPES(apply("cos", {a}))),
     real("cos", 60, OF_A(cos(a)), SLOPES(-apply("sin", {a}))),
-    real("tan", 100, OF_A(tan(a)), SLOPES(1 + y * y)),
-    real("asin", 100, OF_A(asin(a)), SLOPES(rsqrt(1 - a * a))),
-    real("acos", 100, OF_A(acos(a)), SLOPES(-rsqrt(1 - a * a))),
+    with(InFloat32, real("tan", 100, OF_A(tan(a)), SLOPES(1 + y * y))),
+    with(InFloat32, real("asin", 100, OF_A(asin(a)), SLOPES(rsqrt(1 - a * a)))),
+    with(InFloat32, real("acos", 100, OF_A(acos(a)), SLOPES(-rsqrt(1 - a * a)))),
     real("atan", 100, OF_A(atan(a)), SLOPES(1 / (1 + a * a))),
-    real("sinh", 100, OF_A(sinh(a)), SLOPES(apply("cosh", {a}))),
-    real("cosh", 100, OF_A(cosh(a)), SLOPES(apply("sinh", {a}))),
+    with(InFloat32, real("sinh", 100, OF_A(sinh(a)), SLOPES(apply("cosh", {a})))),
+    with(InFloat32, real("cosh", 100, OF_A(cosh(a)), SLOPES(apply("sinh", {a})))),
     real("asinh", 100, OF_A(asinh(a)), SLOPES(rsqrt(a * a + 1))),
     real("acosh", 100, OF_A(acosh(a)), SLOPES(rsqrt(a * a - 1))),
     real("atanh", 100, OF_A(atanh(a)), SLOPES(1 / (1 - a * a))),
-    real("atan2", 150, OF_AB(atan2(a, b)), SLOPES(ratio_or_zero(b, a * a + b * b), ratio_or_zero(-a, a * a + b * b))),
+    with(InWidest, real("atan2", 150, OF_AB(atan2(a, b)),
+                        SLOPES(ratio_or_zero(b, a * a + b * b), ratio_or_zero(-a, a * a + b * b)))),
     real("hypot", 60, OF_AB(hypot(a, b)), SLOPES(ratio_or_zero(a, y), ratio_or_zero(b, y))),
     real("logaddexp", 150, OF_AB(log_add_exp(a, b)), SLOPES(sigmoid(a - b), sigmoid(b - a))),
     entry<kFloats>("logaddexp2", 150, "logaddexp2", FloatOnly,
@@ -271,7 +280,8 @@ constexpr ElementEntry kEntries[] = {
     entry<kFloats>("nextafter", 20, "", FloatOnly, OF_AB(nextafter(a, b)), SLOPES(1, 0)),
 
     real("digamma", 200, OF_A(log_gamma_slope(a)), SLOPES(apply("zeta", {2, a}))),
-    real("erfinv", 600, OF_A(copysign(erf_root(fabs(a), 1 - fabs(a)), a)), SLOPES(exp(y * y) / (2 * inv_sqrtpi))),
+    with(InFloat32, real("erfinv", 600, OF_A(copysign(erf_root(fabs(a), 1 - fabs(a)), a)),
+                         SLOPES(exp(y * y) / (2 * inv_sqrtpi)))),
     entry<kFloats>("ndtri", 600, "special_ndtri", ToFloat, OF_A(normal_quantile(a)),
                    SLOPES(exp(y * y / 2) * (sqrt2 / inv_sqrtpi))),
     entry<kFloats>("erfcx", 150, "special_erfcx", ToFloat, OF_A(scaled_erfc(a)), SLOPES(2 * (a * y - inv_sqrtpi))),

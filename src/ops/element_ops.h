@@ -3,7 +3,7 @@
 #include <span>
 
 #include "ops/builder/val.h"
-#include "ops/promotion.h"
+#include "ops/traits.h"
 
 namespace weft {
 
@@ -20,7 +20,7 @@ using Slopes = std::vector<ops::Operand> (*)(ops::Val a, ops::Val b, ops::Val c,
 struct ElementEntry {
   ElementOp op;
   std::string_view aten_names;  // of the ops that are just this function, with spaces between
-  Promotion promotion;
+  ops::Traits traits;
   PortableSource expression;  // in a, b and c
   Slopes slopes;              // null if it gives no floats
 };

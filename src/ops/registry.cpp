@@ -3,94 +3,120 @@
 #include "ops/aten/families.h"
 #include "ops/element_ops.h"
 #include "ops/gradients/internal_ops.h"
-#include "ops/table.h"
 
 namespace weft {
 namespace ops {
 namespace {
 
-const Registry& registry() {
+// Takes off the text up to the first `separator`, and that too.
+Name take_until(Name& text, char separator) {
+  const Name head = text.substr(0, text.find(separator));
+  text.remove_prefix(std::min(head.size() + 1, text.size()));
+  return head;
+}
+
+Value attribute_value(Name given) {
+  if (given.empty()) return {Scalar(true)};
+  return std::isdigit(given[0]) != 0 ? Value{Scalar(std::stoi(std::string(given)))} : Value{std::string(given)};
+}
+
+void add_element_ops(Registry& table) {
+  constexpr std::array kOperands{"(self)", "(self, other)", "(self, other, third)"};
+  for (const ElementEntry& entry : element_entries()) {
+    const auto formula = [&entry](const Call&, const Vals& x) {
+      return map(entry.op, x, entry.traits.promotion == Promotion::Predicate ? DType::Bool : x[0].dtype());
+    };
+    table.add_formula(text(entry.aten_names, kOperands[entry.op.arity - 1]), entry.traits, entry.op.arity, formula);
+  }
+}
+
+}  // namespace
+
+const std::map<std::string, Op, std::less<>>& definitions() {
   static const Registry filled = [] {
     Registry table;
-    for (const ElementEntry& entry : element_entries()) table.add(entry);
     for (const auto add_family :
          {add_activations, add_antialiasing, add_arithmetic,    add_assembly,     add_bags,      add_convolutions,
           add_ctc,         add_distances,    add_distributions, add_factories,    add_grids,     add_histograms,
           add_indexing,    add_losses,       add_masks,         add_matrices,     add_norms,     add_optimizers,
           add_ordering,    add_pools,        add_products,      add_random,       add_recurrent, add_reductions,
-          add_resampling,  add_sizes,        add_special,       add_transformers, add_views}) {
+          add_resampling,  add_sizes,        add_special,       add_transformers, add_views,     add_element_ops,
+          add_internal_ops}) {
       add_family(table);
     }
-    add_internal_ops(table);
     return table;
   }();
-  return filled;
+  return filled.ops;
 }
 
-Value to_value(Val x) { return x ? Value{x} : Value{}; }
-
-}  // namespace
-
-void Registry::insert(std::string_view names, const Op& op) {
-  while (!names.empty()) {
-    const std::string_view name = names.substr(0, names.find(' '));
-    check(ops_.emplace(name, op).second, "the op ", name, " is defined twice");
-    names.remove_prefix(std::min(name.size() + 1, names.size()));
+void Registry::insert(Name signature, Op op) {
+  while (!signature.empty()) {
+    Name names = take_until(signature, '(');
+    op.arguments.clear();
+    for (Name list = take_until(signature, ')'); !list.empty();) {
+      const Name argument = take_until(list, ',');
+      op.arguments.emplace_back(argument.substr(argument.find_first_not_of(' ')));
+    }
+    while (!names.empty()) {
+      Name word = take_until(names, ' ');
+      op.name = take_until(word, '[');
+      op.attributes.clear();
+      for (Name list = take_until(word, ']'); !list.empty();) {
+        Name attribute = take_until(list, ',');
+        const Name key = take_until(attribute, '=');
+        op.attributes.emplace(key, attribute_value(attribute));
+      }
+      check(op.name.empty() || ops.emplace(op.name, op).second, "the op ", op.name, " is defined twice");
+    }
   }
 }
 
-void Registry::add(std::string_view names, Value (*decompose)(const Call&), Takes takes) {
-  insert(names, {decompose, takes == Takes::Complex});
+void Registry::add(Name signature, const Traits& traits, Value (*decompose)(const Call&)) {
+  insert(signature, {.traits = traits, .decompose = decompose});
 }
 
-void Registry::add(std::string_view names, Val (*decompose)(const Call&), Takes takes) {
-  insert(names, {[decompose](const Call& call) { return to_value(decompose(call)); }, takes == Takes::Complex});
+void Registry::add(Name signature, const Traits& traits, Val (*decompose)(const Call&)) {
+  insert(signature, {.traits = traits, .decompose = [=](const Call& call) { return Given(decompose(call)).value; }});
 }
 
-void Registry::add(std::string_view names, Vals (*decompose)(const Call&), Takes takes) {
-  const auto as_list = [decompose](const Call& call) {
-    Value::List results;
-    for (const Val result : decompose(call)) results.push_back(to_value(result));
-    return Value{results};
-  };
-  insert(names, {as_list, takes == Takes::Complex});
+void Registry::add(Name signature, const Traits& traits, Vals (*decompose)(const Call&)) {
+  insert(signature, {.traits = traits, .decompose = [=](const Call& call) { return Given(decompose(call)).value; }});
 }
 
-void Registry::insert_formula(std::string_view names, Promotion promotion, int arity, const Formula& formula) {
+void Registry::add_formula(Name signature, const Traits& traits, int arity, const Formula& formula) {
+  const Promotion promotion = traits.promotion;
   const bool gives_bool = promotion == Promotion::Predicate;
   const auto decompose = [=](const Call& call) {
     Vals operands;
-    for (int i = 0; i < arity; ++i) operands.push_back(call.operand(i));
+    for (int i = 0; i < arity; ++i) operands.push_back(call.operand(call.op().arguments[i]));
     const DType dtype = operand_type(promotion, operands);
     // A comparison sees a number as the tensor would hold it.
     for (Val& x : operands) x = widen_as(gives_bool ? cast(x, dtype) : x, dtype);
     return Value{cast(formula(call, operands), gives_bool ? DType::Bool : dtype)};
   };
-  insert(names, {decompose, false, arity});
+  insert(signature, {.traits = traits, .decompose = decompose, .formula_operands = arity});
 }
 
-void Registry::add(std::string_view names, Promotion promotion, Val (*formula)(const Call&, Val)) {
-  insert_formula(names, promotion, 1, [formula](const Call& call, const Vals& x) { return formula(call, x[0]); });
+void Registry::add(Name signature, const Traits& traits, Val (*formula)(const Call&, Val)) {
+  add_formula(signature, traits, 1, [=](const Call& call, const Vals& x) { return formula(call, x[0]); });
 }
 
-void Registry::add(std::string_view names, Promotion promotion, Val (*formula)(const Call&, Val, Val)) {
-  insert_formula(names, promotion, 2, [formula](const Call& call, const Vals& x) { return formula(call, x[0], x[1]); });
+void Registry::add(Name signature, const Traits& traits, Val (*formula)(const Call&, Val, Val)) {
+  add_formula(signature, traits, 2, [=](const Call& call, const Vals& x) { return formula(call, x[0], x[1]); });
 }
 
-void Registry::add(std::string_view names, Promotion promotion, Val (*formula)(const Call&, Val, Val, Val)) {
-  insert_formula(names, promotion, 3,
-                 [formula](const Call& call, const Vals& x) { return formula(call, x[0], x[1], x[2]); });
+void Registry::add(Name signature, const Traits& traits, Val (*formula)(const Call&, Val, Val, Val)) {
+  add_formula(signature, traits, 3, [=](const Call& call, const Vals& x) { return formula(call, x[0], x[1], x[2]); });
 }
 
-void Registry::add(const ElementEntry& entry) {
-  insert_formula(entry.aten_names, entry.promotion, entry.op.arity, [&entry](const Call&, const Vals& x) {
-    return map(entry.op, x, entry.promotion == Promotion::Predicate ? DType::Bool : x[0].dtype());
-  });
+const Op* find_op(Name name) {
+  const auto found = definitions().find(name);
+  return found != definitions().end() && found->second.decompose ? &found->second : nullptr;
 }
 
-const Op* find_op(std::string_view name) {
-  const auto found = registry().ops().find(name);
-  return found != registry().ops().end() ? &found->second : nullptr;
+const Op* Op::related(Name attribute) const {
+  const auto found = attributes.find(attribute);
+  return found != attributes.end() ? find_op(std::get<std::string>(found->second.value)) : nullptr;
 }
 
 DType operand_type(Promotion promotion, const Vals& operands) {
@@ -116,16 +142,11 @@ DType operand_type(Promotion promotion, const Vals& operands) {
 
 }  // namespace ops
 
-bool has_op(std::string_view name) { return !name.starts_with(ops::kInternalPrefix) && ops::find_op(name) != nullptr; }
-
-bool op_takes_complex(std::string_view name) {
-  const ops::Op* op = ops::find_op(name);
-  return op != nullptr && op->takes_complex;
-}
+bool has_op(std::string_view name) { return ops::find_op(name) != nullptr && !has_trait(name, ops::Trait::Internal); }
 
 std::vector<std::string> op_names() {
   std::vector<std::string> names;
-  for (const auto& [name, op] : ops::registry().ops()) {
+  for (const auto& [name, op] : ops::definitions()) {
     if (has_op(name)) names.push_back(name);
   }
   return names;

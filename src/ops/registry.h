@@ -1,53 +1,35 @@
-// The op table, as the op families fill it and as decompose() reads it.
+// How the op families fill the table.
 #pragma once
 
-#include <functional>
-#include <map>
-
 #include "ops/call.h"
-#include "ops/promotion.h"
-
-namespace weft {
-struct ElementEntry;
-}
 
 namespace weft::ops {
 
-struct Op {
-  std::function<Value(const Call&)> decompose;
-  bool takes_complex;
-  int formula_operands = 0;  // if it is given by a formula, how many arguments that promotes
-};
-
-enum class Takes : uint8_t { Real, Complex };
-
-// `names` lists the ops that share a decomposition, with spaces between.
+// A signature names the ops that share a definition, and then their arguments. Attributes stand in brackets, and are
+// integers, words or true: "avg_pool2d[rank=2] avg_pool3d[rank=3](self, size) sort(self, dim) tril[lower](self)".
 class Registry {
  public:
-  void add(std::string_view names, Val (*decompose)(const Call&), Takes takes = Takes::Real);
-  void add(std::string_view names, Vals (*decompose)(const Call&), Takes takes = Takes::Real);
-  void add(std::string_view names, Value (*decompose)(const Call&), Takes takes = Takes::Real);
+  void add(Name signature, const Traits& traits, Val (*decompose)(const Call&));
+  void add(Name signature, const Traits& traits, Vals (*decompose)(const Call&));
+  void add(Name signature, const Traits& traits, Value (*decompose)(const Call&));
+  void add(Name signature, auto decompose) { add(signature, {}, decompose); }
 
   // An element-wise op given by a formula. It gets the op's first arguments promoted and widened, and its result is
   // narrowed again.
-  void add(std::string_view names, Promotion promotion, Val (*formula)(const Call&, Val));
-  void add(std::string_view names, Promotion promotion, Val (*formula)(const Call&, Val, Val));
-  void add(std::string_view names, Promotion promotion, Val (*formula)(const Call&, Val, Val, Val));
-  void add(const ElementEntry& entry);
+  void add(Name signature, const Traits& traits, Val (*formula)(const Call&, Val));
+  void add(Name signature, const Traits& traits, Val (*formula)(const Call&, Val, Val));
+  void add(Name signature, const Traits& traits, Val (*formula)(const Call&, Val, Val, Val));
+  using Formula = std::function<Val(const Call&, const Vals&)>;
+  void add_formula(Name signature, const Traits& traits, int arity, const Formula& formula);
 
-  const std::map<std::string, Op, std::less<>>& ops() const { return ops_; }
+  // Ops that have traits and no decomposition.
+  void declare(Name signature, const Traits& traits) { insert(signature, {.traits = traits}); }
+
+  std::map<std::string, Op, std::less<>> ops;
 
  private:
-  using Formula = std::function<Val(const Call&, const Vals&)>;
-
-  void insert(std::string_view names, const Op& op);
-  void insert_formula(std::string_view names, Promotion promotion, int arity, const Formula& formula);
-
-  std::map<std::string, Op, std::less<>> ops_;
+  void insert(Name signature, Op op);
 };
-
-// Null if there is none.
-const Op* find_op(std::string_view name);
 
 // The dtype that an op under this rule works in. Raises if it refuses these operands.
 DType operand_type(Promotion promotion, const Vals& operands);

@@ -1,7 +1,7 @@
 #include "passes/binder.h"
 
 #include "ops/gradients/internal_ops.h"
-#include "ops/registry.h"
+#include "ops/op.h"
 
 namespace weft {
 namespace {
@@ -52,9 +52,9 @@ void Binder::bind_node(int number, const GraphNode& node) {
     const ops::Op* op = ops::find_op(node.op);
     if (op == nullptr) fail(ErrorKind::Unsupported, "Weft has no such op");
     ops::Value::List args = resolve(node.args);
-    if (!op->takes_complex) refuse_complex(args);
+    if (!op->traits.has(ops::Trait::TakesComplex)) refuse_complex(args);
     program_.set_origin(label_of(node), number);
-    set_result(number, op->decompose(ops::Call(program_, node.op, std::move(args))));
+    set_result(number, op->decompose(ops::Call(program_, *op, std::move(args))));
   } catch (const Error& error) {
     throw Error(error.kind(), text(label_of(node), ": ", error.what()), number);
   }

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "core/error.h"
-#include "ops/table.h"
+#include "ops/op.h"
 
 namespace weft::serialize {
 namespace {
@@ -59,7 +59,7 @@ void check_graph(const Graph& graph, size_t inputs, InputKind kind, size_t outpu
     if (node.op.empty() || !has_op(node.op)) {
       fail(ErrorKind::Unsupported, "it uses the op '", node.op, "', which this release of Weft lacks");
     }
-    check(kind != InputKind::Size || node.op.starts_with("sym."), "got ", node.op,
+    check(kind != InputKind::Size || ops::has_trait(node.op, ops::Trait::OnSizes), "got ", node.op,
           " in a condition, expected only arithmetic on sizes");
     check_arguments(node);
   }

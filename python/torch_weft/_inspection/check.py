@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._naming import Source
+from .._compile.naming import Source
 from .graphs import run_checked
 from .report import counted, printable
 from .rounding import Mismatch, ceilings, distance, largest, mismatch, slacks, tolerance, widened

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch._dynamo.utils import graph_break_reasons
-
+from .._compat import graph_breaks
 from . import peak
 from .page import render
 from .recording import GraphBreak, Recording, best_of
@@ -31,10 +30,10 @@ def explain(
     if html is not None and not Path(html).parent.is_dir():
         raise FileNotFoundError(f"got html={os.fspath(html)!r}, expected a file in a folder that exists")
     with contextlib.closing(Trial(model, inputs, keywords)) as trial:
-        known = len(graph_break_reasons)
+        known = len(graph_breaks())
         _record(trial)  # compiles and plans
         # A break with no op before it ends no graph, so it shows only while Dynamo traces.
-        traced = [GraphBreak.of(ending) for ending in graph_break_reasons[known:]]
+        traced = [GraphBreak.of(ending) for ending in graph_breaks()[known:]]
 
         recordings = [_record(trial)]
         while (

@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Graph, Node
-from torch.fx._lazy_graph_module import _make_graph_module
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_map_only
 
-from .._lowering import AS_EAGER, REPLAYED, lower
-from .._naming import op_name, source_of
+from .._compat import OpOverload, graph_module, tree_map_only, without_autocast
+from .._compile.lowering import AS_EAGER, REPLAYED, lower
+from .._compile.naming import op_name, source_of
+from .._compile.program import Program, readable
 from .._nodes import (
     aten,
     base_of,
@@ -32,20 +31,19 @@ from .._nodes import (
     updates_input,
     value_of,
 )
-from .._program import Program, readable
 from .._snapshot import random_states
 from .rounding import Mismatch, Noise, ceilings, mismatch, slacks, tolerance
 from .single_ops import Findings, call_on_cpu, flat, is_repeatable, on_cpu
 
 
 def run_checked(findings: Findings, program: Program, args: list[Any]) -> list[Any]:
-    nodes = program.trace.module.graph.nodes
+    nodes = program.provenance.module.graph.nodes
     # After such a write, what its operand held before cannot be had.
     writes = [node for node in nodes if is_mutation(node) and not updates_input(node)]
     findings.unchecked.update(f"the graph around {op_name(node.target)}" for node in writes)
     if findings.difference or writes:
         return program.run(args)
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with torch.no_grad(), without_autocast():
         return _GraphCheck(findings, program, args).run(args)
 
 
@@ -64,8 +62,8 @@ class _GraphCheck:
     def __init__(self, findings: Findings, program: Program, args: list[Any]) -> None:
         self._findings = findings
         self._program = program
-        self._trace = program.trace
-        self._graph = program.trace.module.graph
+        self._provenance = program.provenance
+        self._graph = program.provenance.module.graph
         self._random_states = random_states()
         given = dict(zip(placeholders(self._graph), args, strict=True))
         self._updated = {source(node): node for node in self._graph.nodes if updates_input(node)}
@@ -90,23 +88,23 @@ class _GraphCheck:
 
     def _run_returning(self, extra: Sequence[Node]) -> dict[Node, Any]:
         """Runs the graph with further outputs, from the same inputs and the same random state."""
-        trace, graph = self._trace, Graph()
+        provenance, graph = self._provenance, Graph()
         copies: dict[Node, Node] = {}
         graph.graph_copy(self._graph, copies)
         graph.output(map_arg((*results(self._graph), *extra), copies.__getitem__))
-        wants = [*trace.wants, *[AS_EAGER] * len(extra)]
-        frozen = [copies[node] for node in trace.frozen]
-        program = lower(_make_graph_module(trace.module, graph), wants, frozen, trace.is_backward)
+        wants = [*provenance.wants, *[AS_EAGER] * len(extra)]
+        frozen = [copies[node] for node in provenance.frozen]
+        program = lower(graph_module(provenance.module, graph), wants, frozen, provenance.is_backward)
         self._rewind()
         outputs = program.run(
             [_twin(value) if node in self._updated else value for node, value in self._inputs.items()]
         )
-        return dict(zip(extra, outputs[len(trace.wants) :], strict=True))
+        return dict(zip(extra, outputs[len(provenance.wants) :], strict=True))
 
     def _run_apart(self) -> None:
         # A view is taken here, of what its input held before. But a saved tensor lacks the strides that were traced.
         def is_taken_here(node: Node) -> bool:
-            return is_view(node) and not (self._trace.is_backward and node.target is aten.as_strided.default)
+            return is_view(node) and not (self._provenance.is_backward and node.target is aten.as_strided.default)
 
         calls = [node for node in self._graph.nodes if node.op == "call_function" and not is_mutation(node)]
         returned = [node for node in calls if (is_tensor(node) or is_number(node)) and not is_taken_here(node)]
@@ -118,7 +116,7 @@ class _GraphCheck:
                 args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
                 values[node] = REPLAYED.get(node.target, node.target)(*args, **kwargs)
             elif node.op == "get_attr":
-                values[node] = operator.attrgetter(node.target)(self._trace.module)
+                values[node] = operator.attrgetter(node.target)(self._provenance.module)
             elif is_mutation(node):
                 target = values[source(node)]
                 values[node] = torch.empty_like(target).copy_(values[node.args[1]])
@@ -134,7 +132,7 @@ class _GraphCheck:
             if not isinstance(node.target, OpOverload) or is_view(node) or is_mutation(node):
                 continue
             got = self._values[node]
-            is_fallback = node in self._trace.obstacles and not is_on_weft(node) and not is_random(node)
+            is_fallback = node in self._provenance.obstacles and not is_on_weft(node) and not is_random(node)
             if is_fallback or not tensors_in(got):
                 continue
             args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
@@ -149,7 +147,7 @@ class _GraphCheck:
             # A mask or an index that is saved may go either way at a near tie, so it has no ceiling.
             floats = {node: want for node, want in wants.items() if tolerance(want.dtype)}
             most = ceilings(
-                floats | {node: self._values[node] for node in outputs if is_tensor(node)}, self._trace.is_backward
+                floats | {node: self._values[node] for node in outputs if is_tensor(node)}, self._provenance.is_backward
             )
             for node, want in wants.items():
                 ceiling = most[node] if node in floats else torch.inf
@@ -190,4 +188,4 @@ class _GraphCheck:
     def _report(self, node: Node, found: Mismatch) -> None:
         operands = map_arg([*node.args, *node.kwargs.values()], self._values.__getitem__)
         op = op_name(node.target)
-        self._findings.report(op, source_of(node), self._trace.is_backward, operands, self._values[node], found)
+        self._findings.report(op, source_of(node), self._provenance.is_backward, operands, self._values[node], found)

@@ -7,7 +7,7 @@ import time
 import torch
 
 from .. import _native
-from .._program import segment_place
+from .._compile.program import segment_place
 
 _SECONDS_FOR_PRODUCTS = 0.06
 _SECONDS_FOR_EACH_COPY = 0.01

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import re
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,10 +12,12 @@ import torch
 from torch.fx import Node
 
 from .. import _native
-from .._naming import Source, nodes_behind, op_name, source_in, source_of
+from .._compile.naming import Source, nodes_behind, op_name, source_in, source_of
+from .._compile.program import EngineStep, Program, PythonStep
+from .._compile.strides import Restride
+from .._native import Cost, Trait
 from .._nodes import devices_of, is_bookkeeping, is_eager_by_design, is_view, tensors_in, value_of
-from .._program import EngineStep, Program, PythonStep
-from .._strides import Restride
+from .._ops import cost_of, has_trait
 from .trial import watched
 
 LAYOUT_COPY = "layout copy"
@@ -24,8 +25,6 @@ FALLBACK = "fall-back"
 # Those that are worth a remark come first.
 KINDS = (FALLBACK, LAYOUT_COPY, "copy", "pack", "kernel", "loop")
 WRITE_BACK = "an input or a buffer is updated in place, once nothing else reads its old value"
-_PRODUCTS = re.compile(r"convolution|mm\b|attention")
-_ASSEMBLIES = re.compile(r"\b(cat|stack|roll|select_backward|slice_backward|index_(put|add|copy))\b|pad|scatter")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,10 +101,12 @@ class Recording:
             self.seconds, self.counted = _now() - self._start, _counted_since(before)
 
     def graphs(self) -> list[Graph]:
-        return [Graph(program.trace.is_backward, tuple(self._steps(program, events))) for program, events in self._runs]
+        return [
+            Graph(program.provenance.is_backward, tuple(self._steps(program, events))) for program, events in self._runs
+        ]
 
     def graph_breaks(self) -> list[GraphBreak]:
-        endings = [program.trace.ending for program, _ in self._runs]
+        endings = [program.provenance.ending for program, _ in self._runs]
         return [GraphBreak.of(ending) for ending in endings if ending is not None and ending.graph_break]
 
     def profiles(self) -> list[_native.StepProfile]:
@@ -239,7 +240,7 @@ def _classify(profile: _native.StepProfile, nodes: list[Node]) -> tuple[str, str
         return word if word in ("pack", "loop") else "kernel", ""
     if any(buffer.input >= 0 for buffer in profile.writes):
         return word, WRITE_BACK
-    if nodes and _ASSEMBLIES.search(op_name(nodes[-1].target)):
+    if nodes and any(has_trait(nodes[-1].target, trait) for trait in (Trait.ASSEMBLES, Trait.WRITES_BY_INDEX)):
         return word, "its result is put together from its operands, part by part"
     if any(buffer.output >= 0 for buffer in profile.writes):
         return word, "a result needs memory of its own, in the layout that its reader expects"
@@ -254,7 +255,9 @@ def _engine_step(step: EngineStep, profile: _native.StepProfile, start: float, a
     nodes = nodes_behind(step.origins, profile.graph_nodes)
     kind, reason = _classify(profile, nodes)
     # The op that the step is for comes first.
-    nodes.sort(key=lambda node: not (is_view(node) if kind == LAYOUT_COPY else _PRODUCTS.search(op_name(node.target))))
+    nodes.sort(
+        key=lambda node: not (is_view(node) if kind == LAYOUT_COPY else cost_of(node.target) == Cost.MULTIPLYING)
+    )
     return Step(
         kind,
         tuple(op_name(node.target) for node in nodes),
@@ -277,7 +280,7 @@ def _python_step(
 ) -> Step | None:
     """None for views and arithmetic on sizes, which move no data."""
     node = step.node
-    obstacle = program.trace.obstacles.get(node)
+    obstacle = program.provenance.obstacles.get(node)
     device = next(iter(devices_of(node)), None)
     if isinstance(step.function, Restride):
         if not event.counted["layout_copies"]:

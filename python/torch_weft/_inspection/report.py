@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from .._naming import Source
+from .._compile.naming import Source
 from .peak import Peak
 from .recording import FALLBACK, KINDS, LAYOUT_COPY, WRITE_BACK, Graph, GraphBreak, Step
 
@@ -38,8 +38,8 @@ class Explanation:
     graph_breaks: tuple[GraphBreak, ...]
     seconds: float
     path: Path
-    _peaks: dict[torch.device, Peak]
-    _counted: dict[str, int]
+    peaks: dict[torch.device, Peak]
+    counters: dict[str, int]
 
     @property
     def steps(self) -> list[Step]:
@@ -107,7 +107,7 @@ def of_peak(explanation: Explanation, step: Step) -> tuple[str, str]:
     """Its share of the peak, and which peak that is. Empty for what the engine did not run."""
     if not step.bytes:
         return "", ""
-    share, limit = explanation._peaks[step.device].share(step.seconds, step.flops, step.bytes)
+    share, limit = explanation.peaks[step.device].share(step.seconds, step.flops, step.bytes)
     return f"{share:.0%}", limit
 
 
@@ -122,8 +122,8 @@ def headline(explanation: Explanation) -> list[tuple[str, str]]:
     steps = explanation.steps
     counts = [
         (len(steps), "step"),
-        (explanation._counted["layout_copies"], LAYOUT_COPY),
-        (explanation._counted["fallbacks"], FALLBACK),
+        (explanation.counters["layout_copies"], LAYOUT_COPY),
+        (explanation.counters["fallbacks"], FALLBACK),
         (len(explanation.graph_breaks), "graph break"),
     ]
     return [
@@ -153,7 +153,7 @@ def remarks(explanation: Explanation) -> list[Remark]:
             "they were made for the device's eager ops, or for compiled autograd's tangents",
         ),
     ):
-        if (others := explanation._counted[counter] - sum(step.kind == kind for step in explanation.steps)) > 0:
+        if (others := explanation.counters[counter] - sum(step.kind == kind for step in explanation.steps)) > 0:
             found.append(Remark(kind, f"{others} outside the graphs", reason, Source()))
     breaks = [Remark("graph break", "Dynamo", item.reason, item.source) for item in explanation.graph_breaks]
     return breaks + sorted(found, key=lambda remark: KINDS.index(remark.kind))
@@ -164,7 +164,7 @@ def footnotes(explanation: Explanation) -> list[str]:
         return ["Weft ran no graph: Dynamo found no op to compile, or the model was compiled for another back end."]
     outside = explanation.seconds - sum(step.seconds for step in explanation.steps)
     notes = [f"{duration(outside)} went outside these steps, to Python, eager PyTorch and this measurement."]
-    return notes + [f"On {device}, the engine's {peak}." for device, peak in explanation._peaks.items()]
+    return notes + [f"On {device}, the engine's {peak}." for device, peak in explanation.peaks.items()]
 
 
 def _shortened(text: str, width: int) -> str:

@@ -7,16 +7,16 @@ raises: a small share of an element's own terms for one op, and less than the re
 """
 
 import dataclasses
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_map_only
 
+from .._compat import OpOverload, is_mutable, tree_map_only
 from .._journal import OpMode
+from .._native import Cost
 from .._nodes import tensors_in
+from .._ops import cost_of
 
 Key = TypeVar("Key")
 
@@ -28,8 +28,6 @@ _SLACK_TO_MOVEMENT = 4
 _CEILING_TO_RESULT = 0.5
 # A value on the other side of a kink adds or drops a whole term of a gradient, and a small batch has few.
 _CEILING_TO_GRADIENT = 0.95
-# The error of these goes by the size of the terms, whatever that of the sum.
-_SUMS = re.compile(r"conv|mm|mv|dot|matmul|linear|attention|sum|mean|norm")
 
 
 def tolerance(dtype: torch.dtype) -> float:
@@ -128,9 +126,10 @@ class Noise(OpMode):
     def run(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
         operands = tensors_in([*args, *kwargs.values()])
-        if op.is_view or op._schema.is_mutable or not any(tolerance(tensor.dtype) for tensor in operands):
+        if op.is_view or is_mutable(op) or not any(tolerance(tensor.dtype) for tensor in operands):
             return result
-        is_sum = bool(_SUMS.search(op.name()))
+        # The error of a sum goes by the size of its terms, whatever its own.
+        is_sum = cost_of(op) != Cost.FEW_TERMS
         return tree_map_only(torch.Tensor, lambda item: self.disturbed(item, tolerance(item.dtype), is_sum), result)
 
 

@@ -1,30 +1,23 @@
 """Judges one op by what PyTorch's CPU kernel makes of the same operands."""
 
 import dataclasses
-import re
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_map_only
 
+from .._compat import OpOverload, is_mutable, running_autograd_node, tree_map_only
+from .._compile.naming import Source, frames_in, op_name, source_in
 from .._journal import OpMode, written_by
-from .._naming import Source, frames_in, op_name, source_in
+from .._native import Trait
 from .._nodes import aten, by_name, tensors_in
+from .._ops import has_trait
 from .recording import describe_tensor
 from .rounding import Mismatch, mismatch, slacks, tolerance, widened
 
-_UNINITIALISED = ("empty", "new_empty")
 # They read a storage, of which a copy of their operand has only a part.
 _STRIDED = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
-# Which of two equal values comes first is left open.
-_RANKINGS = (aten.topk, aten.sort)
-# Each result is a sum of products, so on its operands' magnitudes the op gives the size of each element's terms.
-_SUMS_OF_PRODUCTS = re.compile(
-    r"(convolution|_?(adaptive_)?avg_pool\dd)(_backward)?|(add)?(mm|bmm|mv)|baddbmm|dot|sum|cumsum|mean"
-)
 _CEILING_TO_TOLERANCE = 16
 
 
@@ -67,7 +60,7 @@ class Findings:
 
     def judge(self, op: OpOverload, args: Any, kwargs: dict[str, Any], got: Sequence[Any]) -> Mismatch | None:
         """`got` has the op's results and then the operands that it writes, or None for any that is not known."""
-        if op_name(op).startswith(_UNINITIALISED):
+        if has_trait(op, Trait.UNINITIALISED):
             return None
         try:
             eager = _results(op, args, kwargs, got, lambda tensor: tensor) if is_repeatable(op, args, kwargs) else None
@@ -77,13 +70,13 @@ class Findings:
             self.unchecked.add(op_name(op))
             return None
         self.checked += 1
-        self.has_ties |= op.overloadpacket in _RANKINGS and 1 in eager and not torch.equal(got[1].cpu(), eager[1])
+        self.has_ties |= has_trait(op, Trait.RANKS) and 1 in eager and not torch.equal(got[1].cpu(), eager[1])
         return _first_mismatch(op, args, kwargs, got, eager)
 
 
 def is_repeatable(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether `call_on_cpu` gives the same results for copies of its operands."""
-    if op.overloadpacket in _STRIDED or op_name(op).startswith(_UNINITIALISED):
+    if op.overloadpacket in _STRIDED or has_trait(op, Trait.UNINITIALISED):
         return False
     is_seeded = torch.Tag.nondeterministic_seeded in op.tags
     return not is_seeded or op is aten.native_dropout.default or by_name(op, args, kwargs).get("dropout_p") == 0
@@ -141,11 +134,12 @@ def _term_sizes(
     operands = tensors_in([*args, *kwargs.values()])
     if not all(tensor.layout == torch.strided and not tensor.is_nested for tensor in operands):
         return {}
-    if _SUMS_OF_PRODUCTS.fullmatch(op_name(op)) and all(tensor.is_floating_point() for tensor in operands):
+    # On its operands' magnitudes such an op gives the size of each element's terms.
+    if has_trait(op, Trait.MULTILINEAR) and all(tensor.is_floating_point() for tensor in operands):
         factors = {name: abs(kwargs[name]) for name in ("alpha", "beta") if name in kwargs}
         sums = _results(op, args, kwargs | factors, got, torch.abs)
         return {index: widened(terms).abs() for index, terms in sums.items()}
-    if torch.Tag.pointwise in op.tags and not op._schema.is_mutable:
+    if torch.Tag.pointwise in op.tags and not is_mutable(op):
         return {index: sum((widened(x).abs() for x in operands), widened(want).abs()) for index, want in eager.items()}
     return {}
 
@@ -153,7 +147,7 @@ def _term_sizes(
 def _first_mismatch(
     op: OpOverload, args: Any, kwargs: dict[str, Any], got: Sequence[Any], eager: dict[int, torch.Tensor]
 ) -> Mismatch | None:
-    if op.overloadpacket in _RANKINGS and 1 in eager and args[0].dim():
+    if has_trait(op, Trait.RANKS) and 1 in eager and args[0].dim():
         dim = by_name(op, args, kwargs)["dim"]
         chosen = [args[0].cpu().gather(dim, indices.cpu()) for indices in (got[1], eager.pop(1))]
         if found := mismatch(chosen[0], chosen[1:], 0):
@@ -203,7 +197,7 @@ class DeviceOps(OpMode):
         result = op(*args, **kwargs)
         if found := self._findings.judge(op, old_args, old_kwargs, [*flat(result), *written_by(op, args, kwargs)]):
             # In the backward pass, anomaly mode has kept where the forward op was called.
-            node: Any = torch._C._current_autograd_node()
+            node: Any = running_autograd_node()
             stack = traceback.format_stack() if node is None else node.metadata.get("traceback_", [])
             found = dataclasses.replace(found, details=f"{found.details}; the weft device ran it eagerly")
             self._findings.report(

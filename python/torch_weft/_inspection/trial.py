@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
-from .. import _backend, _program
+from .._compat import uncompiled, without_recompile_limit
+from .._compile import backend, program
 from .._journal import Journal
 from .._snapshot import Snapshot
 
-Watcher = Callable[[_program.Program, list[Any]], list[Any]]
+Watcher = Callable[[program.Program, list[Any]], list[Any]]
 # Enough for the tensors of a key-value cache inside a model's output.
 _DEEPEST_RESULT = 8
 
@@ -23,14 +24,14 @@ _DEEPEST_RESULT = 8
 def watched(watcher: Watcher) -> Iterator[None]:
     """Hands this thread's programs to `watcher`, those of a device's backward pass too."""
     thread = threading.get_ident()
-    if thread in _program.watchers:
+    if thread in program.watchers:
         raise RuntimeError("explain and check cannot be called from inside a model that one of them is running")
-    _program.watchers[thread] = watcher
+    program.watchers[thread] = watcher
     try:
         with torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
-        del _program.watchers[thread]
+        del program.watchers[thread]
 
 
 def comparable_values(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
@@ -58,12 +59,12 @@ class Trial:
     def __init__(self, model: Callable[..., Any], inputs: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         if not callable(model):
             raise TypeError(f"got a {type(model).__name__} as the model, expected a module or a function")
-        original = getattr(model, "_orig_mod", model)
+        original = uncompiled(model)
         self.name: str = getattr(original, "__qualname__", None) or type(original).__name__
         self._model, self._inputs, self._keywords = model, inputs, keywords
         # One that the user has compiled keeps its options.
         is_compiled = original is not model or hasattr(model, "get_compiler_config")
-        self._compiled = model if is_compiled else torch.compile(model, backend=_backend.compile_graph)
+        self._compiled = model if is_compiled else torch.compile(model, backend=backend.compile_graph)
         self._tangents: dict[tuple[str, torch.Size], torch.Tensor] = {}
         self._journal = Journal()
         # A whole training step does. The first call tells.
@@ -93,7 +94,7 @@ class Trial:
 
     def compiled(self, around: Any, keep: bool = True) -> dict[str, torch.Tensor]:
         # Past the limit Dynamo would run the model eagerly, and there would be nothing to see.
-        with torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit):
+        with without_recompile_limit():
             return self._run(self._compiled, around, keep)
 
     def _run(self, function: Callable[..., Any], around: Any, keep: bool) -> dict[str, torch.Tensor]:

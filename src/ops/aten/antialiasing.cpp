@@ -7,7 +7,6 @@
 #include "ops/builder/selection.h"
 #include "ops/builder/sequence.h"
 #include "ops/builder/views.h"
-#include "ops/compose.h"
 
 namespace weft::ops {
 namespace {
@@ -18,32 +17,33 @@ struct Filter {
   Val weights;
 };
 
-int filter_radius(const Call& c) {
-  if (c.name_has("linear")) return 1;
-  return c.name_has("cubic") ? 2 : 3;
-}
-
+// A triangle, a cubic or Lanczos's window.
 Val filter_weight(const Call& c, Val distance) {
-  if (c.name_has("linear")) return 1 - distance;
-  if (c.name_has("lanczos")) return call_op(c, "sinc", {distance}) * call_op(c, "sinc", {distance / 3});
+  if (c.integer("radius") == 1) return 1 - distance;
+  if (c.integer("radius") == 3) return call_op(c, "sinc", {distance}) * call_op(c, "sinc", {distance / 3});
   const CubicKernel cubic{-0.5};
   return where(distance < 1, cubic.near(distance), cubic.far(distance));
 }
 
-// From `options` on come align_corners and a factor for each axis.
-Filter filter_for(const Call& c, size_t options, int64_t d, int64_t inputs, int64_t outputs) {
-  const DType dtype = wide_type(c.tensor(0).dtype());
-  const double factor = c.has(options + 1 + d) ? c.real(options + 1 + d) : 0;
+// 0 if there is none.
+double given_factor(const Call& c, int64_t axis) {
+  const Name name = axis == 2 ? "scales_h" : "scales_w";
+  return c.has(name) ? c.real(name) : 0;
+}
+
+Filter filter_for(const Call& c, DType dtype, int64_t axis, int64_t inputs, int64_t outputs) {
+  const double factor = given_factor(c, axis);
   double ratio = factor > 0 ? 1 / factor : static_cast<double>(inputs) / static_cast<double>(outputs);
-  if (c.flag(options)) ratio = outputs > 1 ? static_cast<double>(inputs - 1) / static_cast<double>(outputs - 1) : 0;
+  if (c.flag("align_corners"))
+    ratio = outputs > 1 ? static_cast<double>(inputs - 1) / static_cast<double>(outputs - 1) : 0;
   const double stretch = std::max(ratio, 1.0);
-  const double reach = filter_radius(c) * stretch;
+  const double reach = c.real("radius") * stretch;
   const auto taps = static_cast<int64_t>(std::min(2 * std::ceil(reach) + 1, static_cast<double>(inputs)));
 
   const Val centre = unsqueeze((iota(c.program(), outputs, dtype) + 0.5) * ratio, 1);
   const Val place = maximum(floor(centre - reach + 0.5), 0) + iota(c.program(), taps, dtype);
   const Val distance = abs(place - centre + 0.5) * (1 / stretch);
-  const Val weights = where((distance < filter_radius(c)) & (place < inputs), filter_weight(c, distance), 0);
+  const Val weights = where((distance < c.integer("radius")) & (place < inputs), filter_weight(c, distance), 0);
   const Val whole = sum(weights, {1});
   return {minimum(cast(minimum(place, inputs), DType::I64), inputs - 1), weights / where(eq(whole, 0), 1, whole)};
 }
@@ -63,18 +63,18 @@ Filter area_filter(const Call& c, int64_t inputs, int64_t outputs, double factor
     const Val overlap = minimum(place + 1, end) - maximum(place, start);
     weights = where(overlap > kThinnestSliver, overlap / (end - start), 0);
   } else {
-    const Val beyond = maximum(cast(output + 1 - (floor(start) + 1) * factor, wide_type(c.tensor(0).dtype())), 0);
+    const Val beyond = maximum(cast(output + 1 - (floor(start) + 1) * factor, wide_type(c.self().dtype())), 0);
     weights = where(eq(tap, 0), 1 - (beyond - floor(beyond)), beyond - floor(beyond));
   }
-  return {cast(minimum(place, inputs - 1), DType::I64), cast(weights, wide_type(c.tensor(0).dtype()))};
+  return {cast(minimum(place, inputs - 1), DType::I64), cast(weights, wide_type(c.self().dtype()))};
 }
 
-Dims checked_output(const Call& c, const Dims& input) {
-  const Dims output = c.integers(1, 2);
+Dims checked_output(const Call& c, Val x, const Dims& input) {
+  const Dims output = c.integers("output_size", 2);
   check(input.size() == 4 && std::ranges::min(joined(part(input, 2, 4), output)) > 0, "got input sizes ", input,
         " and output size ", output, ", expected N, C and 2 positive spatial sizes");
-  if (c.tensor(0).dtype() == DType::U8) fail(ErrorKind::Unsupported, "PyTorch interpolates uint8 in fixed point");
-  expect_float(c.tensor(0), "input");
+  if (x.dtype() == DType::U8) fail(ErrorKind::Unsupported, "PyTorch interpolates uint8 in fixed point");
+  expect_float(x, "input");
   return joined(part(input, 0, 2), output);
 }
 
@@ -90,55 +90,59 @@ Val resized(Val x, const Filter& filter, int64_t axis) {
 }
 
 Val antialiased(const Call& c) {
-  const Dims output = checked_output(c, c.tensor(0).sizes());
-  Val x = widen(c.tensor(0));
+  const Dims output = checked_output(c, c.self(), c.self().sizes());
+  Val x = widen(c.self());
   for (const int64_t axis : {3, 2}) {
-    if (x.size(axis) != output[axis]) x = resized(x, filter_for(c, 2, axis - 2, x.size(axis), output[axis]), axis);
+    if (x.size(axis) != output[axis]) x = resized(x, filter_for(c, x.dtype(), axis, x.size(axis), output[axis]), axis);
   }
-  return cast(x, c.tensor(0).dtype());
+  return cast(x, c.self().dtype());
 }
 
 Val resized_by_area(const Call& c) {
-  const Dims input = c.tensor(0).sizes();
-  const Dims output = checked_output(c, input);
-  if (output == input) return c.tensor(0);
-  // The factor for an axis is the argument of the same number.
+  const Dims input = c.self().sizes();
+  const Dims output = checked_output(c, c.self(), input);
+  if (output == input) return c.self();
   const auto factor = [&](int64_t axis) {
+    const double given = given_factor(c, axis);
     const auto size = static_cast<double>(input[axis]);
     const auto wanted = static_cast<double>(output[axis]);
-    if (!c.has(axis) || c.real(axis) <= 0) return wanted / size;
-    check(std::floor(size * c.real(axis)) == wanted, "got the factor ", c.real(axis), ", expected one that takes ",
-          input[axis], " to ", output[axis]);
-    return c.real(axis);
+    if (given <= 0) return wanted / size;
+    check(std::floor(size * given) == wanted, "got the factor ", given, ", expected one that takes ", input[axis],
+          " to ", output[axis]);
+    return given;
   };
   const bool shrinks = factor(2) <= 1 && factor(3) <= 1;
-  Val x = widen(c.tensor(0));
+  Val x = widen(c.self());
   for (const int64_t axis : {3, 2})
     x = resized(x, area_filter(c, input[axis], output[axis], factor(axis), shrinks), axis);
-  return cast(x, c.tensor(0).dtype());
+  return cast(x, c.self().dtype());
 }
 
 Val antialiased_backward(const Call& c) {
-  const Dims input = c.integers(2);
-  Val g = widen(expect_sizes(c.tensor(0), "gradient", checked_output(c, input)));
+  const Dims input = c.integers("input_size");
+  Val g = widen(expect_sizes(c.grad(), "gradient", checked_output(c, c.grad(), input)));
   for (const int64_t axis : {2, 3}) {
     if (g.size(axis) == input[axis]) continue;
-    const Filter filter = filter_for(c, 3, axis - 2, input[axis], g.size(axis));
+    const Filter filter = filter_for(c, g.dtype(), axis, input[axis], g.size(axis));
     const Val sums = zeros(g, with_size(g.sizes(), axis, input[axis]));
     g = scatter(sums, Selection::slices(sums.sizes(), axis, filter.positions),
                 filtered(unsqueeze(g, axis + 1), filter, axis), Combine::Add);
   }
-  return cast(g, c.tensor(0).dtype());
+  return cast(g, c.grad().dtype());
 }
 
 }  // namespace
 
 void add_antialiasing(Registry& table) {
-  for (const std::string_view name : {"_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "_upsample_lanczos2d_aa"}) {
-    table.add(name, antialiased);
-    table.add(text(name, "_backward"), antialiased_backward);
-  }
-  table.add("_upsample_inter_area2d", resized_by_area);
+  constexpr Name kForward = "(self, output_size, align_corners, scales_h, scales_w)";
+  table.add(text("_upsample_bilinear2d_aa[radius=1] _upsample_bicubic2d_aa[radius=2]", kForward), {Image, InFloat32},
+            antialiased);
+  table.add(text("_upsample_lanczos2d_aa[radius=3]", kForward), Image, antialiased);
+  table.add(
+      "_upsample_bilinear2d_aa_backward[radius=1] _upsample_bicubic2d_aa_backward[radius=2] "
+      "_upsample_lanczos2d_aa_backward[radius=3](grad, output_size, input_size, align_corners, scales_h, scales_w)",
+      Image, antialiased_backward);
+  table.add("_upsample_inter_area2d(self, output_size, scales_h, scales_w)", Image, resized_by_area);
 }
 
 }  // namespace weft::ops

@@ -16,25 +16,25 @@ Vals in_common_dtype(Vals parts) {
 }
 
 Val cat(const Call& c) {
-  Vals parts = in_common_dtype(c.tensors(0));
+  Vals parts = in_common_dtype(c.tensors("tensors"));
   const Val first = parts[0];
   // PyTorch lets an empty vector stand beside tensors of any sizes.
   std::erase_if(parts, [](Val x) { return x.rank() == 1 && x.count() == 0; });
   if (parts.empty()) return first;
-  return concatenate(parts, c.axis(1, expect_rank(parts[0], "input", 1, INT64_MAX).rank()));
+  return concatenate(parts, c.axis(expect_rank(parts[0], "input", 1, INT64_MAX).rank()));
 }
 
 Val stack(const Call& c) {
-  Vals parts = in_common_dtype(c.tensors(0));
+  Vals parts = in_common_dtype(c.tensors("tensors"));
   const Dims sizes = parts[0].sizes();
-  const int64_t axis = c.axis(1, std::ssize(sizes) + 1);
+  const int64_t axis = c.axis(std::ssize(sizes) + 1);
   for (Val& x : parts) x = unsqueeze(expect_sizes(x, "input", sizes), axis);
   return concatenate(parts, axis);
 }
 
 Val constant_pad(const Call& c) {
-  const Val x = c.tensor(0);
-  const Dims amounts = c.integers(1);
+  const Val x = c.self();
+  const Dims amounts = c.integers("pad");
   check(amounts.size() % 2 == 0 && std::ssize(amounts) <= 2 * x.rank(), "got padding ", amounts,
         ", expected a pair for each of some last axes of ", x);
   Dims before(x.rank());
@@ -43,12 +43,12 @@ Val constant_pad(const Call& c) {
     before[x.rank() - 1 - pair] = amounts[2 * pair];
     after[x.rank() - 1 - pair] = amounts[2 * pair + 1];
   }
-  return pad(x, before, after, fill_value(c.number(2), x.dtype()));
+  return pad(x, before, after, fill_value(c.number("value"), x.dtype()));
 }
 
 Val repeat(const Call& c) {
-  const Val x = c.tensor(0);
-  const Dims repeats = c.integers(1);
+  const Val x = c.self();
+  const Dims repeats = c.integers("repeats");
   check(std::ssize(repeats) >= x.rank(), "got repeats ", repeats, ", expected one for each axis of ", x);
   const Dims sizes = joined(Dims(repeats.size() - x.rank(), 1), x.sizes());
   Dims spaced;
@@ -70,9 +70,9 @@ Val rolled(Val x, int64_t axis, int64_t shift) {
 }
 
 Val roll(const Call& c) {
-  const Val x = c.tensor(0);
-  const Dims shifts = c.integers(1);
-  const Dims axes = c.integers(2);
+  const Val x = c.self();
+  const Dims shifts = c.integers("shifts");
+  const Dims axes = c.integers("dims");
   check(shifts.size() == std::max<size_t>(axes.size(), 1), "got shifts ", shifts, " and axes ", axes,
         ", expected one shift for each axis");
   if (axes.empty()) return reshape(rolled(flatten(x), 0, shifts[0]), x.sizes());
@@ -90,8 +90,8 @@ Val shuffled(Val x, const Dims& five, Dims order, const Dims& three) {
 }
 
 Val pixel_shuffle(const Call& c) {
-  const Val x = expect_rank(c.tensor(0), "input", 3, INT64_MAX);
-  const int64_t r = c.integer(1);
+  const Val x = expect_rank(c.self(), "input", 3, INT64_MAX);
+  const int64_t r = c.integer("upscale_factor");
   check(r > 0 && x.size(-3) % checked_mul(r, r) == 0, "got factor ", r,
         ", expected its square to divide the channels of ", x);
   const int64_t channels = x.size(-3) / (r * r);
@@ -100,8 +100,8 @@ Val pixel_shuffle(const Call& c) {
 }
 
 Val pixel_unshuffle(const Call& c) {
-  const Val x = expect_rank(c.tensor(0), "input", 3, INT64_MAX);
-  const int64_t r = c.integer(1);
+  const Val x = expect_rank(c.self(), "input", 3, INT64_MAX);
+  const int64_t r = c.integer("downscale_factor");
   check(r > 0 && x.size(-2) % r == 0 && x.size(-1) % r == 0, "got factor ", r,
         ", expected it to divide the height and width of ", x);
   const int64_t height = x.size(-2) / r;
@@ -111,20 +111,20 @@ Val pixel_unshuffle(const Call& c) {
 }
 
 Val channel_shuffle(const Call& c) {
-  const Val x = expect_rank(c.tensor(0), "input", 3, INT64_MAX);
-  const int64_t groups = c.integer(1);
+  const Val x = expect_rank(c.self(), "input", 3, INT64_MAX);
+  const int64_t groups = c.integer("groups");
   check(groups > 0 && x.size(1) % groups == 0, "got ", groups, " groups, expected a divisor of the channels of ", x);
   const Val grouped = reshape(x, joined({x.size(0), groups, x.size(1) / groups}, part(x.sizes(), 2, x.rank())));
   return reshape(transpose(grouped, 1, 2), x.sizes());
 }
 
-// The arguments of im2col and col2im, from the kernel size on.
+// The arguments that im2col and col2im share.
 struct Patches {
-  Patches(const Call& c, size_t i)
-      : kernel(c.integers(i, 2)),
-        dilation(c.integers(i + 1, 2)),
-        padding(c.integers(i + 2, 2)),
-        stride(c.integers(i + 3, 2)) {
+  explicit Patches(const Call& c)
+      : kernel(c.integers("kernel_size", 2)),
+        dilation(c.integers("dilation", 2)),
+        padding(c.integers("padding", 2)),
+        stride(c.integers("stride", 2)) {
     check(std::ranges::min(kernel) > 0 && std::ranges::min(padding) >= 0, "got kernel ", kernel, " and padding ",
           padding, ", expected a positive kernel and no negative padding");
   }
@@ -146,17 +146,17 @@ struct Patches {
 };
 
 Val im2col(const Call& c) {
-  const Val x = expect_rank(c.tensor(0), "input", 3, 4);
-  const Patches patches(c, 1);
+  const Val x = expect_rank(c.self(), "input", 3, 4);
+  const Patches patches(c);
   const Val all = patches.of(patches.padded(x));
   return reshape(all, joined(part(x.sizes(), 0, x.rank() - 3),
                              {all.size(-5) * all.size(-4) * all.size(-3), all.size(-2) * all.size(-1)}));
 }
 
 Val col2im(const Call& c) {
-  const Val columns = expect_rank(c.tensor(0), "input", 2, 3);
-  const Patches patches(c, 2);
-  const Dims plane = patches.padded(zeros(columns, c.integers(1, 2))).sizes();
+  const Val columns = expect_rank(c.self(), "input", 2, 3);
+  const Patches patches(c);
+  const Dims plane = patches.padded(zeros(columns, c.integers("output_size", 2))).sizes();
   const Val positions = patches.of(reshape(iota(c.program(), element_count(plane)), plane));
   const int64_t taps = element_count(patches.kernel);
   check(columns.size(-2) % taps == 0 && columns.size(-1) == positions.count() / taps, "got ", columns, ", expected ",
@@ -171,16 +171,16 @@ Val col2im(const Call& c) {
 }  // namespace
 
 void add_assembly(Registry& table) {
-  table.add("cat", cat, Takes::Complex);
-  table.add("stack", stack, Takes::Complex);
-  table.add("repeat", repeat, Takes::Complex);
-  table.add("roll", roll, Takes::Complex);
-  table.add("constant_pad_nd", constant_pad);
-  table.add("pixel_shuffle", pixel_shuffle);
-  table.add("pixel_unshuffle", pixel_unshuffle);
-  table.add("channel_shuffle", channel_shuffle);
-  table.add("im2col", im2col);
-  table.add("col2im", col2im);
+  table.add("cat(tensors, dim)", {Concatenated, Assembles, TakesComplex, ReadsAllApart, CastsToOut}, cat);
+  table.add("stack(tensors, dim)", {Assembles, TakesComplex, ReadsAllApart, CastsToOut}, stack);
+  table.add("repeat(self, repeats)", TakesComplex, repeat);
+  table.add("roll(self, shifts, dims)", {Rolled, Assembles, MistracedStrides, TakesComplex}, roll);
+  table.add("constant_pad_nd(self, pad, value)", {Image, Assembles}, constant_pad);
+  table.add("pixel_shuffle(self, upscale_factor)", Image, pixel_shuffle);
+  table.add("pixel_unshuffle(self, downscale_factor)", Image, pixel_unshuffle);
+  table.add("channel_shuffle(self, groups)", Image, channel_shuffle);
+  table.add("im2col(self, kernel_size, dilation, padding, stride)", im2col);
+  table.add("col2im(self, output_size, kernel_size, dilation, padding, stride)", col2im);
 }
 
 }  // namespace weft::ops

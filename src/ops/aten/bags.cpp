@@ -4,15 +4,14 @@
 #include "ops/builder/selection.h"
 #include "ops/builder/sequence.h"
 #include "ops/builder/views.h"
-#include "ops/compose.h"
 
 namespace weft::ops {
 namespace {
 
 enum class BagMode : uint8_t { Sum, Mean, Max };
 
-BagMode bag_mode(const Call& c, size_t i) {
-  const int64_t code = c.integer(i);
+BagMode bag_mode(const Call& c) {
+  const int64_t code = c.integer("mode");
   check(code >= 0 && code <= 2, "got mode ", code, ", expected 0 (sum), 1 (mean) or 2 (max)");
   return static_cast<BagMode>(code);
 }
@@ -25,10 +24,9 @@ Val integer_vector(Val x, std::string_view role) {
 
 // Which bag each index falls into. Padding, and what lies past the last bag, falls into one more bag at the end.
 struct Bags {
-  // The indices are argument `i`, and the offsets follow.
-  Bags(const Call& c, size_t i, int64_t count, int64_t padding)
-      : count(count), words(integer_vector(c.tensor(i), "indices")) {
-    const Val offsets = integer_vector(c.tensor(i + 1), "offsets");
+  Bags(const Call& c, int64_t count) : count(count), words(integer_vector(c.tensor("indices"), "indices")) {
+    const int64_t padding = c.integer("padding_idx");
+    const Val offsets = integer_vector(c.tensor("offsets"), "offsets");
     check(count >= 0 && count <= offsets.count() && count + 1 >= offsets.count(), "got offsets ", offsets,
           ", expected one for each bag, and perhaps one for the end");
     const Val rises = (offsets >= shifted(offsets, 0, 1, 0)) & (offsets <= words.count());
@@ -50,10 +48,9 @@ struct Bags {
   Val sizes() const { return combined(full(words.program(), words.sizes(), 1, DType::I64), 0, Combine::Add); }
   Val rows_of(Val weight) const { return widen(gather(weight, Selection::slices(weight.sizes(), 0, words))); }
 
-  // Multiplies by the per-sample weights at argument `i`, if there are any.
-  Val weighted(const Call& c, size_t i, Val rows, DType dtype) const {
-    if (!c.has(i)) return rows;
-    const Val weights = expect_sizes(c.tensor(i), "per-sample weights", words.sizes());
+  Val weighted(const Call& c, Val rows, DType dtype) const {
+    if (!c.has("per_sample_weights")) return rows;
+    const Val weights = expect_sizes(c.tensor("per_sample_weights"), "per-sample weights", words.sizes());
     return rows * unsqueeze(widen(expect_dtype(weights, "per-sample weights", dtype)), 1);
   }
 
@@ -67,12 +64,13 @@ void refuse_sparse(bool is_sparse) {
 
 // (output, each index's bag, each bag's size, the index of each maximum)
 Vals embedding_bag(const Call& c) {
-  const Val weight = expect_rank(expect_float(c.tensor(0), "weight"), "weight", 2);
-  const BagMode mode = bag_mode(c, 4);
-  refuse_sparse(c.flag(5) && c.name() == "_embedding_bag");
-  check(!c.has(6) || mode == BagMode::Sum, "got per-sample weights, expected them only with mode 'sum'");
-  const Bags bags(c, 1, c.tensor(2).count() - (c.flag(7) ? 1 : 0), c.integer(8));
-  const Val rows = bags.weighted(c, 6, bags.rows_of(weight), weight.dtype());
+  const Val weight = expect_rank(expect_float(c.tensor("weight"), "weight"), "weight", 2);
+  const BagMode mode = bag_mode(c);
+  refuse_sparse(c.flag("sparse") && !c.has("forward_only"));
+  check(!c.has("per_sample_weights") || mode == BagMode::Sum,
+        "got per-sample weights, expected them only with mode 'sum'");
+  const Bags bags(c, c.tensor("offsets").count() - (c.flag("include_last_offset") ? 1 : 0));
+  const Val rows = bags.weighted(c, bags.rows_of(weight), weight.dtype());
   const Val sizes = unsqueeze(bags.sizes(), 1);
   Val output;
   Val winners = zeros(sizes, {bags.count});
@@ -90,40 +88,44 @@ Vals embedding_bag(const Call& c) {
     output = bags.combined(rows, 0, Combine::Add);
     if (mode == BagMode::Mean) output = output / maximum(sizes, 1);
   }
-  const DType integers = promote(c.tensor(1).dtype(), c.tensor(2).dtype());
+  const DType integers = promote(c.tensor("indices").dtype(), c.tensor("offsets").dtype());
   return {cast(output, weight.dtype()), cast(bags.owners, integers), cast(flatten(sizes), integers),
           cast(winners, integers)};
 }
 
 // The bags are found again from the offsets, since PyTorch's own forward pass does not always record them.
 Val embedding_bag_backward(const Call& c) {
-  const Val given = expect_rank(expect_float(c.tensor(0), "gradient"), "gradient", 2);
-  const BagMode mode = bag_mode(c, 8);
-  refuse_sparse(c.flag(9));
-  const Bags bags(c, 1, given.size(0), c.integer(11));
+  const Val given = expect_rank(expect_float(c.grad(), "gradient"), "gradient", 2);
+  const BagMode mode = bag_mode(c);
+  refuse_sparse(c.flag("sparse"));
+  const Bags bags(c, given.size(0));
   const Val sizes = unsqueeze(bags.sizes(), 1);
   const Val g = widen(given);
   if (mode == BagMode::Max) {
-    const Val table = zeros(g, {c.integer(6), g.size(1)});
-    const Selection winners = Selection::elements(table.sizes(), 0, expect_sizes(c.tensor(5), "maxima", g.sizes()));
+    const Val table = zeros(g, {c.integer("num_weights"), g.size(1)});
+    const Selection winners =
+        Selection::elements(table.sizes(), 0, expect_sizes(c.tensor("maximum_indices"), "maxima", g.sizes()));
     return cast(scatter(table, winners, where(sizes > 0, g, 0), Combine::Add), given.dtype());
   }
-  const Val rows = bags.weighted(c, 10, bags.spread(mode == BagMode::Mean ? g / maximum(sizes, 1) : g), given.dtype());
-  return cast(call_op(c, "embedding_dense_backward", {rows, bags.words, c.integer(6), -1, c.flag(7)}), given.dtype());
+  const Val rows = bags.weighted(c, bags.spread(mode == BagMode::Mean ? g / maximum(sizes, 1) : g), given.dtype());
+  return cast(call_op(c, "embedding_dense_backward",
+                      {rows, bags.words, c.integer("num_weights"), -1, c.flag("scale_grad_by_freq")}),
+              given.dtype());
 }
 
 Val per_sample_weights_backward(const Call& c) {
-  const Val weight = expect_rank(expect_float(c.tensor(1), "weight"), "weight", 2);
-  const Val g = expect_dtype(expect_rank(c.tensor(0), "gradient", 2), "gradient", weight.dtype());
+  const Val weight = expect_rank(expect_float(c.tensor("weight"), "weight"), "weight", 2);
+  const Val g = expect_dtype(expect_rank(c.grad(), "gradient", 2), "gradient", weight.dtype());
   expect_sizes(g, "gradient", {g.size(0), weight.size(1)});
-  const Bags bags(c, 2, g.size(0), c.integer(6));
+  const Bags bags(c, g.size(0));
   return cast(flatten(sum(bags.spread(widen(g)) * bags.rows_of(weight), {1})), weight.dtype());
 }
 
 // The segments of one axis of the data. The axes before it are those of the lengths too.
 struct Segments {
-  Segments(const Call& c, Val data, Val lengths, Val offsets, size_t axis_at, bool must_cover)
-      : axis(c.axis(axis_at, data.rank())) {
+  Segments(const Call& c, Val data, bool must_cover) : axis(c.axis(data.rank(), "axis")) {
+    const Val lengths = c.optional_tensor("lengths");
+    const Val offsets = c.optional_tensor("offsets");
     check(lengths || offsets, "got neither lengths nor offsets, expected one");
     const Val given = cast(offsets ? offsets : lengths, DType::I64);
     check(given.rank() == axis + 1 && axis < data.rank() &&
@@ -163,10 +165,10 @@ struct SegmentRule {
   bool averages;
 };
 
-SegmentRule segment_rule(const Call& c, size_t name_at, size_t initial_at) {
-  const std::string& name = c.string(name_at);
+SegmentRule segment_rule(const Call& c) {
+  const std::string& name = c.string("reduce");
   const auto rule = [&](Combine how, double neutral) {
-    return SegmentRule{how, c.has(initial_at) ? c.number(initial_at) : number(c.program(), neutral), name == "mean"};
+    return SegmentRule{how, c.has("initial") ? c.number("initial") : number(c.program(), neutral), name == "mean"};
   };
   if (name == "sum" || name == "mean") return rule(Combine::Add, 0);
   if (name == "max" || name == "amax") return rule(Combine::Max, -kInfinity);
@@ -176,28 +178,28 @@ SegmentRule segment_rule(const Call& c, size_t name_at, size_t initial_at) {
 }
 
 Val segment_reduce(const Call& c) {
-  const Val x = expect_float(c.tensor(0), "data");
-  check(!c.has(3), "got indices, expected lengths or offsets");
-  const Segments segments(c, x, c.optional_tensor(2), c.optional_tensor(4), 5, !c.has(4) && !c.flag(6));
-  const SegmentRule rule = segment_rule(c, 1, 7);
+  const Val x = expect_float(c.tensor("data"), "data");
+  check(!c.has("indices"), "got indices, expected lengths or offsets");
+  const Segments segments(c, x, !c.has("offsets") && !c.flag("unsafe"));
+  const SegmentRule rule = segment_rule(c);
   const Val y = segments.combined(widen(x), rule.start, rule.how);
-  return cast(rule.averages ? y / maximum(segments.sizes, c.has(7) ? 1 : 0) : y, x.dtype());
+  return cast(rule.averages ? y / maximum(segments.sizes, c.has("initial") ? 1 : 0) : y, x.dtype());
 }
 
 Val segment_reduce_backward(const Call& c) {
-  const DType dtype = expect_float(c.tensor(2), "data").dtype();
-  const Val x = widen(c.tensor(2));
-  const Segments segments(c, x, c.optional_tensor(4), c.optional_tensor(5), 6, false);
-  const SegmentRule rule = segment_rule(c, 3, 7);
+  const DType dtype = expect_float(c.tensor("data"), "data").dtype();
+  const Val x = widen(c.tensor("data"));
+  const Segments segments(c, x, false);
+  const SegmentRule rule = segment_rule(c);
   const Dims reduced = with_size(x.sizes(), segments.axis, segments.count);
-  const Val dy = widen_as(expect_sizes(c.tensor(0), "gradient", reduced), dtype);
+  const Val dy = widen_as(expect_sizes(c.grad(), "gradient", reduced), dtype);
   const Val g = segments.spread(rule.averages ? dy / maximum(segments.sizes, 1) : dy);
   if (rule.how == Combine::Add) return cast(g, dtype);
 
   const auto count_in_segment = [&](Val marked) {
     return segments.spread(segments.combined(cast(marked, DType::I64), number(c.program(), 0), Combine::Add));
   };
-  const Val y = segments.spread(widen_as(expect_sizes(c.tensor(1), "output", reduced), dtype));
+  const Val y = segments.spread(widen_as(expect_sizes(c.tensor("output"), "output", reduced), dtype));
   if (rule.how == Combine::Multiply) {
     const Val is_zero = eq(x, 0);
     const Val rest = segments.spread(segments.combined(where(is_zero, 1, x), rule.start, rule.how));
@@ -208,14 +210,27 @@ Val segment_reduce_backward(const Call& c) {
   return cast(where(wins, where(g > 0, g / count_in_segment(wins), g), 0), dtype);
 }
 
+Vals embedding_bag_rule(const Forward& f) {
+  return f.backward({{"maximum_indices", f.results[3]}, {"num_weights", f.tensor("weight").size(0)}});
+}
+
 }  // namespace
 
 void add_bags(Registry& table) {
-  table.add("_embedding_bag _embedding_bag_forward_only", embedding_bag);
-  table.add("_embedding_bag_backward", embedding_bag_backward);
-  table.add("_embedding_bag_per_sample_weights_backward", per_sample_weights_backward);
-  table.add("segment_reduce", segment_reduce);
-  table.add("_segment_reduce_backward", segment_reduce_backward);
+  table.add(
+      "_embedding_bag _embedding_bag_forward_only[forward_only,backward=_embedding_bag_backward]"
+      "(weight, indices, offsets, scale_grad_by_freq, mode, sparse, per_sample_weights, include_last_offset, "
+      "padding_idx)",
+      {LacksIndexError, embedding_bag_rule}, embedding_bag);
+  table.add(
+      "_embedding_bag_backward(grad, indices, offsets, offset2bag, bag_size, maximum_indices, num_weights, "
+      "scale_grad_by_freq, mode, sparse, per_sample_weights, padding_idx)",
+      embedding_bag_backward);
+  table.add("_embedding_bag_per_sample_weights_backward(grad, weight, indices, offsets, offset2bag, mode, padding_idx)",
+            per_sample_weights_backward);
+  table.add("segment_reduce(data, reduce, lengths, indices, offsets, axis, unsafe, initial)", segment_reduce);
+  table.add("_segment_reduce_backward(grad, output, data, reduce, lengths, offsets, axis, initial)",
+            segment_reduce_backward);
 }
 
 }  // namespace weft::ops

@@ -7,20 +7,18 @@
 namespace weft::ops {
 namespace {
 
-// The input and weight are arguments `first` and the next. From `options` on come stride, padding, dilation,
-// transposed, output padding and groups.
 class Convolution {
  public:
-  Convolution(const Call& c, size_t first, size_t options)
-      : x(c.tensor(first)), weight(expect_rank(c.tensor(first + 1), "weight", 3, 5)), transposed(c.flag(options + 3)) {
+  explicit Convolution(const Call& c)
+      : x(c.self()), weight(expect_rank(c.tensor("weight"), "weight", 3, 5)), transposed(c.flag("transposed")) {
     expect_dtype(weight, "weight", expect_rank(x, "input", weight.rank()).dtype());
     check(x.dtype() != DType::Bool, "got bool operands, expected integers or floats");
     const int64_t rank = spatial_rank();
-    geometry_ = {to_spatial(c.integers(options, rank), "stride", 1, 1),
-                 to_spatial(c.integers(options + 1, rank), "padding", 0, 0),
-                 to_spatial(c.integers(options + 2, rank), "dilation", 1, 1), c.integer(options + 5)};
+    geometry_ = {to_spatial(c.integers("stride", rank), "stride", 1, 1),
+                 to_spatial(c.integers("padding", rank), "padding", 0, 0),
+                 to_spatial(c.integers("dilation", rank), "dilation", 1, 1), c.integer("groups")};
     check_channels();
-    output = transposed ? transposed_sizes(to_spatial(c.integers(options + 4, rank), "output padding", 0, 0))
+    output = transposed ? transposed_sizes(to_spatial(c.integers("output_padding", rank), "output padding", 0, 0))
                         : convolved_sizes(x.sizes());
   }
 
@@ -86,18 +84,18 @@ class Convolution {
 };
 
 Val convolution(const Call& c) {
-  const Convolution conv(c, 0, 3);
+  const Convolution conv(c);
   const DType dtype = conv.x.dtype();
   const Val y = conv.transposed ? conv.input_gradient(conv.x, conv.output) : conv.forward(conv.x);
-  const Val bias = expect_dtype(expect_sizes(c.optional_tensor(2), "bias", {y.size(1)}), "bias", dtype);
+  const Val bias = expect_dtype(expect_sizes(c.optional_tensor("bias"), "bias", {y.size(1)}), "bias", dtype);
   return cast(bias ? y + along(cast(bias, y.dtype()), 1, y.rank()) : y, dtype);
 }
 
 Vals convolution_backward(const Call& c) {
-  const Convolution conv(c, 1, 4);
+  const Convolution conv(c);
   const Val x = expect_float(conv.x, "input");
-  const Val g = expect_dtype(expect_sizes(c.tensor(0), "gradient", conv.output), "gradient", x.dtype());
-  const Dims wanted = c.integers(10, 3);
+  const Val g = expect_dtype(expect_sizes(c.grad(), "gradient", conv.output), "gradient", x.dtype());
+  const Dims wanted = c.integers("output_mask", 3);
   Vals gradients(3);
   if (wanted[0] != 0) {
     gradients[0] = conv.transposed ? fitted(conv.forward(g), x.sizes()) : conv.input_gradient(g, x.sizes());
@@ -113,8 +111,14 @@ Vals convolution_backward(const Call& c) {
 }  // namespace
 
 void add_convolutions(Registry& table) {
-  table.add("convolution", convolution);
-  table.add("convolution_backward", convolution_backward);
+  table.add("convolution(self, weight, bias, stride, padding, dilation, transposed, output_padding, groups)",
+            {Convolved, InLowPrecision, Multiplying, Multilinear}, convolution);
+  table.add(
+      "convolution_backward(grad, self, weight, bias_sizes, stride, padding, dilation, transposed, output_padding, "
+      "groups, output_mask)",
+      {Convolved, Multiplying, Multilinear}, convolution_backward);
+  table.declare("_convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d",
+                InLowPrecision);
 }
 
 }  // namespace weft::ops

@@ -50,13 +50,13 @@ Val path_sums(Val emissions, Val labels, Val starts) {
   return concatenate(rows, 0);
 }
 
-// The log-probabilities are argument `i`, and the targets and both lists of lengths follow. Its tensors broadcast to
-// [frames, batch, states].
+// Its tensors broadcast to [frames, batch, states].
 struct Lattice {
-  Lattice(const Call& c, size_t i, int64_t blank)
-      : x(widen(expect_rank(expect_float(c.tensor(i), "log-probabilities"), "log-probabilities", 3))) {
-    const Dims inputs = c.integers(i + 2);
-    const Dims targets = c.integers(i + 3);
+  explicit Lattice(const Call& c)
+      : x(widen(expect_rank(expect_float(c.self(), "log-probabilities"), "log-probabilities", 3))) {
+    const int64_t blank = c.integer("blank");
+    const Dims inputs = c.integers("input_lengths");
+    const Dims targets = c.integers("target_lengths");
     check(x.count() > 0 && blank >= 0 && blank < x.size(2), "got ", x, " and blank ", blank,
           ", expected no empty axis, and a blank among the classes");
     check(std::ssize(inputs) == x.size(1) && std::ssize(targets) == x.size(1) && std::ranges::min(inputs) >= 0 &&
@@ -67,7 +67,7 @@ struct Lattice {
     frames = per_sequence(c.program(), inputs);
     last_state = per_sequence(c.program(), targets) * 2;
     frame = positions_along(x, 0);
-    find_labels(expect_rank(c.tensor(i + 1), "targets", 1, 2), targets, blank);
+    find_labels(expect_rank(c.tensor("targets"), "targets", 1, 2), targets, blank);
     is_real = (frame < frames) & (state <= last_state);
     emissions = where(is_real, take_along(x, 2, labels), -kInfinity);
   }
@@ -96,23 +96,24 @@ struct Lattice {
 
 // (negative log-likelihoods, the forward sums as [batch, frames, states])
 Vals ctc_loss(const Call& c) {
-  const Lattice l(c, 0, c.integer(4));
+  const Lattice l(c);
   const Val forward = path_sums(l.emissions, l.labels, eq(l.frame, 0) & (l.state < 2));
   const Val finished = where(l.ends(), forward, -kInfinity);
   const Val top = reduce(Reduction::Max, finished, {0, 2});
   const Val shift = where(eq(top, -kInfinity), 0, top);
   const Val losses = where(eq(l.frames + l.last_state, 0), 0, -log_total(top, sum(exp(finished - shift), {0, 2})));
-  return {cast(flatten(losses), c.tensor(0).dtype()), cast(transpose(forward, 0, 1), c.tensor(0).dtype())};
+  return {cast(flatten(losses), c.self().dtype()), cast(transpose(forward, 0, 1), c.self().dtype())};
 }
 
 // As in PyTorch, this is the gradient by the logits, which log_softmax's gradient then leaves as it is.
 Val ctc_loss_backward(const Call& c) {
-  const Lattice l(c, 1, c.integer(7));
-  const auto per_loss = [&](size_t i, std::string_view role) {
-    return along(cast(expect_sizes(c.tensor(i), role, {l.x.size(1)}), l.x.dtype()), 1, 3);
+  const Lattice l(c);
+  const auto per_loss = [&](Name name) {
+    return along(cast(expect_sizes(c.tensor(name), name, {l.x.size(1)}), l.x.dtype()), 1, 3);
   };
-  const Val losses = per_loss(5, "losses");
-  const Val forward = transpose(expect_sizes(c.tensor(6), "forward sums", transpose(l.emissions, 0, 1).sizes()), 0, 1);
+  const Val losses = per_loss("neg_log_likelihood");
+  const Val forward =
+      transpose(expect_sizes(c.tensor("log_alpha"), "forward sums", transpose(l.emissions, 0, 1).sizes()), 0, 1);
   const auto mirrored = [](Val x) { return reversed(reversed(x, 0), 2); };
   // In float64, since the logarithms grow with the frames and then cancel.
   const Val emissions = cast(l.emissions, DType::F64);
@@ -120,15 +121,18 @@ Val ctc_loss_backward(const Call& c) {
   const Val shares = exp(where(l.is_real, cast(backward + forward + losses - emissions, l.x.dtype()), -kInfinity));
   const Selection classes = Selection::elements(l.x.sizes(), 2, expand(l.labels, shares.sizes()));
   const Val slopes = exp(l.x) - scatter(zeros(l.x, l.x.sizes()), classes, shares, Combine::Add);
-  const Val dx = where(eq(losses, kInfinity), c.flag(8) ? 0 : kNan, slopes * per_loss(0, "gradient"));
-  return cast(where(l.frame < l.frames, dx, 0), c.tensor(1).dtype());
+  const Val dx = where(eq(losses, kInfinity), c.flag("zero_infinity") ? 0 : kNan, slopes * per_loss("grad"));
+  return cast(where(l.frame < l.frames, dx, 0), c.self().dtype());
 }
 
 }  // namespace
 
 void add_ctc(Registry& table) {
-  table.add("_ctc_loss", ctc_loss);
-  table.add("_ctc_loss_backward", ctc_loss_backward);
+  table.add("_ctc_loss(self, targets, input_lengths, target_lengths, blank, zero_infinity)", ctc_loss);
+  table.add(
+      "_ctc_loss_backward(grad, self, targets, input_lengths, target_lengths, neg_log_likelihood, log_alpha, blank, "
+      "zero_infinity)",
+      ctc_loss_backward);
 }
 
 }  // namespace weft::ops

@@ -4,7 +4,6 @@
 #include "ops/builder/selection.h"
 #include "ops/builder/sequence.h"
 #include "ops/builder/views.h"
-#include "ops/compose.h"
 
 namespace weft::ops {
 namespace {
@@ -16,9 +15,9 @@ Val norm_along(const Call& c, Val x, double order, const Dims& axes) {
   return call_op(c, "linalg_vector_norm", {x, order, axes, true, {}});
 }
 
-double norm_order(const Call& c, size_t i) {
-  check(c.real(i) >= 0, "got p = ", c.real(i), ", expected it not to be negative");
-  return c.real(i);
+double norm_order(const Call& c) {
+  check(c.real("p") >= 0, "got p = ", c.real("p"), ", expected it not to be negative");
+  return c.real("p");
 }
 
 void expect_two_sets(Val a, Val b) {
@@ -36,7 +35,7 @@ Val differences(Val a, Val b) {
 Val all_distances(const Call& c, Val a, Val b, double order) {
   Val d = differences(a, b);
   // In PyTorch, cdist's maximum passes over a NaN, and pdist's does not.
-  if (order == kInfinity && c.name_has("cdist")) d = where(eq(d, d), d, 0);
+  if (order == kInfinity && c.has("x2")) d = where(eq(d, d), d, 0);
   return cast(drop_axes(norm_along(c, d, order, {d.rank() - 1}), {d.rank() - 1}), a.dtype());
 }
 
@@ -66,14 +65,14 @@ Val all_distances_backward(Val given, Val a, Val b, double order, Val distances)
 
 // By a matrix product, which is faster but loses digits between near points.
 Val euclidean_distances(const Call& c) {
-  expect_two_sets(c.tensor(0), c.tensor(1));
-  const Val a = widen(c.tensor(0));
-  const Val b = transpose(widen(c.tensor(1)), c.tensor(1).rank() - 2, c.tensor(1).rank() - 1);
+  expect_two_sets(c.tensor("x1"), c.tensor("x2"));
+  const Val a = widen(c.tensor("x1"));
+  const Val b = transpose(widen(c.tensor("x2")), c.tensor("x2").rank() - 2, c.tensor("x2").rank() - 1);
   const Val squares = sum(a * a, {a.rank() - 1}) + sum(b * b, {b.rank() - 2});
   const Dims sizes = squares.sizes();
   const Vals factors{expand(a, with_size(sizes, squares.rank() - 1, a.size(-1))),
                      expand(b, with_size(sizes, squares.rank() - 2, a.size(-1)))};
-  return cast(sqrt(maximum(fma(emit_sum(prim::MatMul{}, factors, sizes), -2, squares), 0)), c.tensor(0).dtype());
+  return cast(sqrt(maximum(fma(emit_sum(prim::MatMul{}, factors, sizes), -2, squares), 0)), c.tensor("x1").dtype());
 }
 
 // The places above the diagonal of a square matrix, row by row.
@@ -83,19 +82,19 @@ Selection pairs_of(const Call& c, int64_t count) {
 }
 
 Val pdist(const Call& c) {
-  const Val x = expect_rank(c.tensor(0), "input", 2);
-  return gather(all_distances(c, x, x, norm_order(c, 1)), pairs_of(c, x.size(0)));
+  const Val x = expect_rank(c.self(), "input", 2);
+  return gather(all_distances(c, x, x, norm_order(c)), pairs_of(c, x.size(0)));
 }
 
 Val pdist_backward(const Call& c) {
-  const Val x = expect_rank(c.tensor(1), "input", 2);
+  const Val x = expect_rank(c.self(), "input", 2);
   const Selection pairs = pairs_of(c, x.size(0));
-  const auto symmetric = [&](size_t i, std::string_view role) {
-    const Val values = expect_sizes(c.tensor(i), role, pairs.sizes);
+  const auto symmetric = [&](Name name) {
+    const Val values = expect_sizes(c.tensor(name), name, pairs.sizes);
     const Val upper = scatter(zeros(values, {x.size(0), x.size(0)}), pairs, values, Combine::Replace);
     return upper + transpose(upper, 0, 1);
   };
-  return all_distances_backward(symmetric(0, "gradient"), x, x, norm_order(c, 2), symmetric(3, "distances"));
+  return all_distances_backward(symmetric("grad"), x, x, norm_order(c), symmetric("pdist"));
 }
 
 Dims all_axes_but(Val x, int64_t axis) { return joined(axis_range(0, axis), axis_range(axis + 1, x.rank())); }
@@ -109,25 +108,26 @@ Val renormed(const Call& c, Val given, int64_t axis, double order, Val limit) {
 }
 
 Val renorm(const Call& c) {
-  const Val x = expect_rank(c.tensor(0), "input", 2, INT64_MAX);
-  check(c.real(1) > 0 && c.real(3) >= 0, "got p = ", c.real(1), " and maxnorm ", c.real(3),
+  const Val x = expect_rank(c.self(), "input", 2, INT64_MAX);
+  check(c.real("p") > 0 && c.real("maxnorm") >= 0, "got p = ", c.real("p"), " and maxnorm ", c.real("maxnorm"),
         ", expected a positive p and no negative maxnorm");
-  return renormed(c, x, c.axis(2, x.rank()), c.real(1), c.number(3));
+  return renormed(c, x, c.axis(x.rank()), c.real("p"), c.number("maxnorm"));
 }
 
 Val embedding_renorm(const Call& c) {
-  const Val weight = expect_rank(c.tensor(0), "weight", 2);
-  const Selection rows = Selection::slices(weight.sizes(), 0, flatten(c.tensor(1)), true);
-  return scatter(weight, rows, renormed(c, gather(weight, rows), 0, c.real(3), c.number(2)), Combine::Replace);
+  const Val weight = expect_rank(c.self(), "weight", 2);
+  const Selection rows = Selection::slices(weight.sizes(), 0, flatten(c.tensor("indices")), true);
+  return scatter(weight, rows, renormed(c, gather(weight, rows), 0, c.real("norm_type"), c.number("max_norm")),
+                 Combine::Replace);
 }
 
-// The direction is argument `i`, its lengths follow, and the axis that they run along is argument `axis_at`.
+// The direction is `v`, and its lengths `g` run along `dim`.
 struct WeightNorm {
-  WeightNorm(const Call& c, size_t i, size_t axis_at)
-      : direction(widen(expect_rank(expect_float(c.tensor(i), "direction"), "direction", 1, INT64_MAX))),
-        axis(c.axis(axis_at, direction.rank())),
+  explicit WeightNorm(const Call& c)
+      : direction(widen(expect_rank(expect_float(c.tensor("v"), "direction"), "direction", 1, INT64_MAX))),
+        axis(c.axis(direction.rank())),
         others(all_axes_but(direction, axis)),
-        lengths(per_slice(c.tensor(i + 1))) {}
+        lengths(per_slice(c.tensor("g"))) {}
 
   Val per_slice(Val x) const {
     check(x.count() == direction.size(axis), "got ", x, ", expected one element for each of ", direction.size(axis),
@@ -142,40 +142,41 @@ struct WeightNorm {
 };
 
 Vals weight_norm(const Call& c) {
-  const WeightNorm w(c, 0, 2);
+  const WeightNorm w(c);
   const Val norms = norm_along(c, w.direction, 2, w.others);
-  return {cast(w.direction * (w.lengths / norms), c.tensor(0).dtype()), reshape(norms, c.tensor(1).sizes())};
+  return {cast(w.direction * (w.lengths / norms), c.tensor("v").dtype()), reshape(norms, c.tensor("g").sizes())};
 }
 
 Vals weight_norm_backward(const Call& c) {
-  const WeightNorm w(c, 1, 4);
-  const Val g = cast(expect_sizes(c.tensor(0), "gradient", w.direction.sizes()), w.direction.dtype());
-  const Val norms = w.per_slice(c.tensor(3));
+  const WeightNorm w(c);
+  const Val g = cast(expect_sizes(c.grad(), "gradient", w.direction.sizes()), w.direction.dtype());
+  const Val norms = w.per_slice(c.tensor("saved_norms"));
   const Val dlengths = sum(g * w.direction, w.others) / norms;
-  return {cast((g - w.direction * (dlengths / norms)) * (w.lengths / norms), c.tensor(1).dtype()),
-          cast(reshape(dlengths, c.tensor(2).sizes()), c.tensor(2).dtype())};
+  return {cast((g - w.direction * (dlengths / norms)) * (w.lengths / norms), c.tensor("v").dtype()),
+          cast(reshape(dlengths, c.tensor("g").sizes()), c.tensor("g").dtype())};
 }
 
 }  // namespace
 
 void add_distances(Registry& table) {
-  table.add("dist", [](const Call& c) {
-    const DType dtype = operand_type(Promotion::FloatOnly, {c.tensor(0), c.tensor(1)});
-    const Val d = widen_as(c.tensor(0), dtype) - widen_as(c.tensor(1), dtype);
-    return cast(call_op(c, "linalg_vector_norm", {d, c.value(2)}), dtype);
+  table.add("dist(self, other, p)", InFloat32, [](const Call& c) {
+    const DType dtype = operand_type(FloatOnly, {c.self(), c.tensor("other")});
+    const Val d = widen_as(c.self(), dtype) - widen_as(c.tensor("other"), dtype);
+    return cast(call_op(c, "linalg_vector_norm", {d, c.value("p")}), dtype);
   });
-  table.add("_cdist_forward",
-            [](const Call& c) { return all_distances(c, c.tensor(0), c.tensor(1), norm_order(c, 2)); });
-  table.add("_cdist_backward", [](const Call& c) {
-    return all_distances_backward(c.tensor(0), c.tensor(1), c.tensor(2), norm_order(c, 3), c.tensor(4));
+  table.add("_cdist_forward(x1, x2, p)",
+            [](const Call& c) { return all_distances(c, c.tensor("x1"), c.tensor("x2"), norm_order(c)); });
+  table.add("_cdist_backward(grad, x1, x2, p, cdist)", [](const Call& c) {
+    return all_distances_backward(c.grad(), c.tensor("x1"), c.tensor("x2"), norm_order(c), c.tensor("cdist"));
   });
-  table.add("_euclidean_dist", euclidean_distances);
-  table.add("_pdist_forward", pdist);
-  table.add("_pdist_backward", pdist_backward);
-  table.add("renorm", renorm);
-  table.add("embedding_renorm", embedding_renorm);
-  table.add("_weight_norm_interface", weight_norm);
-  table.add("_weight_norm_interface_backward", weight_norm_backward);
+  table.add("_euclidean_dist(x1, x2)", euclidean_distances);
+  table.add("_pdist_forward(self, p)", pdist);
+  table.add("_pdist_backward(grad, self, p, pdist)", pdist_backward);
+  table.add("renorm(self, p, dim, maxnorm)", {InFloat32, Summing}, renorm);
+  table.add("embedding_renorm(self, indices, max_norm, norm_type)", embedding_renorm);
+  table.add("_weight_norm_interface(v, g, dim)", Summing, weight_norm);
+  table.add("_weight_norm_interface_backward(grad, v, g, saved_norms, dim)", Summing, weight_norm_backward);
+  table.declare("pdist cdist cosine_similarity", InFloat32);
 }
 
 }  // namespace weft::ops

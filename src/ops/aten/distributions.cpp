@@ -13,15 +13,16 @@ namespace weft::ops {
 namespace {
 
 Val multinomial(const Call& c) {
-  const Val given = expect_rank(expect_float(c.tensor(0), "weights"), "weights", 1, 2);
+  const Val given = expect_rank(expect_float(c.self(), "weights"), "weights", 1, 2);
   const int64_t axis = given.rank() - 1;
-  const int64_t count = c.integer(1);
-  check(count > 0 && given.size(axis) > 0 && (c.flag(2) || count <= given.size(axis)), "got ", count, " samples of ",
-        given, ", expected at least 1, and without replacement at most one for each weight");
+  const int64_t count = c.integer("num_samples");
+  check(count > 0 && given.size(axis) > 0 && (c.flag("replacement") || count <= given.size(axis)), "got ", count,
+        " samples of ", given, ", expected at least 1, and without replacement at most one for each weight");
   const Val exact = cast(given, DType::F64);
   const Val weights = require(exact, (exact >= 0) & (exact < kInfinity) & (sum(exact, {axis}) > 0), Rule::Weights);
   // Each category arrives after an exponential wait, and the first to arrive are taken.
-  if (!c.flag(2)) return sorted(weights / -log(open_uniform(c, given.sizes())), axis, true, count).positions;
+  if (!c.flag("replacement"))
+    return sorted(weights / -log(open_uniform(c, given.sizes())), axis, true, count).positions;
   const Dims sizes = with_size(given.sizes(), axis, count);
   const Val ends = running_sum(weights, axis);
   const Val points = open_uniform(c, sizes) * narrow(ends, axis, given.size(axis) - 1, 1);
@@ -45,8 +46,8 @@ Val standard_gamma(const Call& c, Val given) {
 }
 
 Val dirichlet(const Call& c) {
-  const DType dtype = expect_rank(c.tensor(0), "concentration", 1, INT64_MAX).dtype();
-  const Val parts = maximum(standard_gamma(c, c.tensor(0)), smallest_normal(DType::F64));
+  const DType dtype = expect_rank(c.self(), "concentration", 1, INT64_MAX).dtype();
+  const Val parts = maximum(standard_gamma(c, c.self()), smallest_normal(DType::F64));
   const double below_one = 1 - 1 / static_cast<double>(largest_integer(dtype));
   return cast(clamp(parts / sum(parts, {parts.rank() - 1}), smallest_normal(dtype), below_one), dtype);
 }
@@ -92,7 +93,7 @@ Val count_by_rejection(const Call& c, const Hat& hat, const LogMass& log_mass) {
 Val log_factorial(Val k) { return apply("lgamma", {k + 1}); }
 
 Val poisson(const Call& c) {
-  const Val given = expect_float(c.tensor(0), "rate");
+  const Val given = expect_float(c.self(), "rate");
   const Val rate = require(cast(given, DType::F64), given >= 0, Rule::NotNegative);
   const Val small = count_by_inversion(c, exp(-rate), [&](Val mass, int k) { return mass * rate / k; });
   const Val b = fma(sqrt(rate), 2.53, 0.931);
@@ -103,9 +104,10 @@ Val poisson(const Call& c) {
 
 // Counts the rarer of the two outcomes.
 Val binomial(const Call& c) {
-  const DType dtype = expect_dtype(c.tensor(1), "probability", expect_float(c.tensor(0), "count").dtype()).dtype();
-  const Val n = maximum(cast(c.tensor(0), DType::F64), 0);
-  const Val chance = clamp(cast(c.tensor(1), DType::F64), 0, 1);
+  const DType dtype =
+      expect_dtype(c.tensor("prob"), "probability", expect_float(c.tensor("count"), "count").dtype()).dtype();
+  const Val n = maximum(cast(c.tensor("count"), DType::F64), 0);
+  const Val chance = clamp(cast(c.tensor("prob"), DType::F64), 0, 1);
   const Val p = minimum(chance, 1 - chance);
   const Val odds = p / (1 - p);
   const Val small =
@@ -123,25 +125,27 @@ Val binomial(const Call& c) {
 }  // namespace
 
 void add_distributions(Registry& table) {
-  table.add("geometric", [](const Call& c) {
-    const Val p = c.number(1);
-    check(!is_constant((p > 0) & (p < 1), 0), "got p = ", describe(c.value(1)), ", expected it to be between 0 and 1");
-    return cast(apply("ceil", {log(open_uniform(c, c.tensor(0).sizes())) / log1p(-p)}), c.tensor(0).dtype());
+  table.add("geometric(self, p)", {Preserved, ReadsOnlyType, Random}, [](const Call& c) {
+    const Val p = c.number("p");
+    check(!is_constant((p > 0) & (p < 1), 0), "got p = ", describe(c.value("p")),
+          ", expected it to be between 0 and 1");
+    return cast(apply("ceil", {log(open_uniform(c, c.self().sizes())) / log1p(-p)}), c.self().dtype());
   });
-  table.add("cauchy", [](const Call& c) {
-    const Val x = c.tensor(0);
-    check(!is_constant(c.number(2) > 0, 0), "got sigma ", describe(c.value(2)), ", expected it to be positive");
+  table.add("cauchy(self, median, sigma)", {Preserved, ReadsOnlyType, Random}, [](const Call& c) {
+    const Val x = c.self();
+    check(!is_constant(c.number("sigma") > 0, 0), "got sigma ", describe(c.value("sigma")),
+          ", expected it to be positive");
     const Val angle = (open_uniform(c, x.sizes(), x.dtype()) - 0.5) * std::numbers::pi;
-    return cast(fma(apply("tan", {angle}), c.number(2), c.number(1)), x.dtype());
+    return cast(fma(apply("tan", {angle}), c.number("sigma"), c.number("median")), x.dtype());
   });
-  table.add("poisson", poisson);
-  table.add("binomial", binomial);
-  table.add("_standard_gamma", [](const Call& c) {
-    const DType dtype = c.tensor(0).dtype();
-    return cast(maximum(standard_gamma(c, c.tensor(0)), smallest_normal(dtype)), dtype);
+  table.add("poisson(self)", Random, poisson);
+  table.add("binomial(count, prob)", Random, binomial);
+  table.add("_standard_gamma(self)", Random, [](const Call& c) {
+    const DType dtype = c.self().dtype();
+    return cast(maximum(standard_gamma(c, c.self()), smallest_normal(dtype)), dtype);
   });
-  table.add("_sample_dirichlet", dirichlet);
-  table.add("multinomial", multinomial);
+  table.add("_sample_dirichlet(self)", Random, dirichlet);
+  table.add("multinomial(self, num_samples, replacement)", Random, multinomial);
 }
 
 }  // namespace weft::ops

@@ -8,11 +8,13 @@ namespace weft::ops {
 namespace {
 
 // For zeros, ones and empty. Memory that PyTorch leaves as it finds it is zero here.
-Val plain(const Call& c, const Dims& sizes, DType dtype) {
-  return full(c.program(), sizes, c.name_has("ones") ? 1 : 0, dtype);
+Val plain(const Call& c) {
+  const TensorType type = c.requested_type();
+  return full(c.program(), type.sizes, c.has("ones") ? 1 : 0, type.dtype);
 }
 
-Val filled(const Dims& sizes, Val value, DType dtype) {
+Val filled(Val value, const TensorType& type) {
+  const auto& [dtype, sizes] = type;
   // PyTorch lets a single element of a short float overflow.
   const int64_t fewest_checked = dtype == wide_type(dtype) ? 1 : 2;
   return expand(element_count(sizes) >= fewest_checked ? fill_value(value, dtype) : cast(value, dtype), sizes);
@@ -32,9 +34,12 @@ int64_t range_length(Scalar start, Scalar end, Scalar step) {
   return distance == 0 ? 0 : checked_add((distance - (distance > 0 ? 1 : -1)) / step.to_int(), 1);
 }
 
-Val arange(const Call& c, Scalar start, Scalar end, Scalar step, size_t dtype_at) {
+Val arange(const Call& c) {
+  const Scalar start = c.has("start") ? c.scalar("start") : 0;
+  const Scalar end = c.scalar("end");
+  const Scalar step = c.has("step") ? c.scalar("step") : 1;
   const bool is_real = promote(promote(start.dtype(), end.dtype()), step.dtype()) == DType::F64;
-  const DType dtype = c.dtype(dtype_at, is_real ? DType::F32 : DType::I64);
+  const DType dtype = c.dtype(is_real ? DType::F32 : DType::I64);
   check(dtype != DType::Bool, "got dtype bool, expected integers or floats");
   const DType exact = is_float(dtype) ? DType::F64 : DType::I64;
   const auto constant = [&](Scalar value) { return full(c.program(), {}, value, exact); };
@@ -43,27 +48,30 @@ Val arange(const Call& c, Scalar start, Scalar end, Scalar step, size_t dtype_at
 
 // In float64, between bounds that are rounded for `dtype`.
 Val evenly_spaced(const Call& c, DType dtype) {
-  const int64_t steps = c.integer(2);
+  const int64_t steps = c.integer("steps");
   check(steps >= 0, "got ", steps, " steps, expected a number that is not negative");
-  const auto bound = [&](size_t i) { return cast(cast(c.number(i), wide_type(dtype)), DType::F64); };
-  if (steps == 1) return expand(bound(0), {1});
-  const Val step = (bound(1) - bound(0)) / (steps - 1);
+  const auto bound = [&](Name name) { return cast(cast(c.number(name), wide_type(dtype)), DType::F64); };
+  if (steps == 1) return expand(bound("start"), {1});
+  const Val step = (bound("end") - bound("start")) / (steps - 1);
   const Val position = iota(c.program(), steps, DType::F64);
   // Each half is counted from its own end, so that both ends are exact.
-  return where(position < steps / 2, bound(0) + step * position, bound(1) - step * (steps - 1 - position));
+  return where(position < steps / 2, bound("start") + step * position, bound("end") - step * (steps - 1 - position));
 }
 
 Val linspace(const Call& c) {
-  const DType dtype = c.dtype(3, DType::F32);
+  const DType dtype = c.dtype(DType::F32);
   return cast(evenly_spaced(c, dtype), dtype);
 }
 
 Val logspace(const Call& c) {
-  const DType dtype = c.dtype(4, DType::F32);
-  return cast(apply("pow", {c.number(3), evenly_spaced(c, c.integer(2) == 1 ? DType::F64 : dtype)}), dtype);
+  const DType dtype = c.dtype(DType::F32);
+  return cast(apply("pow", {c.number("base"), evenly_spaced(c, c.integer("steps") == 1 ? DType::F64 : dtype)}), dtype);
 }
 
-Val eye(const Call& c, int64_t rows, int64_t columns, DType dtype) {
+Val eye(const Call& c) {
+  const int64_t rows = c.integer("n");
+  const int64_t columns = c.has("m") ? c.integer("m") : rows;
+  const DType dtype = c.dtype(DType::F32);
   const DType positions = position_type(std::max(rows, columns));
   return cast(eq(unsqueeze(iota(c.program(), rows, positions), 1), iota(c.program(), columns, positions)), dtype);
 }
@@ -71,39 +79,34 @@ Val eye(const Call& c, int64_t rows, int64_t columns, DType dtype) {
 }  // namespace
 
 void add_factories(Registry& table) {
-  table.add("zeros ones empty.memory_format",
-            [](const Call& c) { return plain(c, c.integers(0), c.dtype(1, DType::F32)); });
-  table.add("empty_strided empty_permuted",
-            [](const Call& c) { return plain(c, c.integers(0), c.dtype(2, DType::F32)); });
-  table.add("zeros_like ones_like empty_like zero",
-            [](const Call& c) { return plain(c, c.tensor(0).sizes(), c.dtype(1, c.tensor(0).dtype())); });
-  table.add("new_zeros new_ones new_empty",
-            [](const Call& c) { return plain(c, c.integers(1), c.dtype(2, c.tensor(0).dtype())); });
-  table.add("new_empty_strided",
-            [](const Call& c) { return plain(c, c.integers(1), c.dtype(3, c.tensor(0).dtype())); });
-
-  table.add("full",
-            [](const Call& c) { return filled(c.integers(0), c.number(1), c.dtype(2, result_type({c.number(1)}))); });
-  table.add("full_like fill.Scalar fill.Tensor",
-            [](const Call& c) { return filled(c.tensor(0).sizes(), c.number(1), c.dtype(2, c.tensor(0).dtype())); });
-  table.add("new_full",
-            [](const Call& c) { return filled(c.integers(1), c.number(2), c.dtype(3, c.tensor(0).dtype())); });
-  table.add("scalar_tensor", [](const Call& c) { return filled({}, c.number(0), c.dtype(1, DType::F32)); });
-
-  table.add("arange", [](const Call& c) { return arange(c, 0, c.scalar(0), 1, 1); });
-  table.add("arange.start", [](const Call& c) { return arange(c, c.scalar(0), c.scalar(1), 1, 2); });
-  table.add("arange.start_step", [](const Call& c) { return arange(c, c.scalar(0), c.scalar(1), c.scalar(2), 3); });
-  table.add("linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor", linspace);
-  table.add("logspace logspace.Tensor_Tensor logspace.Tensor_Scalar logspace.Scalar_Tensor", logspace);
-  table.add("eye", [](const Call& c) { return eye(c, c.integer(0), c.integer(0), c.dtype(1, DType::F32)); });
-  table.add("eye.m", [](const Call& c) { return eye(c, c.integer(0), c.integer(1), c.dtype(2, DType::F32)); });
-
+  table.add("zeros ones[ones](size, dtype)", plain);
+  table.add("zeros_like ones_like[ones](self, dtype) new_zeros new_ones[ones](self, size, dtype)", ReadsOnlyType,
+            plain);
+  table.add("zero(self)", {Preserved, Idempotent}, plain);
   table.add(
-      "_to_copy", [](const Call& c) { return cast(c.operand(0), c.dtype(1, result_type({c.operand(0)}))); },
-      Takes::Complex);
+      "empty.memory_format(size, dtype) empty_strided(size, stride, dtype) empty_permuted(size, physical_layout, "
+      "dtype)",
+      {Uninitialised, LeftToPyTorch}, plain);
+  table.add("empty_like(self, dtype) new_empty(self, size, dtype) new_empty_strided(self, size, stride, dtype)",
+            {Uninitialised, ReadsOnlyType}, plain);
+  table.add("full(size, fill_value, dtype)", [](const Call& c) {
+    return filled(c.number("fill_value"), c.requested_type(result_type({c.number("fill_value")})));
+  });
+  const auto fill = [](const Call& c) { return filled(c.number("fill_value"), c.requested_type()); };
+  table.add("full_like(self, fill_value, dtype) new_full(self, size, fill_value, dtype)", ReadsOnlyType, fill);
+  table.add("fill.Scalar fill.Tensor(self, fill_value)", {Preserved, Idempotent}, fill);
+  table.add("scalar_tensor(s, dtype)", [](const Call& c) { return filled(c.number("s"), {c.dtype(DType::F32), {}}); });
+  table.add("arange(end, dtype) arange.start(start, end, dtype) arange.start_step(start, end, step, dtype)", arange);
+  table.add("linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor(start, end, steps, dtype)",
+            linspace);
   table.add(
-      "copy", [](const Call& c) { return expand(cast(c.operand(1), c.tensor(0).dtype()), c.tensor(0).sizes()); },
-      Takes::Complex);
+      "logspace logspace.Tensor_Tensor logspace.Tensor_Scalar logspace.Scalar_Tensor(start, end, steps, base, dtype)",
+      logspace);
+  table.add("eye(n, dtype) eye.m(n, m, dtype)", eye);
+  table.add("_to_copy(self, dtype)", TakesComplex,
+            [](const Call& c) { return cast(c.operand("self"), c.dtype(result_type({c.operand("self")}))); });
+  table.add("copy(self, src)", {TakesComplex, LeftToPyTorch},
+            [](const Call& c) { return expand(cast(c.operand("src"), c.self().dtype()), c.self().sizes()); });
 }
 
 }  // namespace weft::ops

@@ -1,9 +1,16 @@
 // Each of these adds one file's ops to the table.
 #pragma once
 
+#include "ops/compose.h"
 #include "ops/registry.h"
 
 namespace weft::ops {
+
+using enum Promotion;
+using enum Autocast;
+using enum StrideRule;
+using enum Cost;
+using enum Trait;
 
 void add_activations(Registry& table);
 void add_antialiasing(Registry& table);

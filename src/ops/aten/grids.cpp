@@ -6,12 +6,9 @@
 #include "ops/builder/selection.h"
 #include "ops/builder/sequence.h"
 #include "ops/builder/views.h"
-#include "ops/compose.h"
 
 namespace weft::ops {
 namespace {
-
-int64_t image_rank(const Call& c) { return c.name_has("3d") ? 3 : 2; }
 
 // A place on an axis of the input, and its derivative by the grid's coordinate.
 struct Coordinate {
@@ -19,17 +16,16 @@ struct Coordinate {
   Val slope;
 };
 
-// The input is argument `i`, and the grid, the interpolation, the padding and align_corners follow. All its tensors
-// broadcast to [N, C, a tap on each spatial axis, the output's spatial axes].
+// All its tensors broadcast to [N, C, a tap on each spatial axis, the output's spatial axes].
 class GridSampler {
  public:
-  GridSampler(const Call& c, size_t i)
-      : rank_(image_rank(c)),
-        x_(expect_rank(expect_float(c.tensor(i), "input"), "input", rank_ + 2)),
-        grid_(expect_dtype(expect_rank(c.tensor(i + 1), "grid", rank_ + 2), "grid", x_.dtype())),
-        interpolation_(c.integer(i + 2)),
-        padding_(c.integer(i + 3)),
-        aligns_(c.flag(i + 4)),
+  explicit GridSampler(const Call& c)
+      : rank_(c.integer("rank")),
+        x_(expect_rank(expect_float(c.self(), "input"), "input", rank_ + 2)),
+        grid_(expect_dtype(expect_rank(c.tensor("grid"), "grid", rank_ + 2), "grid", x_.dtype())),
+        interpolation_(c.integer("interpolation_mode")),
+        padding_(c.integer("padding_mode")),
+        aligns_(c.flag("align_corners")),
         output_(joined(part(x_.sizes(), 0, 2), part(grid_.sizes(), 1, rank_ + 1))) {
     check(grid_.size(0) == x_.size(0) && grid_.size(-1) == rank_, "got the grid ", grid_, ", expected the batch of ",
           x_, " and ", rank_, " coordinates");
@@ -136,15 +132,16 @@ class GridSampler {
 };
 
 Vals grid_sampler_backward(const Call& c) {
-  const GridSampler sampler(c, 1);
-  return {c.integers(6, 2)[0] != 0 ? sampler.input_gradient(c.tensor(0)) : Val{}, sampler.grid_gradient(c.tensor(0))};
+  const GridSampler sampler(c);
+  return {c.integers("output_mask", 2)[0] != 0 ? sampler.input_gradient(c.grad()) : Val{},
+          sampler.grid_gradient(c.grad())};
 }
 
 Val affine_grid(const Call& c) {
-  const Dims sizes = c.integers(1);
+  const Dims sizes = c.integers("size");
   check(sizes.size() == 4 || sizes.size() == 5, "got size ", sizes, ", expected 4 or 5 integers");
   const int64_t rank = std::ssize(sizes) - 2;
-  const Val given = expect_sizes(expect_float(c.tensor(0), "theta"), "theta", {sizes[0], rank, rank + 1});
+  const Val given = expect_sizes(expect_float(c.tensor("theta"), "theta"), "theta", {sizes[0], rank, rank + 1});
   const Dims output = joined(joined({sizes[0]}, part(sizes, 2, rank + 2)), {rank});
   const auto column = [&](int64_t k) {
     return reshape(widen(pick(given, 2, k)), joined(joined({sizes[0]}, Dims(rank, 1)), {rank}));
@@ -153,7 +150,7 @@ Val affine_grid(const Call& c) {
   for (int64_t d = 0; d < rank; ++d) {
     const int64_t size = sizes[d + 2];
     const Val centred = fma(iota(c.program(), size, grid.dtype()), 2, 1 - size);
-    const Val unit = centred / std::max<int64_t>(c.flag(2) ? size - 1 : size, 1);
+    const Val unit = centred / std::max<int64_t>(c.flag("align_corners") ? size - 1 : size, 1);
     grid = fma(along(unit, d + 1, rank + 2), column(rank - 1 - d), grid);
   }
   return cast(expand(grid, output), given.dtype());
@@ -172,23 +169,27 @@ Val unpooled(Val x, Val positions, const Dims& spatial, Combine how) {
 }
 
 Val max_unpool(const Call& c) {
-  const Val x = expect_float(c.tensor(0), "input");
-  const Dims spatial = c.integers(2);
-  check(std::ssize(spatial) == image_rank(c), "got output size ", spatial, ", expected ", image_rank(c), " integers");
-  if (c.has(3)) {
-    check(c.integers(3).size() == 3 && c.integers(4).size() == 3 && std::ranges::min(c.integers(3)) > 0, "got stride ",
-          c.integers(3), " and padding ", c.integers(4), ", expected 3 integers each, and positive strides");
+  const Val x = expect_float(c.self(), "input");
+  const Dims spatial = c.integers("output_size");
+  check(std::ssize(spatial) == c.integer("rank"), "got output size ", spatial, ", expected ", c.integer("rank"),
+        " integers");
+  if (c.has("stride")) {
+    const Dims stride = c.integers("stride");
+    const Dims padding = c.integers("padding");
+    check(stride.size() == 3 && padding.size() == 3 && std::ranges::min(stride) > 0, "got stride ", stride,
+          " and padding ", padding, ", expected 3 integers each, and positive strides");
   }
-  return unpooled(x, c.tensor(1), spatial, Combine::Replace);
+  return unpooled(x, c.tensor("indices"), spatial, Combine::Replace);
 }
 
 Vals fractional_max_pool(const Call& c) {
-  const int64_t rank = image_rank(c);
-  const Val given = expect_rank(expect_float(c.tensor(0), "input"), "input", rank + 1, rank + 2);
+  const int64_t rank = c.integer("rank");
+  const Val given = expect_rank(expect_float(c.self(), "input"), "input", rank + 1, rank + 2);
   const Val x = given.rank() == rank + 1 ? unsqueeze(given, 0) : given;
-  const Dims kernel = c.integers(1, rank);
-  const Dims counts = c.integers(2, rank);
-  const Val draws = expect_dtype(expect_rank(c.tensor(3), "random samples", 3), "random samples", x.dtype());
+  const Dims kernel = c.integers("kernel_size", rank);
+  const Dims counts = c.integers("output_size", rank);
+  const Val draws =
+      expect_dtype(expect_rank(c.tensor("random_samples"), "random samples", 3), "random samples", x.dtype());
   check(draws.size(0) >= x.size(0) && draws.size(1) == x.size(1) && draws.size(2) == rank, "got random samples ", draws,
         ", expected ", rank, " for each plane of ", given);
   const Dims output = joined(part(x.sizes(), 0, 2), counts);
@@ -218,22 +219,33 @@ Vals fractional_max_pool(const Call& c) {
 }
 
 Val fractional_max_pool_backward(const Call& c) {
-  const int64_t rank = image_rank(c);
-  const Val x = expect_rank(expect_float(c.tensor(1), "input"), "input", rank + 1, rank + 2);
-  const Dims output = joined(part(x.sizes(), 0, x.rank() - rank), c.integers(3, rank));
-  const Val g = expect_dtype(expect_sizes(c.tensor(0), "gradient", output), "gradient", x.dtype());
-  return unpooled(g, c.tensor(4), part(x.sizes(), x.rank() - rank, x.rank()), Combine::Add);
+  const int64_t rank = c.integer("rank");
+  const Val x = expect_rank(expect_float(c.self(), "input"), "input", rank + 1, rank + 2);
+  const Dims output = joined(part(x.sizes(), 0, x.rank() - rank), c.integers("output_size", rank));
+  const Val g = expect_dtype(expect_sizes(c.grad(), "gradient", output), "gradient", x.dtype());
+  return unpooled(g, c.tensor("indices"), part(x.sizes(), x.rank() - rank, x.rank()), Combine::Add);
 }
 
 }  // namespace
 
 void add_grids(Registry& table) {
-  table.add("grid_sampler_2d grid_sampler_3d", [](const Call& c) { return GridSampler(c, 0).sample(); });
-  table.add("grid_sampler_2d_backward grid_sampler_3d_backward", grid_sampler_backward);
-  table.add("affine_grid_generator", affine_grid);
-  table.add("max_unpool2d max_unpool3d", max_unpool);
-  table.add("fractional_max_pool2d fractional_max_pool3d", fractional_max_pool);
-  table.add("fractional_max_pool2d_backward fractional_max_pool3d_backward", fractional_max_pool_backward);
+  constexpr Name kSampling = "self, grid, interpolation_mode, padding_mode, align_corners";
+  table.add(text("grid_sampler_2d[rank=2] grid_sampler_3d[rank=3](", kSampling, ")"),
+            [](const Call& c) { return GridSampler(c).sample(); });
+  table.add(
+      text("grid_sampler_2d_backward[rank=2] grid_sampler_3d_backward[rank=3](grad, ", kSampling, ", output_mask)"),
+      grid_sampler_backward);
+  table.declare("grid_sampler", InWidest);
+  table.add("affine_grid_generator(theta, size, align_corners)", affine_grid);
+  table.add("max_unpool2d[rank=2](self, indices, output_size)", {Image, LacksIndexError}, max_unpool);
+  table.add("max_unpool3d[rank=3](self, indices, output_size, stride, padding)", LacksIndexError, max_unpool);
+  table.add(
+      "fractional_max_pool2d[rank=2] fractional_max_pool3d[rank=3](self, kernel_size, output_size, random_samples)",
+      fractional_max_pool);
+  table.add(
+      "fractional_max_pool2d_backward[rank=2] fractional_max_pool3d_backward[rank=3]"
+      "(grad, self, kernel_size, output_size, indices)",
+      fractional_max_pool_backward);
 }
 
 }  // namespace weft::ops

@@ -6,7 +6,6 @@
 #include "ops/builder/selection.h"
 #include "ops/builder/sequence.h"
 #include "ops/builder/views.h"
-#include "ops/compose.h"
 
 namespace weft::ops {
 namespace {
@@ -20,24 +19,24 @@ Val tally(Val bins, Val inside, Val weights, int64_t length) {
 }
 
 Val bin_numbers(const Call& c) {
-  const Val x = expect_rank(c.tensor(0), "input", 1);
+  const Val x = expect_rank(c.self(), "input", 1);
   check(is_integer(x.dtype()) || x.count() == 0, "got input ", x, ", expected integers");
   return require(cast(x, DType::I64), x >= 0, Rule::NotNegative);
 }
 
 Val bincount_length(const Call& c) {
   const Val x = bin_numbers(c);
-  check(c.integer(1) >= 0, "got minlength ", c.integer(1), ", expected it not to be negative");
-  const Val least = full(c.program(), {}, c.integer(1), DType::I64);
+  check(c.integer("minlength") >= 0, "got minlength ", c.integer("minlength"), ", expected it not to be negative");
+  const Val least = full(c.program(), {}, c.integer("minlength"), DType::I64);
   if (x.count() == 0) return least;
   return maximum(minimum(reshape(reduce(Reduction::Max, x, {0}), {}), INT64_MAX - 1) + 1, least);
 }
 
 Val bincount(const Call& c) {
   const Val x = bin_numbers(c);
-  const Val weights = x.count() > 0 ? expect_sizes(c.optional_tensor(1), "weights", x.sizes()) : Val{};
-  check(c.integer(2) >= 0, "got length ", c.integer(2), ", expected it not to be negative");
-  const Val sums = tally(x, x < c.integer(2), weights, c.integer(2));
+  const Val weights = x.count() > 0 ? expect_sizes(c.optional_tensor("weights"), "weights", x.sizes()) : Val{};
+  check(c.integer("size") >= 0, "got length ", c.integer("size"), ", expected it not to be negative");
+  const Val sums = tally(x, x < c.integer("size"), weights, c.integer("size"));
   return weights && weights.dtype() == DType::F32 ? cast(sums, DType::F32) : sums;
 }
 
@@ -71,11 +70,11 @@ int64_t checked_bins(int64_t bins) {
 }
 
 Val histc(const Call& c) {
-  const DType dtype = c.tensor(0).dtype();
-  const Val x = widen(flatten(expect_float(c.tensor(0), "input")));
-  const int64_t bins = checked_bins(c.integer(1));
-  const bool follows_data = c.real(2) == c.real(3) && x.count() > 0;
-  const Span span = (follows_data ? Span::of(x) : Span::given(c, c.real(2), c.real(3))).widened_if_empty(1);
+  const DType dtype = c.self().dtype();
+  const Val x = widen(flatten(expect_float(c.self(), "input")));
+  const int64_t bins = checked_bins(c.integer("bins"));
+  const bool follows_data = c.real("min") == c.real("max") && x.count() > 0;
+  const Span span = (follows_data ? Span::of(x) : Span::given(c, c.real("min"), c.real("max"))).widened_if_empty(1);
   const Val low = widen_as(span.low, dtype);
   const Val high = widen_as(span.high, dtype);
   const Val inside = (x >= low) & (x <= high);
@@ -85,24 +84,23 @@ Val histc(const Call& c) {
 
 // [points, coordinates]
 Val points_of(const Call& c) {
-  const Val x = expect_float(c.tensor(0), "input");
-  if (!c.name_has("dd")) return unsqueeze(flatten(x), 1);
+  const Val x = expect_float(c.self(), "input");
+  if (!c.has("coordinates")) return unsqueeze(flatten(x), 1);
   expect_rank(x, "input", 2, INT64_MAX);
   return reshape(x, {element_count(part(x.sizes(), 0, x.rank() - 1)), x.size(-1)});
 }
 
-// For ops that begin (x, the numbers of bins, range or None).
 Vals even_edges(const Call& c) {
   const Val points = points_of(c);
-  const Dims bins = c.integers(1);
+  const Dims bins = c.integers("bins");
   check(std::ssize(bins) == points.size(1), "got bins ", bins, ", expected ", points.size(1), " numbers");
-  const Call range(c.program(), c.name(), c.has(2) ? c.list(2) : Value::List{});
-  check(!c.has(2) || c.list(2).size() == 2 * bins.size(), "got the range ", describe(c.value(2)), ", expected ",
-        2 * bins.size(), " numbers");
+  const auto limit = [&](int64_t i) { return c.scalar("range", c.list("range")[i]).to_double(); };
+  check(!c.has("range") || c.list("range").size() == 2 * bins.size(), "got the range ", describe(c.value("range")),
+        ", expected ", 2 * bins.size(), " numbers");
   Vals edges;
   for (int64_t d = 0; d < points.size(1); ++d) {
-    Span span = c.has(2) ? Span::given(c, range.real(2 * d), range.real(2 * d + 1)) : Span::given(c, 0, 1);
-    if (!c.has(2) && points.count() > 0) span = Span::of(pick(points, 1, d));
+    Span span = c.has("range") ? Span::given(c, limit(2 * d), limit(2 * d + 1)) : Span::given(c, 0, 1);
+    if (!c.has("range") && points.count() > 0) span = Span::of(pick(points, 1, d));
     span = span.widened_if_empty(0.5);
     edges.push_back(
         call_op(c, "linspace", {span.low, span.high, checked_add(checked_bins(bins[d]), 1), points.dtype()}));
@@ -110,11 +108,10 @@ Vals even_edges(const Call& c) {
   return edges;
 }
 
-// The weight and `density` are arguments `options` and the next.
-Val histogram(const Call& c, const Vals& edges, size_t options) {
+Val histogram(const Call& c, const Vals& edges) {
   const Val points = points_of(c);
   check(std::ssize(edges) == points.size(1), "got ", edges.size(), " lists of edges, expected ", points.size(1));
-  Val weights = expect_dtype(c.optional_tensor(options), "weight", points.dtype());
+  Val weights = expect_dtype(c.optional_tensor("weight"), "weight", points.dtype());
   if (weights) weights = reshape(weights, {points.size(0)});
   Val bin = full(c.program(), {points.size(0)}, 0, DType::I64);
   Val inside = number(c.program(), true);
@@ -131,24 +128,28 @@ Val histogram(const Call& c, const Vals& edges, size_t options) {
     sizes.push_back(bins);
   }
   const Val sums = cast(reshape(tally(bin, inside, weights, element_count(sizes)), sizes), DType::F64);
-  return cast(c.flag(options + 1) ? sums / total(sums) / volumes : sums, points.dtype());
+  return cast(c.flag("density") ? sums / total(sums) / volumes : sums, points.dtype());
 }
 
 }  // namespace
 
 void add_histograms(Registry& table) {
-  // The second takes what the first gives, since a result's size must be known when the plan is made.
-  table.add("weft.bincount_length", bincount_length);
-  table.add("weft.bincount", bincount);
-  table.add("histc", histc);
-  table.add("histogram.bin_ct", [](const Call& c) {
+  table.declare("bincount[count=weft.bincount_length,fill=weft.bincount](self, weights, minlength)", SizedByData);
+  table.add("weft.bincount_length(self, minlength)", bincount_length);
+  table.add("weft.bincount(self, weights, size)", bincount);
+  table.add("histc(self, bins, min, max)", histc);
+  table.add("histogram.bin_ct(self, bins, range, weight, density)", [](const Call& c) {
     const Vals edges = even_edges(c);
-    return Vals{histogram(c, edges, 3), edges[0]};
+    return Vals{histogram(c, edges), edges[0]};
   });
-  table.add("histogram.bins_tensor", [](const Call& c) { return Vals{histogram(c, {c.tensor(1)}, 2), c.tensor(1)}; });
-  table.add("_histogramdd_bin_edges", even_edges);
-  table.add("_histogramdd_from_bin_cts", [](const Call& c) { return histogram(c, even_edges(c), 3); });
-  table.add("_histogramdd_from_bin_tensors", [](const Call& c) { return histogram(c, c.tensors(1), 2); });
+  table.add("histogram.bins_tensor(self, bins, weight, density)", [](const Call& c) {
+    return Vals{histogram(c, {c.tensor("bins")}), c.tensor("bins")};
+  });
+  table.add("_histogramdd_bin_edges[coordinates](self, bins, range)", even_edges);
+  table.add("_histogramdd_from_bin_cts[coordinates](self, bins, range, weight, density)",
+            [](const Call& c) { return histogram(c, even_edges(c)); });
+  table.add("_histogramdd_from_bin_tensors[coordinates](self, bins, weight, density)",
+            [](const Call& c) { return histogram(c, c.tensors("bins")); });
 }
 
 }  // namespace weft::ops

@@ -7,14 +7,13 @@
 #include "ops/builder/selection.h"
 #include "ops/builder/sequence.h"
 #include "ops/builder/views.h"
-#include "ops/compose.h"
 
 namespace weft::ops {
 namespace {
 
-int64_t size_argument(const Call& c, size_t i) {
-  check(c.integer(i) >= 0, "got size ", c.integer(i), ", expected it not to be negative");
-  return c.integer(i);
+int64_t size_argument(const Call& c, Name name = "size") {
+  check(c.integer(name) >= 0, "got ", name, " ", c.integer(name), ", expected it not to be negative");
+  return c.integer(name);
 }
 
 // The first `count` of the elements of x that the mask selects, and then `fill`.
@@ -22,30 +21,31 @@ Val packed(Val x, Val mask, int64_t count, Scalar fill) {
   mask = flatten(mask);
   // What is left out goes to one more place at the end.
   const Val places = where(mask, minimum(running_sum(mask, 0) - 1, count), count);
-  const Val room = full(x.program(), {checked_add(count, 1)}, fill, x.dtype());
-  return narrow(scatter(room, Selection::slices(room.sizes(), 0, places), flatten(x), Combine::Replace), 0, 0, count);
+  const Val table = full(x.program(), {checked_add(count, 1)}, fill, x.dtype());
+  return narrow(scatter(table, Selection::slices(table.sizes(), 0, places), flatten(x), Combine::Replace), 0, 0, count);
 }
 
 Val nonzero_static(const Call& c) {
-  const Val x = c.tensor(0);
-  const int64_t count = size_argument(c, 1);
-  if (x.rank() == 0 || x.count() == 0) return full(c.program(), {count, x.rank()}, c.integer(2), DType::I64);
+  const Val x = c.self();
+  const int64_t count = size_argument(c);
+  const int64_t fill = c.has("fill_value") ? c.integer("fill_value") : -1;
+  if (x.rank() == 0 || x.count() == 0) return full(c.program(), {count, x.rank()}, fill, DType::I64);
   const Val found = unsqueeze(packed(iota(c.program(), x.count()), cast(x, DType::Bool), count, -1), 1);
   const Dims strides = Layout::contiguous(x.sizes()).strides;
   Vals columns;
   for (int64_t axis = 0; axis < x.rank(); ++axis) {
     const Val coordinate = apply("fmod", {apply("trunc_divide", {found, strides[axis]}), x.size(axis)});
-    columns.push_back(where(found < 0, c.integer(2), coordinate));
+    columns.push_back(where(found < 0, fill, coordinate));
   }
   return concatenate(columns, 1);
 }
 
-// Arguments 0 and 1, broadcast to each other.
+// A tensor and the mask, broadcast to each other.
 struct Masked {
-  explicit Masked(const Call& c)
-      : sizes(broadcast_sizes(c.tensor(0).sizes(), c.tensor(1).sizes())),
-        x(expand(c.tensor(0), sizes)),
-        mask(expand(expect_dtype(c.tensor(1), "mask", DType::Bool), sizes)) {}
+  Masked(const Call& c, Val given)
+      : sizes(broadcast_sizes(given.sizes(), c.tensor("mask").sizes())),
+        x(expand(given, sizes)),
+        mask(expand(expect_dtype(c.tensor("mask"), "mask", DType::Bool), sizes)) {}
 
   Val count() const { return total(cast(mask, DType::I64)); }
 
@@ -54,8 +54,8 @@ struct Masked {
 };
 
 Val masked_scatter(const Call& c) {
-  const Masked m(c);
-  const Val given = flatten(expect_dtype(c.tensor(2), "source", m.x.dtype()));
+  const Masked m(c, c.self());
+  const Val given = flatten(expect_dtype(c.tensor("source"), "source", m.x.dtype()));
   const Val source = given.count() > 0 ? given : zeros(given, {1});
   const Val places = maximum(reshape(running_sum(flatten(m.mask), 0), m.sizes) - 1, 0);
   const Val checked = require(places, m.count() <= given.count(), Rule::EnoughSource);
@@ -63,10 +63,10 @@ Val masked_scatter(const Call& c) {
 }
 
 Val repeat_interleave(const Call& c) {
-  const Val given = expect_rank(c.tensor(0), "repeats", 1);
+  const Val given = expect_rank(c.self(), "repeats", 1);
   check(given.dtype() == DType::I64 || given.dtype() == DType::I32, "got repeats ", given, ", expected int64 or int32");
-  if (!c.has(1)) fail(ErrorKind::Unsupported, "the number of repeats is not known when the plan is made");
-  const int64_t count = size_argument(c, 1);
+  if (!c.has("size")) fail(ErrorKind::Unsupported, "the number of repeats is not known when the plan is made");
+  const int64_t count = size_argument(c);
   const Val repeats = require(cast(given, DType::I64), given >= 0, Rule::NotNegative);
   const Val owners = segment_numbers(running_sum(repeats, 0), count);
   return cast(require(owners, eq(total(repeats), count), Rule::Total), given.dtype());
@@ -83,43 +83,46 @@ int64_t lower_triangle_size(int64_t rows, int64_t columns, int64_t offset) {
 }
 
 Val triangle_indices(const Call& c) {
-  const int64_t rows = size_argument(c, 0);
-  const int64_t columns = size_argument(c, 1);
-  const bool is_lower = c.name_has("tril");
+  const int64_t rows = size_argument(c, "row");
+  const int64_t columns = size_argument(c, "col");
+  const bool is_lower = c.has("lower");
   // The upper triangle is what the lower one below it leaves.
-  const int64_t offset = std::clamp(c.integer(2), -rows, columns) - (is_lower ? 0 : 1);
+  const int64_t offset = std::clamp(c.integer("offset"), -rows, columns) - (is_lower ? 0 : 1);
   const int64_t below = lower_triangle_size(rows, columns, offset);
   const int64_t count = is_lower ? below : checked_mul(rows, columns) - below;
   const Val cuts = clamp(iota(c.program(), rows) + (offset + 1), 0, columns);
   const Val ends = running_sum(is_lower ? cuts : columns - cuts, 0);
   const Val row = segment_numbers(ends, count);
   const Val column = iota(c.program(), count) - take_along(is_lower ? ends - cuts : ends - columns, 0, row);
-  const DType dtype = c.dtype(3, DType::I64);
+  const DType dtype = c.dtype(DType::I64);
   return concatenate({cast(unsqueeze(row, 0), dtype), cast(unsqueeze(column, 0), dtype)}, 0);
 }
 
 Val equal(const Call& c) {
-  if (c.tensor(0).sizes() != c.tensor(1).sizes()) return full(c.program(), {}, false, DType::Bool);
-  return call_op(c, "all", {eq(c.tensor(0), c.tensor(1))});
+  if (c.self().sizes() != c.tensor("other").sizes()) return full(c.program(), {}, false, DType::Bool);
+  return call_op(c, "all", {eq(c.self(), c.tensor("other"))});
 }
 
 }  // namespace
 
 void add_masks(Registry& table) {
-  table.add("nonzero_static", nonzero_static);
-  table.add("weft.masked_count", [](const Call& c) { return Masked(c).count(); });
-  table.add("weft.masked_select", [](const Call& c) {
-    const Masked m(c);
-    return packed(m.x, m.mask, size_argument(c, 2), 0);
+  table.declare("nonzero[count=count_nonzero,fill=nonzero_static](self)", {SizedByData, ColumnMajor});
+  table.add("nonzero_static(self, size, fill_value)", nonzero_static);
+  table.declare("masked_select[count=weft.masked_count,fill=weft.masked_select](self, mask)", SizedByData);
+  table.add("weft.masked_count(self, mask)", [](const Call& c) { return Masked(c, c.self()).count(); });
+  table.add("weft.masked_select(self, mask, size)", [](const Call& c) {
+    const Masked m(c, c.self());
+    return packed(m.x, m.mask, size_argument(c), 0);
   });
-  table.add("masked_scatter", masked_scatter);
-  table.add("masked_scatter_backward", [](const Call& c) {
-    const Masked m(c);
-    return reshape(packed(m.x, m.mask, element_count(c.integers(2)), 0), c.integers(2));
+  table.add("masked_scatter(self, mask, source)", masked_scatter);
+  table.add("masked_scatter_backward(grad, mask, sizes)", [](const Call& c) {
+    const Masked m(c, c.grad());
+    return reshape(packed(m.x, m.mask, element_count(c.integers("sizes")), 0), c.integers("sizes"));
   });
-  table.add("repeat_interleave.Tensor", repeat_interleave);
-  table.add("tril_indices triu_indices", triangle_indices);
-  table.add("weft.equal", equal);
+  table.add("repeat_interleave.Tensor[count=sum,fill=repeat_interleave.Tensor](self, size)", SizedByData,
+            repeat_interleave);
+  table.add("tril_indices[lower] triu_indices(row, col, offset, dtype)", triangle_indices);
+  table.add("weft.equal(self, other)", equal);
 }
 
 }  // namespace weft::ops

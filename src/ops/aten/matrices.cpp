@@ -4,7 +4,6 @@
 #include "ops/aten/families.h"
 #include "ops/builder/sequence.h"
 #include "ops/builder/views.h"
-#include "ops/compose.h"
 
 namespace weft::ops {
 namespace {
@@ -47,25 +46,25 @@ Val contract(Val a, Val b, const Dims& summed) {
 
 // The sum of a product of three tensors, each of which lacks some axes. It is `bilinear` and its gradients.
 Val trilinear(const Call& c) {
-  const DType dtype = c.tensor(0).dtype();
+  const DType dtype = c.tensor("i1").dtype();
   check(dtype != DType::Bool, "got bool operands, expected integers or floats");
-  const int64_t rank = c.tensor(0).rank() + std::ssize(c.integers(3));
+  const int64_t rank = c.tensor("i1").rank() + std::ssize(c.integers("expand1"));
   Vals factors;
-  for (size_t i = 0; i < 3; ++i) {
-    Val x = cast(expect_dtype(c.tensor(i), "operand", dtype), compute_type(dtype));
-    for (const int64_t axis : c.axes(i + 3, rank)) x = unsqueeze(x, std::min(axis, x.rank()));
+  for (const auto& [factor, new_axes] : {std::pair{"i1", "expand1"}, {"i2", "expand2"}, {"i3", "expand3"}}) {
+    Val x = cast(expect_dtype(c.tensor(factor), "operand", dtype), compute_type(dtype));
+    for (const int64_t axis : c.axes(rank, new_axes)) x = unsqueeze(x, std::min(axis, x.rank()));
     factors.push_back(expect_rank(x, "operand with its new axes", rank));
   }
-  const Dims summed = c.axes(6, rank);
+  const Dims summed = c.axes(rank, "sumdim");
   Dims early = summed;
   std::erase_if(early, [&](int64_t axis) { return factors[2].size(axis) != 1; });
   return cast(drop_axes(contract(contract(factors[0], factors[1], early), factors[2], summed), summed), dtype);
 }
 
 Val cross(const Call& c) {
-  const Val a = expect_rank(c.tensor(0), "first operand", 1, INT64_MAX);
-  const Val b = expect_dtype(expect_rank(c.tensor(1), "second operand", a.rank()), "second operand", a.dtype());
-  const int64_t axis = c.axis(2, a.rank());
+  const Val a = expect_rank(c.self(), "first operand", 1, INT64_MAX);
+  const Val b = expect_dtype(expect_rank(c.tensor("other"), "second operand", a.rank()), "second operand", a.dtype());
+  const int64_t axis = c.axis(a.rank());
   check(a.dtype() != DType::Bool && a.size(axis) == 3 && b.size(axis) == 3, "got ", a, " and ", b,
         ", expected numbers, with size 3 on axis ", axis);
   const auto term = [&](int64_t i, int64_t j) {
@@ -77,7 +76,7 @@ Val cross(const Call& c) {
 }
 
 Val block_diag(const Call& c) {
-  Vals blocks = c.tensors(0);
+  Vals blocks = c.tensors("tensors");
   DType dtype = blocks[0].dtype();
   int64_t width = 0;
   for (Val& x : blocks) {
@@ -95,19 +94,19 @@ Val block_diag(const Call& c) {
 }
 
 Val rot90(const Call& c) {
-  Val x = expect_rank(c.tensor(0), "input", 2, INT64_MAX);
-  const Dims plane = c.integers(2);
-  check(c.axes(2, x.rank()).size() == 2, "got axes ", plane, ", expected two");
+  Val x = expect_rank(c.self(), "input", 2, INT64_MAX);
+  const Dims plane = c.integers("dims");
+  check(c.axes(x.rank(), "dims").size() == 2, "got axes ", plane, ", expected two");
   const int64_t first = wrap_axis(plane[0], x.rank());
   const int64_t second = wrap_axis(plane[1], x.rank());
-  for (int64_t turn = 0; turn < (c.integer(1) & 3); ++turn) x = transpose(reversed(x, second), first, second);
+  for (int64_t turn = 0; turn < (c.integer("k") & 3); ++turn) x = transpose(reversed(x, second), first, second);
   return x;
 }
 
 // The exponential of a matrix is that of the matrix halved n times, squared n times. These are the n that bring each
 // norm to 1 or less, or 0 where it is not finite.
 Val squarings(const Call& c) {
-  const Val x = expect_rank(expect_float(c.tensor(0), "input"), "input", 2, INT64_MAX);
+  const Val x = expect_rank(expect_float(c.self(), "input"), "input", 2, INT64_MAX);
   check(x.size(-1) == x.size(-2), "got ", x, ", expected square matrices");
   if (x.count() == 0) return full(c.program(), {}, 0, DType::F64);
   const Val norms = reduce(Reduction::Max, sum(abs(cast(x, DType::F64)), {x.rank() - 2}), {x.rank() - 1});
@@ -118,8 +117,8 @@ Val squarings(const Call& c) {
 Val matrix_exp(const Call& c) {
   constexpr int64_t kMostSquarings = 1024;
   const Val counts = squarings(c);
-  const Val given = c.tensor(0);
-  const int64_t most = c.integer(1);
+  const Val given = c.self();
+  const int64_t most = c.integer("size");
   check(most >= 0 && most <= kMostSquarings, "got ", most, " squarings, expected 0 to ", kMostSquarings);
   const auto times = [&](Val a, Val b) { return emit_sum(prim::MatMul{}, {a, b}, given.sizes()); };
   const Val one =
@@ -141,14 +140,15 @@ Val matrix_exp(const Call& c) {
 }  // namespace
 
 void add_matrices(Registry& table) {
-  table.add("_trilinear", trilinear);
-  table.add("linalg_cross", cross);
-  table.add("block_diag", block_diag);
-  table.add("rot90", rot90, Takes::Complex);
-  // The second takes what the first gives, since the number of products must be known when the plan is made.
-  table.add("weft.matrix_exp_squarings",
+  table.add("_trilinear(i1, i2, i3, expand1, expand2, expand3, sumdim)", Multiplying, trilinear);
+  table.add("linalg_cross(self, other, dim)", ReadsAllApart, cross);
+  table.add("block_diag(tensors)", block_diag);
+  table.add("rot90(self, k, dims)", {TakesComplex, LeftToPyTorch}, rot90);
+  table.declare("linalg_matrix_exp[count=weft.matrix_exp_squarings,fill=weft.matrix_exp](self)", SizedByData);
+  table.add("weft.matrix_exp_squarings(self)",
             [](const Call& c) { return cast(call_op(c, "max", {squarings(c)}), DType::I64); });
-  table.add("weft.matrix_exp", matrix_exp);
+  table.add("weft.matrix_exp(self, size)", matrix_exp);
+  table.declare("bilinear cross tensordot", InWidest);
 }
 
 }  // namespace weft::ops

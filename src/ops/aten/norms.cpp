@@ -12,24 +12,20 @@ namespace {
 // A norm's input, and access to the optional tensors that go with it. A short float input may have float32 parameters.
 class Normalised {
  public:
-  Normalised(const Call& c, size_t i, int64_t lowest_rank)
+  Normalised(const Call& c, int64_t lowest_rank)
       : call_(&c),
-        given_(expect_rank(expect_float(c.tensor(i), "input"), "input", lowest_rank, INT64_MAX)),
+        given_(expect_rank(expect_float(c.self(), "input"), "input", lowest_rank, INT64_MAX)),
         parameter_type_(given_.dtype()) {}
 
   Val x() const { return widen(given_); }
-  Val gradient(size_t i) const {
-    return widen_as(expect_sizes(call_->tensor(i), "gradient", given_.sizes()), x().dtype());
-  }
+  Val gradient() const { return widen_as(expect_sizes(call_->grad(), "gradient", given_.sizes()), x().dtype()); }
 
   // Widened, and absent for None.
-  Val optional(size_t i, std::string_view role, const Dims& sizes) {
-    return call_->has(i) ? required(i, role, sizes) : Val{};
-  }
-  Val required(size_t i, std::string_view role, const Dims& sizes) {
-    const Val parameter = call_->tensor(i);
-    if (parameter.dtype() != x().dtype()) expect_dtype(parameter, role, given_.dtype());
-    check(parameter.count() == element_count(sizes), "got ", role, " ", parameter, ", expected sizes ", sizes);
+  Val optional(Name name, const Dims& sizes) { return call_->has(name) ? required(name, sizes) : Val{}; }
+  Val required(Name name, const Dims& sizes) {
+    const Val parameter = call_->tensor(name);
+    if (parameter.dtype() != x().dtype()) expect_dtype(parameter, name, given_.dtype());
+    check(parameter.count() == element_count(sizes), "got ", name, " ", parameter, ", expected sizes ", sizes);
     parameter_type_ = promote(parameter_type_, parameter.dtype());
     return widen(reshape(parameter, sizes));
   }
@@ -46,9 +42,9 @@ class Normalised {
 
 Val scaled(Val x, Val optional_weight) { return optional_weight ? x * optional_weight : x; }
 
-// Leaves out the gradients that the output mask at argument `i` does not ask for.
-Vals masked(const Call& c, size_t i, Vals gradients) {
-  const Dims wanted = c.integers(i, std::ssize(gradients));
+// Leaves out the gradients that the output mask does not ask for.
+Vals masked(const Call& c, Vals gradients) {
+  const Dims wanted = c.integers("output_mask", std::ssize(gradients));
   for (size_t k = 0; k < gradients.size(); ++k) {
     if (wanted[k] == 0) gradients[k] = {};
   }
@@ -69,54 +65,54 @@ Dims all_but_channels(Val x) { return joined({0}, axis_range(2, x.rank())); }
 
 Val per_channel(Val vector, Val x) { return along(vector, 1, x.rank()); }
 
-// For ops that begin (input, weight, bias).
 Val batch_normalised(Normalised& n, Val mean, Val invstd) {
   const Val x = n.x();
-  const Val weight = n.optional(1, "weight", {x.size(1)});
-  const Affine affine = normalising(mean, invstd, weight, n.optional(2, "bias", {x.size(1)}));
+  const Val weight = n.optional("weight", {x.size(1)});
+  const Affine affine = normalising(mean, invstd, weight, n.optional("bias", {x.size(1)}));
   return n.as_input(fma(x, per_channel(affine.scale, x), per_channel(affine.shift, x)));
 }
 
 Val batch_norm_elemt(const Call& c) {
-  Normalised n(c, 0, 2);
+  Normalised n(c, 2);
   const Dims channels{n.x().size(1)};
-  const Val mean = n.required(3, "mean", channels);
-  return batch_normalised(n, mean, n.required(4, "inverse deviation", channels));
+  const Val mean = n.required("mean", channels);
+  return batch_normalised(n, mean, n.required("invstd", channels));
 }
 
-// (output, mean, inverse deviation, running mean, running variance). The running statistics are arguments 3 and 4 if
-// `has_running`, and eps follows the momentum.
-Vals batch_norm(const Call& c, bool has_running, bool training, size_t momentum_at) {
-  Normalised n(c, 0, 2);
+// (output, mean, inverse deviation, running mean, running variance)
+Vals batch_norm(const Call& c) {
+  const bool has_running = c.has("running_mean") || c.has("running_var");
+  const bool training = c.flag("training");
+  Normalised n(c, 2);
   const Val x = n.x();
   const Dims channels{x.size(1)};
   check(training || has_running, "got no running statistics, expected them outside training");
-  const Val running_mean = has_running ? n.required(3, "running mean", channels) : Val{};
-  const Val running_variance = has_running ? n.required(4, "running variance", channels) : Val{};
-  const Val eps = c.number(momentum_at + 1);
+  const Val running_mean = has_running ? n.required("running_mean", channels) : Val{};
+  const Val running_variance = has_running ? n.required("running_var", channels) : Val{};
+  const Val eps = c.number("eps");
   if (!training) {
     const Val y = batch_normalised(n, running_mean, rsqrt(running_variance + eps));
     const Val nothing = n.as_parameter(zeros(x, {0}), {0});
-    return {y, nothing, nothing, c.tensor(3), c.tensor(4)};
+    return {y, nothing, nothing, c.tensor("running_mean"), c.tensor("running_var")};
   }
 
-  check(x.count() > 0, "got ", c.tensor(0), ", expected at least one element in training");
+  check(x.count() > 0, "got ", c.self(), ", expected at least one element in training");
   const Moments m = moments(x, all_but_channels(x));
   const Val mean = reshape(m.mean, channels);
   const Val invstd = reshape(rsqrt(m.variance() + eps), channels);
   const Val y = batch_normalised(n, mean, invstd);
-  const auto updated = [&](size_t i, Val running, Val current) {
+  const auto updated = [&](Name name, Val running, Val current) {
     if (!running) return running;
-    const Val momentum = c.number(momentum_at);
-    return cast(fma(reshape(current, channels), momentum, running * (1 - momentum)), c.tensor(i).dtype());
+    const Val momentum = c.number("momentum");
+    return cast(fma(reshape(current, channels), momentum, running * (1 - momentum)), c.tensor(name).dtype());
   };
-  return {y, n.as_parameter(mean, channels), n.as_parameter(invstd, channels), updated(3, running_mean, mean),
-          updated(4, running_variance, m.variance(1))};
+  return {y, n.as_parameter(mean, channels), n.as_parameter(invstd, channels),
+          updated("running_mean", running_mean, mean), updated("running_var", running_variance, m.variance(1))};
 }
 
-Vals first_three(Vals results) {
-  results.resize(3);
-  return results;
+Vals without_update(const Call& c) {
+  const Vals results = batch_norm(c);
+  return {results.begin(), results.begin() + 3};
 }
 
 // Adds the empty workspace that the newer ops return in fourth place.
@@ -126,21 +122,21 @@ Vals with_reserve(Vals results) {
 }
 
 Vals native_batch_norm(const Call& c) {
-  const bool has_running = c.has(3) || c.has(4);
-  if (has_running && c.flag(5)) fail(ErrorKind::Unsupported, "it would write to its running statistics");
-  return first_three(batch_norm(c, has_running, c.flag(5), 6));
+  const bool writes = (c.has("running_mean") || c.has("running_var")) && c.flag("training");
+  if (writes) fail(ErrorKind::Unsupported, "it would write to its running statistics");
+  return without_update(c);
 }
 
 Vals batch_norm_backward(const Call& c) {
-  Normalised n(c, 1, 2);
+  Normalised n(c, 2);
   const Val x = n.x();
-  const Val g = n.gradient(0);
+  const Val g = n.gradient();
   const Dims channels{x.size(1)};
-  const bool training = c.flag(7);
-  const Val mean = n.required(training ? 5 : 3, "mean", channels);
-  const Val invstd = training ? n.required(6, "inverse deviation", channels)
-                              : rsqrt(n.required(4, "running variance", channels) + c.number(8));
-  const Val scale = scaled(invstd, n.optional(2, "weight", channels));
+  const bool training = c.flag("training");
+  const Val mean = n.required(training ? "save_mean" : "running_mean", channels);
+  const Val invstd =
+      training ? n.required("save_invstd", channels) : rsqrt(n.required("running_var", channels) + c.number("eps"));
+  const Val scale = scaled(invstd, n.optional("weight", channels));
 
   const Dims axes = all_but_channels(x);
   const Val centred = x - per_channel(mean, x);
@@ -150,7 +146,7 @@ Vals batch_norm_backward(const Call& c) {
   const Val dx = training ? fma(g, per_channel(scale, x),
                                 fma(centred, per_channel(dweight * invstd * share, x), per_channel(dbias * share, x)))
                           : g * per_channel(scale, x);
-  return masked(c, 9, {n.as_input(dx), n.as_parameter(dweight, channels), n.as_parameter(dbias, channels)});
+  return masked(c, {n.as_input(dx), n.as_parameter(dweight, channels), n.as_parameter(dbias, channels)});
 }
 
 // The first of the axes that a layer norm is taken over.
@@ -162,15 +158,15 @@ int64_t first_normalised_axis(Val x, const Dims& shape) {
 }
 
 Vals layer_norm(const Call& c) {
-  Normalised n(c, 0, 1);
+  Normalised n(c, 1);
   const Val x = n.x();
-  const Dims shape = c.integers(1);
+  const Dims shape = c.integers("normalized_shape");
   const Moments m = moments(x, axis_range(first_normalised_axis(x, shape), x.rank()));
-  expect_sizes(c.optional_tensor(2), "weight", shape);
-  expect_sizes(c.optional_tensor(3), "bias", shape);
-  const Val weight = n.optional(2, "weight", shape);
-  const Val bias = n.optional(3, "bias", shape);
-  const Val invstd = rsqrt(m.variance() + c.number(4));
+  expect_sizes(c.optional_tensor("weight"), "weight", shape);
+  expect_sizes(c.optional_tensor("bias"), "bias", shape);
+  const Val weight = n.optional("weight", shape);
+  const Val bias = n.optional("bias", shape);
+  const Val invstd = rsqrt(m.variance() + c.number("eps"));
   const Val unit = (x - m.mean) * invstd;
   const Val y = bias ? fma(unit, weight ? Operand(weight) : 1, bias) : scaled(unit, weight);
   const Val mean = m.count > 0 ? m.mean : zeros(x, m.mean.sizes());
@@ -178,15 +174,15 @@ Vals layer_norm(const Call& c) {
 }
 
 Vals layer_norm_backward(const Call& c) {
-  Normalised n(c, 1, 1);
+  Normalised n(c, 1);
   const Val x = n.x();
-  const Val g = n.gradient(0);
-  const Dims shape = c.integers(2);
+  const Val g = n.gradient();
+  const Dims shape = c.integers("normalized_shape");
   const int64_t first = first_normalised_axis(x, shape);
   const Dims rows = joined(part(x.sizes(), 0, first), Dims(shape.size(), 1));
-  const Val invstd = n.required(4, "inverse deviation", rows);
-  const Val unit = (x - n.required(3, "mean", rows)) * invstd;
-  const Val dunit = scaled(g, n.optional(5, "weight", shape));
+  const Val invstd = n.required("rstd", rows);
+  const Val unit = (x - n.required("mean", rows)) * invstd;
+  const Val dunit = scaled(g, n.optional("weight", shape));
 
   const Dims inner = axis_range(first, x.rank());
   const Dims outer = axis_range(0, first);
@@ -195,45 +191,46 @@ Vals layer_norm_backward(const Call& c) {
   const Val dx = element_count(shape) == 1
                      ? dunit * unit * 0
                      : fma(dunit, invstd, fma(unit, sum(dunit * unit, inner) * share, sum(dunit, inner) * share));
-  const auto like_argument = [&](size_t i, Val gradient) {
-    return cast(reshape(gradient, shape), c.tensor(c.has(i) ? i : 1).dtype());
+  const auto like_argument = [&](Name name, Val gradient) {
+    return cast(reshape(gradient, shape), c.tensor(c.has(name) ? name : "self").dtype());
   };
-  return masked(c, 7, {n.as_input(dx), like_argument(5, sum(g * unit, outer)), like_argument(6, sum(g, outer))});
+  return masked(c,
+                {n.as_input(dx), like_argument("weight", sum(g * unit, outer)), like_argument("bias", sum(g, outer))});
 }
 
 // (output, inverse root mean square)
 Vals rms_norm(const Call& c) {
-  Normalised n(c, 0, 1);
+  Normalised n(c, 1);
   const Val x = n.x();
-  const Dims shape = c.integers(1);
+  const Dims shape = c.integers("normalized_shape");
   const Dims inner = axis_range(first_normalised_axis(x, shape), x.rank());
   const double smallest =
       x.dtype() == DType::F32 ? std::numeric_limits<float>::epsilon() : std::numeric_limits<double>::epsilon();
-  const Val scale = rsqrt(mean(x * x, inner) + (c.has(3) ? Operand(c.number(3)) : smallest));
-  const Val weight = expect_sizes(c.optional_tensor(2), "weight", shape);
+  const Val scale = rsqrt(mean(x * x, inner) + (c.has("eps") ? Operand(c.number("eps")) : smallest));
+  const Val weight = expect_sizes(c.optional_tensor("weight"), "weight", shape);
   return {n.as_input(scaled(x * scale, weight)), scale};
 }
 
 Vals rms_norm_backward(const Call& c) {
-  Normalised n(c, 1, 1);
+  Normalised n(c, 1);
   const Val x = n.x();
-  const Val g = n.gradient(0);
-  const Dims shape = c.integers(2);
+  const Val g = n.gradient();
+  const Dims shape = c.integers("normalized_shape");
   const int64_t first = first_normalised_axis(x, shape);
-  const Val scale = n.required(3, "inverse root mean square", joined(part(x.sizes(), 0, first), Dims(shape.size(), 1)));
-  const Val weight = expect_sizes(c.optional_tensor(4), "weight", shape);
+  const Val scale = n.required("rstd", joined(part(x.sizes(), 0, first), Dims(shape.size(), 1)));
+  const Val weight = expect_sizes(c.optional_tensor("weight"), "weight", shape);
   const Val unit = x * scale;
   const Val dunit = scaled(g, weight);
   const Val dx = (dunit - unit * mean(dunit * unit, axis_range(first, x.rank()))) * scale;
   const Val dweight = weight ? cast(reshape(sum(g * unit, axis_range(0, first)), shape), weight.dtype()) : Val{};
-  return masked(c, 5, {n.as_input(dx), dweight});
+  return masked(c, {n.as_input(dx), dweight});
 }
 
-// How the channels of [N, C, ...] fall into groups. The op's arguments from `i` on are N, C, H x W and the groups.
+// How the channels of [N, C, ...] fall into groups.
 struct Groups {
-  Groups(const Call& c, size_t i, Val x) : spatial(part(x.sizes(), 2, x.rank())) {
-    const Dims stated{c.integer(i), c.integer(i + 1), c.integer(i + 2)};
-    const int64_t count = c.integer(i + 3);
+  Groups(const Call& c, Val x) : spatial(part(x.sizes(), 2, x.rank())) {
+    const Dims stated{c.integer("N"), c.integer("C"), c.integer("HxW")};
+    const int64_t count = c.integer("group");
     check(stated == Dims{x.size(0), x.size(1), element_count(spatial)}, "got N, C and HxW ", stated,
           ", expected those of ", x);
     check(count > 0 && x.size(1) % count == 0, "got ", count, " groups, expected a divisor of the channels of ", x);
@@ -253,30 +250,30 @@ struct Groups {
 };
 
 Vals group_norm(const Call& c) {
-  Normalised n(c, 0, 2);
+  Normalised n(c, 2);
   const Val x = n.x();
-  const Groups groups(c, 3, x);
+  const Groups groups(c, x);
   // Channel by channel first, which runs along memory in any layout.
   const Moments within = moments(x, axis_range(2, x.rank()));
   const Moments between = moments(reshape(within.mean, groups.channels), {2});
   const Val squares = fma(between.squares, within.count, sum(reshape(within.squares, groups.channels), {2}));
   const Val mean = between.mean;
-  const Val invstd = rsqrt(squares / (within.count * between.count) + c.number(7));
-  const Val weight = n.optional(1, "weight", groups.parameters);
-  const Affine affine = normalising(mean, invstd, weight, n.optional(2, "bias", groups.parameters));
+  const Val invstd = rsqrt(squares / (within.count * between.count) + c.number("eps"));
+  const Val weight = n.optional("weight", groups.parameters);
+  const Affine affine = normalising(mean, invstd, weight, n.optional("bias", groups.parameters));
   const Dims saved = part(groups.statistics, 0, 2);
   return {n.as_input(fma(x, groups.spread(affine.scale), groups.spread(affine.shift))), n.as_parameter(mean, saved),
           n.as_parameter(invstd, saved)};
 }
 
 Vals group_norm_backward(const Call& c) {
-  Normalised n(c, 1, 2);
+  Normalised n(c, 2);
   const Val x = n.x();
-  const Val g = n.gradient(0);
-  const Groups groups(c, 5, x);
-  const Val centred = x - groups.spread(n.required(2, "mean", groups.statistics));
-  const Val invstd = n.required(3, "inverse deviation", groups.statistics);
-  const Val scale = scaled(invstd, n.optional(4, "weight", groups.parameters));
+  const Val g = n.gradient();
+  const Groups groups(c, x);
+  const Val centred = x - groups.spread(n.required("mean", groups.statistics));
+  const Val invstd = n.required("rstd", groups.statistics);
+  const Val scale = scaled(invstd, n.optional("weight", groups.parameters));
 
   // Each sample's own share of the parameters' gradients.
   const Dims spatial = axis_range(2, x.rank());
@@ -288,30 +285,55 @@ Vals group_norm_backward(const Call& c) {
           fma(centred, groups.spread(sum(dweight * share, {2}) * invstd), groups.spread(sum(dbias * share, {2}))));
   const Dims channels{x.size(1)};
   return masked(
-      c, 9, {n.as_input(dx), n.as_parameter(sum(dweight, {0}), channels), n.as_parameter(sum(dbias, {0}), channels)});
+      c, {n.as_input(dx), n.as_parameter(sum(dweight, {0}), channels), n.as_parameter(sum(dbias, {0}), channels)});
+}
+
+Vals batch_norm_rule(const Forward& f) {
+  return f.backward({{"save_mean", f.results[1]}, {"save_invstd", f.results[2]}});
+}
+
+Vals group_norm_rule(const Forward& f) { return f.backward({{"mean", f.results[1]}, {"rstd", f.results[2]}}); }
+
+Vals layer_norm_rule(const Forward& f) {
+  const Vals gradients = group_norm_rule(f);
+  return {gradients[0], {}, gradients[1], gradients[2]};
 }
 
 }  // namespace
 
 void add_norms(Registry& table) {
-  table.add("native_batch_norm", native_batch_norm);
-  table.add("_native_batch_norm_legit_functional", [](const Call& c) { return batch_norm(c, true, c.flag(5), 6); });
-  table.add("_native_batch_norm_legit_no_training",
-            [](const Call& c) { return first_three(batch_norm(c, true, false, 5)); });
-  table.add("_native_batch_norm_legit.no_stats",
-            [](const Call& c) { return first_three(batch_norm(c, false, c.flag(3), 4)); });
-  table.add("_batch_norm_with_update_functional",
-            [](const Call& c) { return with_reserve(batch_norm(c, true, true, 5)); });
-  table.add("_batch_norm_no_update",
-            [](const Call& c) { return with_reserve(first_three(batch_norm(c, true, false, 5))); });
-  table.add("batch_norm_elemt", batch_norm_elemt);
-  table.add("native_batch_norm_backward batch_norm_backward", batch_norm_backward);
-  table.add("native_layer_norm", layer_norm);
-  table.add("native_layer_norm_backward", layer_norm_backward);
-  table.add("_fused_rms_norm", rms_norm);
-  table.add("_fused_rms_norm_backward", rms_norm_backward);
-  table.add("native_group_norm", group_norm);
-  table.add("native_group_norm_backward", group_norm_backward);
+  const auto add_batch_norm = [&](Name name, Name attributes, Name arguments, auto decompose) {
+    table.add(text(name, "[backward=native_batch_norm_backward", attributes, "](self, weight, bias, ", arguments,
+                   ", momentum, eps)"),
+              {Image, Summing, GivesStatistics, batch_norm_rule}, decompose);
+  };
+  add_batch_norm("native_batch_norm", "", "running_mean, running_var, training", native_batch_norm);
+  add_batch_norm("_native_batch_norm_legit_functional", "", "running_mean, running_var, training", batch_norm);
+  add_batch_norm("_native_batch_norm_legit_no_training", ",training=0", "running_mean, running_var", without_update);
+  add_batch_norm("_native_batch_norm_legit.no_stats", "", "training", without_update);
+  add_batch_norm("_batch_norm_with_update_functional", ",training=1", "running_mean, running_var",
+                 [](const Call& c) { return with_reserve(batch_norm(c)); });
+  add_batch_norm("_batch_norm_no_update", ",training=0", "running_mean, running_var",
+                 [](const Call& c) { return with_reserve(without_update(c)); });
+  table.declare("batch_norm", {Image, MistracedStrides});
+  table.declare("_native_batch_norm_legit _batch_norm_with_update", Summing);
+  table.add("batch_norm_elemt(self, weight, bias, mean, invstd, eps)", Image, batch_norm_elemt);
+  table.add(
+      "native_batch_norm_backward batch_norm_backward(grad, self, weight, running_mean, running_var, save_mean, "
+      "save_invstd, training, eps, output_mask)",
+      {Image, Summing}, batch_norm_backward);
+  table.add("native_layer_norm(self, normalized_shape, weight, bias, eps)", {InFloat32, Summing, layer_norm_rule},
+            layer_norm);
+  table.add("native_layer_norm_backward(grad, self, normalized_shape, mean, rstd, weight, bias, output_mask)", Summing,
+            layer_norm_backward);
+  table.add("_fused_rms_norm(self, normalized_shape, weight, eps)", Summing, rms_norm);
+  table.add("_fused_rms_norm_backward(grad, self, normalized_shape, rstd, weight, output_mask)", Summing,
+            rms_norm_backward);
+  table.add("native_group_norm(self, weight, bias, N, C, HxW, group, eps)", {Image, Summing, group_norm_rule},
+            group_norm);
+  table.add("native_group_norm_backward(grad, self, mean, rstd, weight, N, C, HxW, group, output_mask)",
+            {Image, Summing}, group_norm_backward);
+  table.declare("layer_norm rms_norm group_norm", InFloat32);
 }
 
 }  // namespace weft::ops

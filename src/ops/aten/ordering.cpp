@@ -3,7 +3,6 @@
 #include "ops/builder/selection.h"
 #include "ops/builder/sequence.h"
 #include "ops/builder/views.h"
-#include "ops/compose.h"
 
 namespace weft::ops {
 namespace {
@@ -11,9 +10,9 @@ namespace {
 // Each row of a tensor in order, for ops of the form (x, axis, keepdim) that choose one element of each row.
 struct SortedRows {
   explicit SortedRows(const Call& c)
-      : rank(c.tensor(0).rank()), axis(c.axis(1, rank)), keep(c.flag(2)), rows(sorted(at_least_1d(c.tensor(0)), axis)) {
+      : rank(c.self().rank()), axis(c.axis(rank)), keep(c.flag("keepdim")), rows(sorted(at_least_1d(c.self()), axis)) {
     if (rows.values.size(axis) == 0) {
-      fail(ErrorKind::Index, "got ", c.tensor(0), ", expected the reduced axis ", axis, " not to be empty");
+      fail(ErrorKind::Index, "got ", c.self(), ", expected the reduced axis ", axis, " not to be empty");
     }
   }
 
@@ -34,12 +33,12 @@ struct SortedRows {
 Val median_place(const Call& c, Val values, int64_t axis) {
   const int64_t length = values.size(axis);
   const Val numbers = sum(cast(eq(values, values), DType::I64), {axis});
-  if (!c.name_has("nan")) return where(numbers < length, numbers, (length - 1) / 2);
+  if (!c.has("skips_nan")) return where(numbers < length, numbers, (length - 1) / 2);
   return apply("shift_right", {where(numbers > 0, numbers, length) - 1, 1});
 }
 
 Val median_of_all(const Call& c) {
-  const Val values = sorted(flatten(c.tensor(0)), 0).values;
+  const Val values = sorted(flatten(c.self()), 0).values;
   if (values.count() == 0) return full(c.program(), {}, kNan, values.dtype());
   return reshape(take_along(values, 0, median_place(c, values, 0)), {});
 }
@@ -66,24 +65,23 @@ Vals mode(const Call& c) {
 
 // Of equal values the last wins, and so does the last NaN.
 Vals running_extreme(const Call& c) {
-  const Dims sizes = c.tensor(0).sizes();
-  const Val x = at_least_1d(c.tensor(0));
-  const int64_t axis = c.axis(1, x.rank());
-  const std::string_view function = c.name() == "cummax" ? "maximum" : "minimum";
+  const Dims sizes = c.self().sizes();
+  const Val x = at_least_1d(c.self());
+  const int64_t axis = c.axis(x.rank());
+  const std::string_view function = c.string("function");
   const Val extremes = running(x, axis, [&](Val a, Val b) { return apply(function, {a, b}); });
   const Val positions = last_marked(eq(x, extremes) | ne(x, x), axis);
   return {reshape(take_along(x, axis, positions), sizes), reshape(positions, sizes)};
 }
 
 Val logcumsumexp(const Call& c) {
-  const Val x = expect_float(c.tensor(0), "input");
-  const Val sums = running(at_least_1d(widen(x)), c.axis(1, x.rank()), [](Val a, Val b) {
+  const Val x = expect_float(c.self(), "input");
+  const Val sums = running(at_least_1d(widen(x)), c.axis(x.rank()), [](Val a, Val b) {
     return apply("logaddexp", {a, b});
   });
   return cast(reshape(sums, x.sizes()), x.dtype());
 }
 
-// Argument 2 is out_int32.
 Val insertion_points(const Call& c, Val boundaries, Val values, bool right) {
   expect_rank(boundaries, "sorted sequence", 1, INT64_MAX);
   const int64_t last = boundaries.rank() - 1;
@@ -95,31 +93,32 @@ Val insertion_points(const Call& c, Val boundaries, Val values, bool right) {
   // Negated, so that NaN goes to the end.
   const Val points = search(cast(boundaries, dtype), values.sizes(),
                             [&](Val boundary) { return eq(right ? boundary > values : boundary >= values, false); });
-  return cast(points, c.flag(2) ? DType::I32 : DType::I64);
+  return cast(points, c.flag("out_int32") ? DType::I32 : DType::I64);
 }
 
 Val searchsorted(const Call& c) {
-  Val boundaries = expect_rank(c.tensor(0), "sorted sequence", 1, INT64_MAX);
-  const std::string side = c.has(4) ? c.string(4) : "";
-  check(!c.has(4) || side == "right" || (side == "left" && !c.flag(3)), "got side '", side,
+  Val boundaries = expect_rank(c.tensor("sorted_sequence"), "sorted sequence", 1, INT64_MAX);
+  const std::string side = c.has("side") ? c.string("side") : "";
+  check(!c.has("side") || side == "right" || (side == "left" && !c.flag("right")), "got side '", side,
         "', expected 'right', or 'left' without right=True");
-  if (c.has(5)) {
-    const Val sorter = expect_dtype(expect_sizes(c.tensor(5), "sorter", boundaries.sizes()), "sorter", DType::I64);
+  if (c.has("sorter")) {
+    const Val sorter =
+        expect_dtype(expect_sizes(c.tensor("sorter"), "sorter", boundaries.sizes()), "sorter", DType::I64);
     boundaries = take_along(boundaries, boundaries.rank() - 1, sorter);
   }
-  return insertion_points(c, boundaries, c.operand(1), c.flag(3) || side == "right");
+  return insertion_points(c, boundaries, c.operand("self"), c.flag("right") || side == "right");
 }
 
 Val isin(const Call& c) {
-  const DType dtype = result_type({c.operand(0), c.operand(1)});
-  check(c.operand(0).dtype() != DType::Bool && c.operand(1).dtype() != DType::Bool,
+  const DType dtype = result_type({c.operand("elements"), c.operand("test_elements")});
+  check(c.operand("elements").dtype() != DType::Bool && c.operand("test_elements").dtype() != DType::Bool,
         "got bool operands, expected integers or floats");
-  const Val x = cast(c.operand(0), dtype);
-  const Val set = sorted(flatten(cast(c.operand(1), dtype)), 0).values;
-  if (set.count() == 0) return full(c.program(), x.sizes(), c.flag(3), DType::Bool);
+  const Val x = cast(c.operand("elements"), dtype);
+  const Val set = sorted(flatten(cast(c.operand("test_elements"), dtype)), 0).values;
+  if (set.count() == 0) return full(c.program(), x.sizes(), c.flag("invert"), DType::Bool);
   const Val place = minimum(search(set, x.sizes(), [&](Val member) { return member < x; }), set.count() - 1);
   const Val nearest = gather(set, Selection::slices(set.sizes(), 0, place));
-  return c.flag(3) ? ne(nearest, x) : eq(nearest, x);
+  return c.flag("invert") ? ne(nearest, x) : eq(nearest, x);
 }
 
 // For each element, how many distinct smaller values its column holds. Each NaN is distinct.
@@ -140,16 +139,15 @@ Val row_ranks(Val rows) {
   return flatten(ranks);
 }
 
-// For ops that begin (x, consecutive, axis or None).
 struct Distinct {
   explicit Distinct(const Call& c)
-      : x(c.has(2) ? expect_rank(c.tensor(0), "input", 1, INT64_MAX) : flatten(c.tensor(0))),
-        axis(c.has(2) ? c.axis(2, x.rank()) : 0) {
+      : x(c.has("dim") ? expect_rank(c.self(), "input", 1, INT64_MAX) : flatten(c.self())),
+        axis(c.has("dim") ? c.axis(x.rank()) : 0) {
     const int64_t length = x.size(axis);
     check(length == 0 || x.count() > 0, "got ", x, ", expected no empty axis but ", axis);
     const Dims order = joined(joined({axis}, axis_range(0, axis)), axis_range(axis + 1, x.rank()));
     const Val rows = reshape(permute(x, order), {length, length == 0 ? 1 : x.count() / length});
-    if (c.flag(1)) {
+    if (c.flag("consecutive", false)) {
       groups = running_sum(cast(flatten(reduce(Reduction::Max, starts_run(rows, 0), {1})), DType::Bool), 0) - 1;
     } else {
       groups = row_ranks(rows);
@@ -168,34 +166,47 @@ Val unique_count(const Call& c) {
 
 Vals unique(const Call& c) {
   const Distinct d(c);
-  const Dims count{c.integer(3)};
+  const Dims count{c.integer("size")};
   const Selection places = Selection::slices(count, 0, d.groups);
   const Val last = full(c.program(), count, d.groups.count() - 1, DType::I64);
   const Val firsts = scatter(last, places, positions_along(d.groups, 0), Combine::Min);
+  // Without an axis, a result that is not asked for is empty.
+  const auto if_asked = [&](Name name, Val x) { return c.has("dim") || c.flag(name, true) ? x : zeros(x, {0}); };
   return {gather(d.x, Selection::slices(d.x.sizes(), d.axis, firsts)),
-          c.has(2) ? d.groups : reshape(d.groups, c.tensor(0).sizes()),
-          scatter(zeros(d.groups, count), places, number(c.program(), 1), Combine::Add)};
+          if_asked("return_inverse", c.has("dim") ? d.groups : reshape(d.groups, c.self().sizes())),
+          if_asked("return_counts", scatter(zeros(d.groups, count), places, number(c.program(), 1), Combine::Add))};
 }
 
 }  // namespace
 
 void add_ordering(Registry& table) {
-  table.add("median nanmedian", median_of_all);
-  table.add("median.dim nanmedian.dim", [](const Call& c) {
+  table.add("median nanmedian[skips_nan](self)", median_of_all);
+  table.add("median.dim nanmedian.dim[skips_nan](self, dim, keepdim)", [](const Call& c) {
     const SortedRows s(c);
     return s.choose(median_place(c, s.rows.values, s.axis));
   });
-  table.add("mode", mode);
-  table.add("cummax cummin", running_extreme);
-  table.add("logcumsumexp _logcumsumexp", logcumsumexp);
-  table.add("searchsorted.Tensor searchsorted.Scalar", searchsorted);
-  table.add("bucketize.Tensor bucketize.Scalar", [](const Call& c) {
-    return insertion_points(c, expect_rank(c.tensor(1), "boundaries", 1), c.operand(0), c.flag(3));
+  table.add("mode(self, dim, keepdim)", mode);
+  table.add("cummax[function=maximum] cummin[function=minimum](self, dim)", running_extreme);
+  table.add("logcumsumexp _logcumsumexp(self, dim)", Summing, logcumsumexp);
+  table.add("searchsorted.Tensor searchsorted.Scalar(sorted_sequence, self, out_int32, right, side, sorter)",
+            searchsorted);
+  table.add("bucketize.Tensor bucketize.Scalar(self, boundaries, out_int32, right)", [](const Call& c) {
+    return insertion_points(c, expect_rank(c.tensor("boundaries"), "boundaries", 1), c.operand("self"),
+                            c.flag("right"));
   });
-  table.add("isin.Tensor_Tensor isin.Tensor_Scalar isin.Scalar_Tensor", isin);
-  // The second takes what the first gives, since a result's size must be known when the plan is made.
-  table.add("weft.unique_count", unique_count);
-  table.add("weft.unique", unique);
+  table.add("isin.Tensor_Tensor isin.Tensor_Scalar isin.Scalar_Tensor(elements, test_elements, assume_unique, invert)",
+            isin);
+  const auto declare = [&](Name name, Name attributes, Name arguments) {
+    table.declare(text(name, "[count=weft.unique_count,fill=weft.unique", attributes, "]", arguments),
+                  {SizedByData, DimOutermost});
+  };
+  declare("_unique", "", "(self, sorted, return_inverse)");
+  declare("_unique2", "", "(self, sorted, return_inverse, return_counts)");
+  declare("unique_dim", "", "(self, dim)");
+  declare("unique_dim_consecutive", ",consecutive", "(self, dim)");
+  declare("unique_consecutive", ",consecutive", "(self, return_inverse, return_counts, dim)");
+  table.add("weft.unique_count(self, consecutive, dim)", unique_count);
+  table.add("weft.unique(self, consecutive, dim, size, return_inverse, return_counts)", unique);
 }
 
 }  // namespace weft::ops

@@ -11,22 +11,25 @@ namespace {
 
 class Pool {
  public:
-  // The input is argument `i`, and kernel, stride, padding, dilation (of max pools) and ceil_mode follow it.
-  static Pool sliding(const Call& c, size_t i) {
-    Pool pool(c, i);
-    const int64_t rank = pool.rank_;
-    const bool dilates = c.name_has("max");
+  static Pool sliding(const Call& c) {
+    Pool pool(c);
+    const auto spatial = [&](Name name, int64_t least, int64_t rest) {
+      return to_spatial(c.integers(name, pool.rank_), name, least, rest);
+    };
     prim::PoolWindow& w = pool.window_;
-    w.kernel = to_spatial(c.integers(i + 1, rank), "kernel size", 1, 1);
-    w.stride = c.integers(i + 2).empty() ? w.kernel : to_spatial(c.integers(i + 2, rank), "stride", 1, 1);
-    w.padding = to_spatial(c.integers(i + 3, rank), "padding", 0, 0);
-    if (dilates) w.dilation = to_spatial(c.integers(i + 4, rank), "dilation", 1, 1);
-    for (size_t d = 0; d < 3; ++d) pool.out_[d + 2] = pool.window_count(d, c.flag(i + (dilates ? 5 : 4)));
+    w.kernel = spatial("kernel_size", 1, 1);
+    w.stride = c.integers("stride").empty() ? w.kernel : spatial("stride", 1, 1);
+    w.padding = spatial("padding", 0, 0);
+    if (c.has("dilation")) w.dilation = spatial("dilation", 1, 1);
+    for (size_t d = 0; d < 3; ++d) pool.out_[d + 2] = pool.window_count(d, c.flag("ceil_mode"));
     return pool;
   }
 
-  static Pool adaptive(const Call& c, size_t i, const Dims& output) {
-    Pool pool(c, i);
+  // A backward op has the output's sizes from its tangent.
+  static Pool adaptive(const Call& c) {
+    Pool pool(c);
+    const Val g = expect_rank(c.optional_tensor("grad"), "gradient", pool.x_.rank());
+    const Dims output = g ? part(g.sizes(), g.rank() - pool.rank_, g.rank()) : c.integers("output_size", pool.rank_);
     const Spatial counts = to_spatial(output, "output size", 0, 1);
     std::ranges::copy(counts, pool.out_.begin() + 2);
     prim::PoolWindow even = pool.window_;
@@ -40,23 +43,16 @@ class Pool {
     return pool;
   }
 
-  // For a gradient (dy, x, ...), whose first argument gives the output's sizes.
-  static Pool adaptive_backward(const Call& c) {
-    const Val g = expect_rank(c.tensor(0), "gradient", Pool(c, 1).x_.rank());
-    return adaptive(c, 1, part(g.sizes(), g.rank() - spatial_rank(c), g.rank()));
-  }
-
-  static int64_t spatial_rank(const Call& c) { return c.name_has("3d") ? 3 : 2; }
-
   Vals maxima() const {
     const Vals results =
         emit(x_.program(), prim::MaxPool{window_}, {reshape(x_, in_)}, {{x_.dtype(), out_}, {DType::I64, out_}});
     return {reshape(results[0], output_sizes()), reshape(results[1], output_sizes())};
   }
 
-  Val maxima_backward(Val g, Val positions) const {
+  Val maxima_backward(const Call& c) const {
+    const Val positions = c.tensor("indices");
     expect_dtype(expect_sizes(positions, "indices", output_sizes()), "indices", DType::I64);
-    const Val dx = emit_sum(prim::MaxPoolBackward{window_}, {gradient(g), reshape(positions, out_)}, in_);
+    const Val dx = emit_sum(prim::MaxPoolBackward{window_}, {gradient(c.grad()), reshape(positions, out_)}, in_);
     return cast(reshape(dx, x_.sizes()), x_.dtype());
   }
 
@@ -81,9 +77,9 @@ class Pool {
   }
 
  private:
-  Pool(const Call& c, size_t i)
-      : rank_(spatial_rank(c)),
-        x_(expect_rank(c.tensor(i), "input", rank_ + 1, rank_ + 2)),
+  explicit Pool(const Call& c)
+      : rank_(c.integer("rank")),
+        x_(expect_rank(c.self(), "input", rank_ + 1, rank_ + 2)),
         in_(to_5d(x_.sizes(), rank_)),
         out_(in_) {
     check(x_.dtype() != DType::Bool, "got a bool input, expected integers or floats");
@@ -97,11 +93,11 @@ class Pool {
     check(padding <= window_.kernel[d] / 2, "got padding ", padding, ", expected at most half the kernel size ",
           window_.kernel[d]);
     const int64_t extent = window_extent(window_.kernel[d], window_.dilation[d]);
-    const int64_t room = checked_add(size, 2 * padding + (ceil_mode ? stride - 1 : 0)) - extent;
-    check(room >= 0, "got a window that spans ", extent, ", expected it to fit the padded input ", x_);
+    const int64_t slack = checked_add(size, 2 * padding + (ceil_mode ? stride - 1 : 0)) - extent;
+    check(slack >= 0, "got a window that spans ", extent, ", expected it to fit the padded input ", x_);
     if (padding > 0 && window_.dilation[d] > size) fail(ErrorKind::Unsupported, "a window may hold only padding");
     // The last window must start inside the input.
-    return room / stride + (room / stride * stride < size + padding ? 1 : 0);
+    return slack / stride + (slack / stride * stride < size + padding ? 1 : 0);
   }
 
   Val window_lengths(size_t d, bool count_padding) const {
@@ -139,42 +135,40 @@ class Pool {
   prim::PoolWindow window_{{1, 1, 1}, {1, 1, 1}, {0, 0, 0}, {1, 1, 1}, false};
 };
 
-// From count_include_pad at argument `i`, and divisor_override after it.
-Val divisors(const Call& c, size_t i, const Pool& pool) {
-  if (!c.has(i + 1)) return pool.window_sizes(c.flag(i));
-  check(c.integer(i + 1) != 0, "got a divisor of 0, expected any other");
-  return number(c.program(), c.integer(i + 1));
+Val divisors(const Call& c, const Pool& pool) {
+  if (!c.has("divisor_override")) return pool.window_sizes(c.flag("count_include_pad", false));
+  check(c.integer("divisor_override") != 0, "got a divisor of 0, expected any other");
+  return number(c.program(), c.integer("divisor_override"));
 }
 
-Pool adaptive(const Call& c) { return Pool::adaptive(c, 0, c.integers(1, Pool::spatial_rank(c))); }
+Pool pool_of(const Call& c) { return c.has("kernel_size") ? Pool::sliding(c) : Pool::adaptive(c); }
+Vals max_pool(const Call& c) { return pool_of(c).maxima(); }
+Val max_pool_backward(const Call& c) { return pool_of(c).maxima_backward(c); }
+Vals max_pool_rule(const Forward& f) { return f.backward({{"indices", f.results[1]}}); }
+Val avg_pool(const Call& c) { return pool_of(c).averages(divisors(c, pool_of(c))); }
+Val avg_pool_backward(const Call& c) { return pool_of(c).averages_backward(c.grad(), divisors(c, pool_of(c))); }
 
 }  // namespace
 
 void add_pools(Registry& table) {
-  table.add("max_pool2d_with_indices max_pool3d_with_indices",
-            [](const Call& c) { return Pool::sliding(c, 0).maxima(); });
-  table.add("max_pool2d_with_indices_backward max_pool3d_with_indices_backward",
-            [](const Call& c) { return Pool::sliding(c, 1).maxima_backward(c.tensor(0), c.tensor(7)); });
-  table.add("adaptive_max_pool2d adaptive_max_pool3d", [](const Call& c) { return adaptive(c).maxima(); });
-  table.add("adaptive_max_pool2d_backward adaptive_max_pool3d_backward",
-            [](const Call& c) { return Pool::adaptive_backward(c).maxima_backward(c.tensor(0), c.tensor(2)); });
-
-  table.add("avg_pool2d avg_pool3d", [](const Call& c) {
-    const Pool pool = Pool::sliding(c, 0);
-    return pool.averages(divisors(c, 5, pool));
-  });
-  table.add("avg_pool2d_backward avg_pool3d_backward", [](const Call& c) {
-    const Pool pool = Pool::sliding(c, 1);
-    return pool.averages_backward(c.tensor(0), divisors(c, 6, pool));
-  });
-  table.add("_adaptive_avg_pool2d _adaptive_avg_pool3d", [](const Call& c) {
-    const Pool pool = adaptive(c);
-    return pool.averages(pool.window_sizes(false));
-  });
-  table.add("_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward", [](const Call& c) {
-    const Pool pool = Pool::adaptive_backward(c);
-    return pool.averages_backward(c.tensor(0), pool.window_sizes(false));
-  });
+  // The traits give the strides in three dimensions.
+  const auto add = [&](Name in_2d, Name in_3d, Name arguments, Traits traits, auto decompose) {
+    table.add(text(in_3d, "[rank=3](", arguments, ")"), traits, decompose);
+    traits.strides = Image;
+    table.add(text(in_2d, "[rank=2](", arguments, ")"), traits, decompose);
+  };
+  constexpr Name kMax = "self, kernel_size, stride, padding, dilation, ceil_mode";
+  constexpr Name kAverage = "self, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override";
+  constexpr Traits kSum{Summing, Multilinear};
+  add("max_pool2d_with_indices", "max_pool3d_with_indices", kMax, {Volume, max_pool_rule}, max_pool);
+  add("max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward", text("grad, ", kMax, ", indices"), Volume,
+      max_pool_backward);
+  add("adaptive_max_pool2d", "adaptive_max_pool3d", "self, output_size", max_pool_rule, max_pool);
+  add("adaptive_max_pool2d_backward", "adaptive_max_pool3d_backward", "grad, self, indices", {}, max_pool_backward);
+  add("avg_pool2d", "avg_pool3d", kAverage, kSum, avg_pool);
+  add("avg_pool2d_backward", "avg_pool3d_backward", text("grad, ", kAverage), kSum, avg_pool_backward);
+  add("_adaptive_avg_pool2d", "_adaptive_avg_pool3d", "self, output_size", kSum, avg_pool);
+  add("_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward", "grad, self", kSum, avg_pool_backward);
 }
 
 }  // namespace weft::ops

@@ -5,7 +5,6 @@
 #include "ops/aten/families.h"
 #include "ops/builder/reduce.h"
 #include "ops/builder/views.h"
-#include "ops/compose.h"
 
 namespace weft::ops {
 namespace {
@@ -25,38 +24,37 @@ Val product(Val a, int64_t a_rank, Val b, int64_t b_rank) {
 
 template <int64_t kFirstRank, int64_t kSecondRank>
 Val multiply(const Call& c) {
-  return cast(product(c.tensor(0), kFirstRank, c.tensor(1), kSecondRank), c.tensor(0).dtype());
+  return cast(product(c.self(), kFirstRank, c.tensor("mat2"), kSecondRank), c.self().dtype());
 }
 
-// beta * x + alpha * result, for ops of the form (x, a, b, beta, alpha). With a beta of 0, NaN in x is ignored.
+// beta * self + alpha * result. With a beta of 0, NaN in self is ignored.
 Val added(const Call& c, Val result, DType dtype) {
-  const Val x = cast(c.tensor(0), result.dtype());
-  const Val beta = fill_value(c.number(3), result.dtype());
-  const Val alpha = fill_value(c.number(4), result.dtype());
+  const Val x = cast(c.self(), result.dtype());
+  const Val beta = fill_value(c.number("beta"), result.dtype());
+  const Val alpha = fill_value(c.number("alpha"), result.dtype());
   const Val addend = expand(where(eq(beta, 0), false, x * beta), result.sizes());
   return cast(is_constant(beta, 0) ? result * alpha : fma(result, alpha, addend), dtype);
 }
 
 template <int64_t kFirstRank, int64_t kSecondRank>
 Val multiply_add(const Call& c) {
-  const DType dtype = expect_dtype(c.tensor(0), "addend", c.tensor(1).dtype()).dtype();
-  const Val result = product(c.tensor(1), kFirstRank, c.tensor(2), kSecondRank);
-  return added(c, c.name() == "addbmm" ? drop_axes(sum(result, {0}), {0}) : result, dtype);
+  const DType dtype = expect_dtype(c.self(), "addend", c.tensor("mat1").dtype()).dtype();
+  const Val result = product(c.tensor("mat1"), kFirstRank, c.tensor("mat2"), kSecondRank);
+  return added(c, c.has("sums_batch") ? drop_axes(sum(result, {0}), {0}) : result, dtype);
 }
 
 Val addr(const Call& c) {
-  const DType dtype = result_type({c.tensor(0), c.tensor(1), c.tensor(2)});
-  const Val column = unsqueeze(widen_as(expect_rank(c.tensor(1), "first vector", 1), dtype), 1);
-  return added(c, column * widen_as(expect_rank(c.tensor(2), "second vector", 1), dtype), dtype);
+  const DType dtype = result_type({c.self(), c.tensor("vec1"), c.tensor("vec2")});
+  const Val column = unsqueeze(widen_as(expect_rank(c.tensor("vec1"), "first vector", 1), dtype), 1);
+  return added(c, column * widen_as(expect_rank(c.tensor("vec2"), "second vector", 1), dtype), dtype);
 }
 
-// The arguments of attention: q, k and v from `first` on, and dropout, causal, mask and scale from `options` on.
 struct AttentionOperands {
-  AttentionOperands(const Call& c, size_t first, size_t options)
-      : q(expect_rank(expect_float(c.tensor(first), "query"), "query", 4)),
-        k(expect_rank(expect_dtype(c.tensor(first + 1), "key", q.dtype()), "key", 4)),
-        v(expect_rank(expect_dtype(c.tensor(first + 2), "value", q.dtype()), "value", 4)),
-        mask(expect_float(c.optional_tensor(options + 2), "mask")),
+  explicit AttentionOperands(const Call& c)
+      : q(expect_rank(expect_float(c.tensor("query"), "query"), "query", 4)),
+        k(expect_rank(expect_dtype(c.tensor("key"), "key", q.dtype()), "key", 4)),
+        v(expect_rank(expect_dtype(c.tensor("value"), "value", q.dtype()), "value", 4)),
+        mask(expect_float(c.optional_tensor("attn_mask"), "mask")),
         dtype(mask ? promote(q.dtype(), mask.dtype()) : q.dtype()),
         rows(part(q.sizes(), 0, 3)),
         output(joined(rows, {v.size(3)})) {
@@ -64,10 +62,10 @@ struct AttentionOperands {
               (k.size(1) > 0 ? q.size(1) % k.size(1) == 0 : q.size(1) == 0),
           "got query ", q, ", key ", k, " and value ", v,
           ", expected [B, H, L, E], [B, G, S, E] and [B, G, S, F], where G divides H");
-    check(c.real(options) == 0, "got dropout ", c.real(options), ", expected 0");
+    check(c.real("dropout_p") == 0, "got dropout ", c.real("dropout_p"), ", expected 0");
     if (mask) mask = expand(cast(mask, dtype), joined(rows, {k.size(2)}));
-    const double scale = c.has(options + 3) ? c.real(options + 3) : 1 / std::sqrt(static_cast<double>(q.size(3)));
-    rule = {scale, c.flag(options + 1)};
+    const double scale = c.has("scale") ? c.real("scale") : 1 / std::sqrt(static_cast<double>(q.size(3)));
+    rule = {scale, c.flag("is_causal")};
     if (q.size(3) == 0 && v.size(3) > 0) fail(ErrorKind::Unsupported, "the queries have no features");
   }
 
@@ -86,7 +84,7 @@ struct AttentionOperands {
 };
 
 Vals attention(const Call& c) {
-  const AttentionOperands a(c, 0, 3);
+  const AttentionOperands a(c);
   const DType log_sum_type = wide_type(a.q.dtype());
   if (a.is_empty()) return {zeros(a.q, a.output), full(c.program(), a.rows, 0, log_sum_type)};
   const DType compute = compute_type(a.dtype);
@@ -96,12 +94,12 @@ Vals attention(const Call& c) {
 }
 
 Vals attention_backward(const Call& c) {
-  const AttentionOperands a(c, 1, 6);
+  const AttentionOperands a(c);
   const DType compute = compute_type(a.dtype);
   const Vals inputs =
-      a.with_mask({cast(expect_sizes(c.tensor(0), "gradient", a.output), a.dtype), cast(a.q, a.dtype),
-                   cast(a.k, a.dtype), cast(a.v, a.dtype), cast(expect_sizes(c.tensor(4), "output", a.output), a.dtype),
-                   cast(expect_sizes(c.tensor(5), "log-sum-exp", a.rows), compute)});
+      a.with_mask({cast(expect_sizes(c.grad(), "gradient", a.output), a.dtype), cast(a.q, a.dtype), cast(a.k, a.dtype),
+                   cast(a.v, a.dtype), cast(expect_sizes(c.tensor("out"), "output", a.output), a.dtype),
+                   cast(expect_sizes(c.tensor("logsumexp"), "log-sum-exp", a.rows), compute)});
   if (a.is_empty()) return {zeros(a.q, a.q.sizes()), zeros(a.k, a.k.sizes()), zeros(a.v, a.v.sizes())};
   Vals gradients = emit(c.program(), prim::AttentionBackward{a.rule}, inputs,
                         {{compute, a.q.sizes()}, {compute, a.k.sizes()}, {compute, a.v.sizes()}});
@@ -109,28 +107,36 @@ Vals attention_backward(const Call& c) {
   return gradients;
 }
 
+Vals attention_rule(const Forward& f) { return f.backward({{"out", f.y}, {"logsumexp", f.results[1]}}); }
+
 }  // namespace
 
 void add_products(Registry& table) {
-  table.add("dot vdot", multiply<1, 1>);
-  table.add("mv", multiply<2, 1>);
-  table.add("mm", multiply<2, 2>);
-  table.add("bmm", multiply<3, 3>);
-  table.add("_int_mm", [](const Call& c) {
-    check(size_of(c.tensor(0).dtype()) == 1 && is_integer(c.tensor(0).dtype()), "got ", c.tensor(0),
-          ", expected bytes");
-    const Val b = expect_dtype(c.tensor(1), "second operand", DType::I8);
-    return cast(product(cast(c.tensor(0), DType::I32), 2, cast(b, DType::I32), 2), DType::I32);
+  constexpr Traits kProduct{InLowPrecision, Multiplying, Multilinear};
+  table.declare("linear matmul einsum linalg_vecdot linalg_multi_dot chain_matmul scaled_dot_product_attention",
+                {InLowPrecision, Multiplying});
+  table.add("dot vdot(self, mat2)", {InWidest, Multiplying, Multilinear}, multiply<1, 1>);
+  table.add("mv(self, mat2)", kProduct, multiply<2, 1>);
+  table.add("mm(self, mat2)", kProduct, multiply<2, 2>);
+  table.add("bmm(self, mat2)", kProduct, multiply<3, 3>);
+  table.add("_int_mm(self, mat2)", Multiplying, [](const Call& c) {
+    check(size_of(c.self().dtype()) == 1 && is_integer(c.self().dtype()), "got ", c.self(), ", expected bytes");
+    const Val b = expect_dtype(c.tensor("mat2"), "second operand", DType::I8);
+    return cast(product(cast(c.self(), DType::I32), 2, cast(b, DType::I32), 2), DType::I32);
   });
-  table.add("addmv", multiply_add<2, 1>);
-  table.add("addmm", multiply_add<2, 2>);
-  table.add("baddbmm addbmm", multiply_add<3, 3>);
-  table.add("_addmm_activation", [](const Call& c) {
-    return call_op(c, c.flag(5) ? "gelu" : "relu", {multiply_add<2, 2>(c), "none"});
+  table.add("addmv(self, mat1, mat2, beta, alpha)", kProduct, multiply_add<2, 1>);
+  table.add("addmm(self, mat1, mat2, beta, alpha)", kProduct, multiply_add<2, 2>);
+  table.add("baddbmm addbmm[sums_batch](self, mat1, mat2, beta, alpha)", kProduct, multiply_add<3, 3>);
+  table.add("_addmm_activation(self, mat1, mat2, beta, alpha, use_gelu)", Multiplying, [](const Call& c) {
+    return call_op(c, c.flag("use_gelu") ? "gelu" : "relu", {multiply_add<2, 2>(c), "none"});
   });
-  table.add("addr", addr);
-  table.add("_scaled_dot_product_flash_attention_for_cpu", attention);
-  table.add("_scaled_dot_product_flash_attention_for_cpu_backward", attention_backward);
+  table.add("addr(self, vec1, vec2, beta, alpha)", {Preserved, InLowPrecision, CastsToOut}, addr);
+  table.add("_scaled_dot_product_flash_attention_for_cpu(query, key, value, dropout_p, is_causal, attn_mask, scale)",
+            {Preserved, Multiplying, attention_rule}, attention);
+  table.add(
+      "_scaled_dot_product_flash_attention_for_cpu_backward(grad, query, key, value, out, logsumexp, dropout_p, "
+      "is_causal, attn_mask, scale)",
+      {Preserved, Multiplying}, attention_backward);
 }
 
 }  // namespace weft::ops

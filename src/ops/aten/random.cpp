@@ -47,33 +47,27 @@ Val integers_between(const Call& c, int64_t first, int64_t last, const Dims& siz
   return cast(random_offsets(c, sizes, static_cast<uint64_t>(last) - static_cast<uint64_t>(first)) + first, dtype);
 }
 
-Val randint(const Call& c, int64_t low, int64_t high, const Dims& sizes, DType dtype) {
-  check(low < high, "got the range ", low, " to ", high, ", expected it not to be empty");
-  return integers_between(c, low, high - 1, sizes, dtype);
-}
-
-Val random_fill(const Call& c) {
-  const Val x = c.tensor(0);
-  const bool has_low = c.name() == "random.from";
-  const int64_t low = has_low ? c.integer(1) : 0;
-  if (c.name() == "random.to" || (has_low && c.has(2))) {
-    return randint(c, low, c.integer(has_low ? 2 : 1), x.sizes(), x.dtype());
+Val randint(const Call& c) {
+  const int64_t low = c.has("low") ? c.integer("low") : 0;
+  const auto [dtype, sizes] = c.requested_type(DType::I64);
+  if (c.has("high")) {
+    check(low < c.integer("high"), "got the range ", low, " to ", c.integer("high"), ", expected it not to be empty");
+    return integers_between(c, low, c.integer("high") - 1, sizes, dtype);
   }
-  const int64_t last = largest_integer(x.dtype());
-  check(low <= last, "got the lower bound ", low, ", expected at most ", last);
-  return integers_between(c, low, last, x.sizes(), x.dtype());
+  check(low <= largest_integer(dtype), "got the lower bound ", low, ", expected at most ", largest_integer(dtype));
+  return integers_between(c, low, largest_integer(dtype), sizes, dtype);
 }
 
-Val probability(const Call& c, size_t i) {
-  const Val p = c.operand(i);
-  check(!is_constant((p < 0) | (p > 1) | ne(p, p), 1), "got the probability ", describe(c.value(i)),
+Val probability(const Call& c, Name name = "p") {
+  const Val p = c.operand(name);
+  check(!is_constant((p < 0) | (p > 1) | ne(p, p), 1), "got the probability ", describe(c.value(name)),
         ", expected 0 to 1");
   return p.is_wrapped() ? p : require(p, (p >= 0) & (p <= 1), Rule::Probability);
 }
 
 Val bernoulli(const Call& c) {
-  const Val x = c.tensor(0);
-  const Val p = probability(c, c.name() == "bernoulli" ? 0 : 1);
+  const Val x = c.self();
+  const Val p = probability(c, c.has("p") ? "p" : "self");
   return cast(draw(c, x.sizes()) < expand(cast(p, DType::F32), x.sizes()), x.dtype());
 }
 
@@ -83,98 +77,97 @@ Val masked_scale(Val x, Val mask, Val scale) {
 }
 
 Vals dropout(const Call& c) {
-  const Val x = c.tensor(0);
-  const Val p = probability(c, 1);
-  if ((c.has(2) && !c.flag(2)) || is_constant(p, 0)) return {x, full(c.program(), x.sizes(), true, DType::Bool)};
+  const Val x = c.self();
+  const Val p = probability(c);
+  if (!c.flag("train", true) || is_constant(p, 0)) return {x, full(c.program(), x.sizes(), true, DType::Bool)};
   const Val kept = draw(c, x.sizes()) >= p;
   return {masked_scale(x, kept, where(eq(p, 1), 0, 1 / (1 - p))), kept};
 }
 
 // (output, the slope of each element)
 Vals rrelu(const Call& c) {
-  const Val given = expect_float(c.tensor(0), "input");
+  const Val given = expect_float(c.self(), "input");
   const Val x = widen(given);
-  const Val low = c.number(2);
-  const Val high = c.number(3);
+  const Val low = c.number("lower");
+  const Val high = c.number("upper");
   check(!is_constant(low > high, 1), "got a lower bound above the upper, expected it to be below");
-  if (!c.flag(4)) return {cast(where(x > 0, x, x * ((low + high) / 2)), given.dtype()), c.tensor(1)};
+  if (!c.flag("training")) return {cast(where(x > 0, x, x * ((low + high) / 2)), given.dtype()), c.tensor("noise")};
   const Val slopes = cast(where(x <= 0, fma(uniform(c, x.sizes(), x.dtype()), high - low, low), 1), given.dtype());
   return {cast(x * slopes, given.dtype()), slopes};
 }
 
-// The sizes and dtype of rand and randn, and of their _like forms.
-TensorType requested(const Call& c) {
-  if (c.name_has("_like")) return {c.dtype(1, c.tensor(0).dtype()), c.tensor(0).sizes()};
-  return {c.dtype(1, DType::F32), c.integers(0)};
+Vals dropout_rule(const Forward& f) {
+  if (!f.flag("train", true)) return {f.g};
+  const Val p = f.operand("p");
+  return f.backward({{"mask", f.results[1]}, {"scale", where(eq(p, 1), 0, 1 / (1 - p))}});
+}
+
+template <Val (*kSample)(const Call&, const Dims&, DType)>
+Val sampled(const Call& c) {
+  const auto [dtype, sizes] = c.requested_type();
+  return cast(kSample(c, sizes, dtype), dtype);
+}
+
+Val requested_normal(const Call& c) {
+  const auto [dtype, sizes] = c.requested_type();
+  return shifted_normal(c, c.number("mean"), c.number("std"), sizes, dtype);
 }
 
 }  // namespace
 
 void add_random(Registry& table) {
-  table.add("native_dropout", dropout);
-  table.add("native_dropout_backward", [](const Call& c) {
-    return masked_scale(cast(c.tensor(0), float_type(c.tensor(0).dtype())), c.tensor(1), c.number(2));
+  table.add("native_dropout(self, p, train)", {Preserved, dropout_rule, Random}, dropout);
+  table.add("native_dropout_backward(grad, mask, scale)", Elementwise, [](const Call& c) {
+    return masked_scale(cast(c.grad(), float_type(c.grad().dtype())), c.tensor("mask"), c.number("scale"));
   });
-  table.add("bernoulli bernoulli.p bernoulli.Tensor", bernoulli);
-
-  table.add("rand rand_like", [](const Call& c) {
-    const TensorType type = requested(c);
-    return cast(uniform(c, type.sizes, type.dtype), type.dtype);
+  table.add("bernoulli(self)", Random, bernoulli);
+  table.add("bernoulli.p bernoulli.Tensor(self, p)", {Random, ReadsOnlyType}, bernoulli);
+  table.add("rand(size, dtype)", Random, sampled<uniform>);
+  table.add("rand_like(self, dtype)", {Random, ReadsOnlyType}, sampled<uniform>);
+  table.add("randn(size, dtype)", Random, sampled<normal>);
+  table.add("randn_like(self, dtype)", {Random, ReadsOnlyType}, sampled<normal>);
+  table.add("uniform(self, from, to)", {Preserved, ReadsOnlyType, Random}, [](const Call& c) {
+    const Val x = c.self();
+    check(!is_constant(c.number("from") > c.number("to"), 1),
+          "got a lower bound above the upper, expected it to be below");
+    return cast(fma(uniform(c, x.sizes(), x.dtype()), c.number("to") - c.number("from"), c.number("from")), x.dtype());
   });
-  table.add("randn randn_like", [](const Call& c) {
-    const TensorType type = requested(c);
-    return cast(normal(c, type.sizes, type.dtype), type.dtype);
+  table.add("exponential(self, lambd)", {Preserved, ReadsOnlyType, Random}, [](const Call& c) {
+    const Val x = c.self();
+    check(!is_constant(c.number("lambd") > 0, 0), "got the rate ", describe(c.value("lambd")),
+          ", expected it to be positive");
+    return cast(log(open_uniform(c, x.sizes(), x.dtype())) / -c.number("lambd"), x.dtype());
   });
-  table.add("uniform", [](const Call& c) {
-    const Val x = c.tensor(0);
-    check(!is_constant(c.number(1) > c.number(2), 1), "got a lower bound above the upper, expected it to be below");
-    return cast(fma(uniform(c, x.sizes(), x.dtype()), c.number(2) - c.number(1), c.number(1)), x.dtype());
+  table.add("log_normal(self, mean, std)", {Preserved, ReadsOnlyType, Random}, [](const Call& c) {
+    const Val x = c.self();
+    check(!is_constant(c.number("std") > 0, 0), "got std ", describe(c.value("std")), ", expected it to be positive");
+    return cast(exp(shifted_normal(c, c.number("mean"), c.number("std"), x.sizes(), wide_type(x.dtype()))), x.dtype());
   });
-  table.add("exponential", [](const Call& c) {
-    const Val x = c.tensor(0);
-    check(!is_constant(c.number(1) > 0, 0), "got the rate ", describe(c.value(1)), ", expected it to be positive");
-    return cast(log(open_uniform(c, x.sizes(), x.dtype())) / -c.number(1), x.dtype());
-  });
-  table.add("log_normal", [](const Call& c) {
-    const Val x = c.tensor(0);
-    check(!is_constant(c.number(2) > 0, 0), "got std ", describe(c.value(2)), ", expected it to be positive");
-    return cast(exp(shifted_normal(c, c.number(1), c.number(2), x.sizes(), wide_type(x.dtype()))), x.dtype());
-  });
-  table.add("rrelu_with_noise_functional", rrelu);
-  table.add("rrelu_with_noise_backward", Promotion::FloatOnly, [](const Call& c, Val g, Val x) {
-    if (c.flag(5)) return g * cast(c.tensor(2), g.dtype());
-    check(!c.has(6) || !c.flag(6) || c.real(3) + c.real(4) >= 0,
-          "got a negative slope and only the result, expected the input");
-    return where(x > 0, g, g * ((c.number(3) + c.number(4)) / 2));
-  });
-  table.add("normal.float_float", [](const Call& c) {
-    return shifted_normal(c, c.number(0), c.number(1), c.integers(2), c.dtype(4, DType::F32));
-  });
-  table.add("normal_functional", [](const Call& c) {
-    return shifted_normal(c, c.number(1), c.number(2), c.tensor(0).sizes(), c.tensor(0).dtype());
-  });
-  table.add("normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor", [](const Call& c) {
-    const Val mean = c.operand(0);
-    const Val deviation = c.operand(1);
+  table.add("rrelu_with_noise_functional(self, noise, lower, upper, training)", Random, rrelu);
+  table.add("rrelu_with_noise_backward(grad, self, noise, lower, upper, training, self_is_result)",
+            {FloatOnly, Contiguous}, [](const Call& c, Val g, Val x) {
+              if (c.flag("training")) return g * cast(c.tensor("noise"), g.dtype());
+              check(!c.flag("self_is_result", false) || c.real("lower") + c.real("upper") >= 0,
+                    "got a negative slope and only the result, expected the input");
+              return where(x > 0, g, g * ((c.number("lower") + c.number("upper")) / 2));
+            });
+  table.add("normal.float_float(mean, std, size, generator, dtype)", Random, requested_normal);
+  table.add("normal_functional(self, mean, std)", {Preserved, Random, ReadsOnlyType}, requested_normal);
+  table.add("normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor(mean, std)", Random, [](const Call& c) {
+    const Val mean = c.operand("mean");
+    const Val deviation = c.operand("std");
     return shifted_normal(c, mean, deviation, broadcast_sizes(mean.sizes(), deviation.sizes()),
                           result_type({mean, deviation}));
   });
 
-  table.add("randint",
-            [](const Call& c) { return randint(c, 0, c.integer(0), c.integers(1), c.dtype(2, DType::I64)); });
-  table.add("randint.low", [](const Call& c) {
-    return randint(c, c.integer(0), c.integer(1), c.integers(2), c.dtype(3, DType::I64));
-  });
-  table.add("randint_like", [](const Call& c) {
-    return randint(c, 0, c.integer(1), c.tensor(0).sizes(), c.dtype(2, c.tensor(0).dtype()));
-  });
-  table.add("randint_like.low_dtype", [](const Call& c) {
-    return randint(c, c.integer(1), c.integer(2), c.tensor(0).sizes(), c.dtype(3, c.tensor(0).dtype()));
-  });
-  table.add("random random.from random.to", random_fill);
-  table.add("randperm", [](const Call& c) {
-    const int64_t count = c.integer(0);
-    const DType dtype = c.dtype(1, DType::I64);
+  table.add("randint(high, size, dtype) randint.low(low, high, size, dtype)", Random, randint);
+  table.add("randint_like(self, high, dtype) randint_like.low_dtype(self, low, high, dtype)", {Random, ReadsOnlyType},
+            randint);
+  table.add("random(self) random.from(self, low, high) random.to(self, high)", {Preserved, Random, ReadsOnlyType},
+            randint);
+  table.add("randperm(n, dtype)", Random, [](const Call& c) {
+    const int64_t count = c.integer("n");
+    const DType dtype = c.dtype(DType::I64);
     // PyTorch lets bfloat16 round, and so repeat values.
     check(dtype == DType::BF16 || count <= 0 || count - 1 <= largest_integer(dtype), "got n = ", count,
           ", expected a largest value that ", dtype, " holds, which is at most ", largest_integer(dtype));

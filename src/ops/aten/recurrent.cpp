@@ -46,42 +46,42 @@ Val through_tanh(Val g, Val y) { return g * (1 - y * y); }
 
 // (hidden state, cell state, the four gates for the gradient)
 Vals lstm_cell(const Call& c) {
-  const Cell cell(c.tensor(2));
-  const Vals x = cell.blocks(c.tensor(0), "input gates", 4, c.optional_tensor(3));
-  const Vals h = cell.blocks(c.tensor(1), "hidden gates", 4, c.optional_tensor(4));
+  const Cell cell(c.tensor("cx"));
+  const Vals x = cell.blocks(c.tensor("input_gates"), "input gates", 4, c.optional_tensor("input_bias"));
+  const Vals h = cell.blocks(c.tensor("hidden_gates"), "hidden gates", 4, c.optional_tensor("hidden_bias"));
   const Val input = sigmoid(x[0] + h[0]);
   const Val forget = sigmoid(x[1] + h[1]);
   const Val candidate = squashed(x[2] + h[2]);
   const Val output = sigmoid(x[3] + h[3]);
-  const Val state = fma(forget, widen(c.tensor(2)), input * candidate);
+  const Val state = fma(forget, widen(c.tensor("cx")), input * candidate);
   return {cell.narrowed(output * squashed(state)), cell.narrowed(state),
           cell.side_by_side({input, forget, candidate, output})};
 }
 
 // The gradients of the gates, the old cell state and the bias.
 Vals lstm_cell_backward(const Call& c) {
-  if (!c.has(0) && !c.has(1)) return Vals(3);
-  const Cell cell(c.tensor(2));
-  const Vals saved = cell.blocks(c.tensor(4), "workspace", 4);
+  if (!c.has("grad_hy") && !c.has("grad_cy")) return Vals(3);
+  const Cell cell(c.tensor("cx"));
+  const Vals saved = cell.blocks(c.tensor("workspace"), "workspace", 4);
   const Val input = saved[0];
   const Val forget = saved[1];
   const Val candidate = saved[2];
   const Val output = saved[3];
-  const Val dhidden = cell.whole(c.optional_tensor(0), "gradient");
-  const Val shown = squashed(cell.whole(c.tensor(3), "new state"));
-  const Val dstate = through_tanh(dhidden * output, shown) + cell.whole(c.optional_tensor(1), "gradient");
+  const Val dhidden = cell.whole(c.optional_tensor("grad_hy"), "gradient");
+  const Val shown = squashed(cell.whole(c.tensor("cy"), "new state"));
+  const Val dstate = through_tanh(dhidden * output, shown) + cell.whole(c.optional_tensor("grad_cy"), "gradient");
   const Val dgates = cell.side_by_side(
-      {through_sigmoid(dstate * candidate, input), through_sigmoid(dstate * widen(c.tensor(2)), forget),
+      {through_sigmoid(dstate * candidate, input), through_sigmoid(dstate * widen(c.tensor("cx")), forget),
        through_tanh(dstate * input, candidate), through_sigmoid(dhidden * shown, output)});
-  return {dgates, cell.narrowed(dstate * forget), cell.bias_gradient(dgates, c.flag(5))};
+  return {dgates, cell.narrowed(dstate * forget), cell.bias_gradient(dgates, c.flag("has_bias"))};
 }
 
 // (hidden state, five blocks for the gradient)
 Vals gru_cell(const Call& c) {
-  const Cell cell(c.tensor(2));
-  const Vals x = cell.blocks(c.tensor(0), "input gates", 3, c.optional_tensor(3));
-  const Vals h = cell.blocks(c.tensor(1), "hidden gates", 3, c.optional_tensor(4));
-  const Val old = widen(c.tensor(2));
+  const Cell cell(c.tensor("hx"));
+  const Vals x = cell.blocks(c.tensor("input_gates"), "input gates", 3, c.optional_tensor("input_bias"));
+  const Vals h = cell.blocks(c.tensor("hidden_gates"), "hidden gates", 3, c.optional_tensor("hidden_bias"));
+  const Val old = widen(c.tensor("hx"));
   const Val reset = sigmoid(x[0] + h[0]);
   const Val update = sigmoid(x[1] + h[1]);
   const Val candidate = squashed(fma(reset, h[2], x[2]));
@@ -91,9 +91,9 @@ Vals gru_cell(const Call& c) {
 
 // The gradients of the input gates, the hidden gates, the old state and the two biases.
 Vals gru_cell_backward(const Call& c) {
-  const Cell cell(c.tensor(0));
-  const Val g = widen(c.tensor(0));
-  const Vals saved = cell.blocks(c.tensor(1), "workspace", 5);
+  const Cell cell(c.tensor("grad_hy"));
+  const Val g = widen(c.tensor("grad_hy"));
+  const Vals saved = cell.blocks(c.tensor("workspace"), "workspace", 5);
   const Val reset = saved[0];
   const Val update = saved[1];
   const Val candidate = saved[2];
@@ -102,16 +102,18 @@ Vals gru_cell_backward(const Call& c) {
   const Val dreset = through_sigmoid(dcandidate * saved[4], reset);
   const Val dx = cell.side_by_side({dreset, dupdate, dcandidate});
   const Val dh = cell.side_by_side({dreset, dupdate, dcandidate * reset});
-  return {dx, dh, cell.narrowed(g * update), cell.bias_gradient(dx, c.flag(2)), cell.bias_gradient(dh, c.flag(2))};
+  return {dx, dh, cell.narrowed(g * update), cell.bias_gradient(dx, c.flag("has_bias")),
+          cell.bias_gradient(dh, c.flag("has_bias"))};
 }
 
 }  // namespace
 
 void add_recurrent(Registry& table) {
-  table.add("_thnn_fused_lstm_cell", lstm_cell);
-  table.add("_thnn_fused_lstm_cell_backward_impl", lstm_cell_backward);
-  table.add("_thnn_fused_gru_cell", gru_cell);
-  table.add("_thnn_fused_gru_cell_backward", gru_cell_backward);
+  table.add("_thnn_fused_lstm_cell(input_gates, hidden_gates, cx, input_bias, hidden_bias)", InLowPrecision, lstm_cell);
+  table.add("_thnn_fused_lstm_cell_backward_impl(grad_hy, grad_cy, cx, cy, workspace, has_bias)", lstm_cell_backward);
+  table.add("_thnn_fused_gru_cell(input_gates, hidden_gates, hx, input_bias, hidden_bias)", InLowPrecision, gru_cell);
+  table.add("_thnn_fused_gru_cell_backward(grad_hy, workspace, has_bias)", gru_cell_backward);
+  table.declare("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", InLowPrecision);
 }
 
 }  // namespace weft::ops

@@ -11,39 +11,44 @@ namespace {
 
 // The input of a reduction, and the axes that it is reduced over.
 struct Reducing {
-  // An op that takes axes has them as argument `axes_at`, and keepdim at `keep_at`.
-  Reducing(const Call& c, size_t axes_at, size_t keep_at)
-      : x(c.tensor(0)),
-        axes(c.axes_or_all(axes_at, x.rank())),
-        keep(c.has(keep_at) && c.flag(keep_at)),
-        names_axes(c.has(axes_at) && !c.integers(axes_at).empty()) {}
-  // Over all axes.
-  explicit Reducing(Val x) : x(x), axes(identity_order(x.rank())), keep(false) {}
+  explicit Reducing(const Call& c)
+      : x(c.self()),
+        axes(c.axes_or_all(x.rank())),
+        keep(c.flag("keepdim", false)),
+        names_axes(c.has("dim") && !c.integers("dim").empty()) {}
 
+  // A result with the reduced axes put back.
+  Val kept(Val result) const {
+    Dims sizes = x.sizes();
+    for (const int64_t axis : axes) sizes[axis] = 1;
+    return reshape(result, sizes);
+  }
   Val finish(Val reduced, DType dtype) const { return cast(keep ? reduced : drop_axes(reduced, axes), dtype); }
 
   Val x;
   Dims axes;
   bool keep;
-  bool names_axes = false;
+  bool names_axes;
 };
 
 DType accumulated_type(Val x) { return is_float(x.dtype()) ? x.dtype() : DType::I64; }
 
-// For ops whose default overload is (x, dtype), and whose other is (x, axes, keepdim, dtype).
-Val accumulate(const Call& c, Reduction kind) {
-  const bool has_axes = c.name_has(".") || c.name() == "nansum";
-  const Reducing r = has_axes ? Reducing(c, 1, 2) : Reducing(c.tensor(0));
-  const DType dtype = c.dtype(has_axes ? 3 : 1, accumulated_type(r.x));
-  if (c.name_has("mean")) {
-    check(is_float(dtype), "got ", r.x, ", expected a floating-point input or dtype");
-    return r.finish(mean(cast(r.x, wide_type(dtype)), r.axes), dtype);
-  }
-  const Val x = c.name() == "nansum" ? where(ne(r.x, r.x), false, r.x) : r.x;
-  return r.finish(reduce(kind, cast(x, dtype), r.axes), dtype);
+template <Reduction kKind>
+Val accumulate(const Call& c) {
+  const Reducing r(c);
+  const DType dtype = c.dtype(accumulated_type(r.x));
+  return r.finish(reduce(kKind, cast(c.has("skips_nan") ? where(ne(r.x, r.x), false, r.x) : r.x, dtype), r.axes),
+                  dtype);
 }
 
-Reduction extreme_kind(const Call& c) { return c.name_has("max") ? Reduction::Max : Reduction::Min; }
+Val average(const Call& c) {
+  const Reducing r(c);
+  const DType dtype = c.dtype(accumulated_type(r.x));
+  check(is_float(dtype), "got ", r.x, ", expected a floating-point input or dtype");
+  return r.finish(mean(cast(r.x, wide_type(dtype)), r.axes), dtype);
+}
+
+Reduction extreme_kind(const Call& c) { return c.has("max") ? Reduction::Max : Reduction::Min; }
 
 Val extreme(const Reducing& r, Reduction kind) {
   // As in PyTorch, it is an Index error only if the empty axis was named.
@@ -63,10 +68,24 @@ Val extreme_position(const Reducing& r, Reduction kind) {
   return r.finish(reduce(Reduction::Min, where(is_extreme, positions, count), r.axes), DType::I64);
 }
 
+Vals indexed_extreme(const Call& c) {
+  return {extreme(Reducing(c), extreme_kind(c)), extreme_position(Reducing(c), extreme_kind(c))};
+}
+
+// Of equal extremes, the one whose position is returned takes the gradient.
+Vals indexed_extreme_rule(const Forward& f) {
+  const Reducing r(f);
+  if (r.x.rank() == 0) return {f.g};
+  const int64_t axis = f.axis(r.x.rank());
+  const DType dtype = position_type(r.x.size(axis));
+  const Val each = along(iota(f.program(), r.x.size(axis), dtype), axis, r.x.rank());
+  return {where(eq(each, cast(r.kept(f.results[1]), dtype)), r.kept(f.g), 0)};
+}
+
 Val any_or_all(const Call& c) {
-  Reducing r(c, 1, 2);
-  if (c.name_has(".dims") && c.has(1)) r.axes = c.axes(1, r.x.rank());  // here an empty list means none
-  const bool is_any = c.name_has("any");
+  Reducing r(c);
+  if (c.has("dim")) r.axes = c.axes(r.x.rank());  // here an empty list means none
+  const bool is_any = c.has("any");
   const Val truth = cast(r.x, DType::Bool);
   const Reduction over_nothing = is_any ? Reduction::Sum : Reduction::Product;
   const Reduction kind = is_any ? Reduction::Max : Reduction::Min;
@@ -82,20 +101,41 @@ Val range_scale(Val x, const Dims& axes) {
   return where(top > 0x1p106, 0x1p-126, where(top > 0x1p42, 0x1p-64, up));
 }
 
+double correction(const Call& c) { return c.has("correction") ? c.real("correction") : 1; }
+
 // (variance or deviation, mean)
 Vals spread(const Call& c) {
-  const Reducing r(c, 1, 3);
+  const Reducing r(c);
   const DType dtype = expect_float(r.x, "input").dtype();
   const bool is_scaled = (dtype == DType::F32 || dtype == DType::BF16) && count_along(r.x, r.axes) > 1;
   const Val scale = is_scaled ? range_scale(widen(r.x), r.axes) : number(c.program(), 1);
   const Moments m = moments(widen(r.x) * scale, r.axes);
-  const Val variance = m.variance(c.has(2) ? c.real(2) : 1);
-  return {r.finish(c.name_has("std") ? sqrt(variance) / scale : variance / scale / scale, dtype),
+  const Val variance = m.variance(correction(c));
+  return {r.finish(c.has("std") ? sqrt(variance) / scale : variance / scale / scale, dtype),
           r.finish(m.mean / scale, dtype)};
 }
 
+// Through the primitives, the factor that keeps the squares in range would overflow.
+Vals spread_rule(const Forward& f) {
+  const Reducing r(f);
+  const Val x = widen(r.x);
+  const int64_t count = count_along(x, r.axes);
+  const Val of_mean = f.tangents.size() > 1 && f.tangents[1] ? widen(r.kept(f.tangents[1])) / count : Val{};
+  if (!f.g) return {expand(of_mean, x.sizes())};
+  const Val share = widen(r.kept(f.g)) / std::max(static_cast<double>(count) - correction(f), 0.0);
+  const Val centred = x - mean(x, r.axes);
+  const Val y = widen(r.kept(f.y));
+  const Val dx = f.has("std") ? centred / where(eq(y, 0), kInfinity, y) * share : centred * (share * 2);
+  return {of_mean ? dx + of_mean : dx};
+}
+
+Vals logsumexp_rule(const Forward& f) {
+  const Reducing r(f);
+  return {widen(r.kept(f.g)) * exp(widen(r.x) - widen(r.kept(f.y)))};
+}
+
 Val logsumexp(const Call& c) {
-  const Reducing r(c, 1, 2);
+  const Reducing r(c);
   const DType dtype = float_type(r.x.dtype());
   const Val x = widen_as(r.x, dtype);
   if (x.count() == 0) return r.finish(log(sum(x, r.axes)), dtype);
@@ -105,10 +145,10 @@ Val logsumexp(const Call& c) {
 }
 
 Val vector_norm(const Call& c) {
-  const Reducing r(c, 2, 3);
-  const DType dtype = c.dtype(4, expect_float(r.x, "input").dtype());
+  const Reducing r(c);
+  const DType dtype = c.dtype(expect_float(r.x, "input").dtype());
   const Val x = widen(expect_float(cast(r.x, dtype), "input"));
-  const double order = c.has(1) ? c.real(1) : 2;
+  const double order = c.has("ord") ? c.real("ord") : 2;
   if (order == 0) return r.finish(sum(cast(ne(x, 0), x.dtype()), r.axes), dtype);
   if (std::abs(order) == kInfinity) {
     check(count_along(x, r.axes) > 0, "got ", r.x, ", expected the reduced axes ", r.axes, " not to be empty");
@@ -119,15 +159,16 @@ Val vector_norm(const Call& c) {
 }
 
 Val trace(const Call& c) {
-  const Val x = expect_rank(c.tensor(0), "input", 2);
+  const Val x = expect_rank(c.self(), "input", 2);
   const Val diagonal = view(x, Placement::whole(x.sizes()).diagonal(0, 0, 1));
   return cast(total(cast(diagonal, accumulated_type(x))), accumulated_type(x));
 }
 
+template <Reduction kKind>
 Val scan(const Call& c) {
-  const DType dtype = c.dtype(2, accumulated_type(c.tensor(0)));
-  const Val x = cast(cast(c.tensor(0), dtype), compute_type(dtype));
-  const prim::Scan running{c.name() == "cumsum" ? Reduction::Sum : Reduction::Product, c.axis(1, x.rank())};
+  const DType dtype = c.dtype(accumulated_type(c.self()));
+  const Val x = cast(cast(c.self(), dtype), compute_type(dtype));
+  const prim::Scan running{kKind, c.axis(x.rank())};
   return cast(x.rank() == 0 ? x : emit_one(running, {x}, x.dtype(), x.sizes()), dtype);
 }
 
@@ -135,29 +176,24 @@ int64_t length_of(Val x, int64_t axis) { return at_least_1d(x).size(axis); }
 
 Vals as_list(const Sorted& order) { return {order.values, order.positions}; }
 
-Vals sort(const Call& c) {
-  const Val x = c.tensor(0);
-  const size_t axis_at = c.name() == "sort" ? 1 : 2;
-  const int64_t axis = c.axis(axis_at, x.rank());
-  return as_list(sorted(x, axis, c.flag(axis_at + 1)));
-}
+Vals sort(const Call& c) { return as_list(sorted(c.self(), c.axis(c.self().rank()), c.flag("descending"))); }
 
 int64_t checked_k(const Call& c, int64_t lowest, int64_t axis) {
-  const int64_t k = c.integer(1);
-  const int64_t length = length_of(c.tensor(0), axis);
-  if (length < lowest) fail(ErrorKind::Index, "got ", c.tensor(0), ", expected axis ", axis, " not to be empty");
+  const int64_t k = c.integer("k");
+  const int64_t length = length_of(c.self(), axis);
+  if (length < lowest) fail(ErrorKind::Index, "got ", c.self(), ", expected axis ", axis, " not to be empty");
   check(k >= lowest && k <= length, "got k = ", k, ", which is out of range: expected ", lowest, " to ", length);
   return k;
 }
 
 Vals topk(const Call& c) {
-  const int64_t axis = c.axis(2, c.tensor(0).rank());
-  return as_list(sorted(c.tensor(0), axis, c.flag(3), checked_k(c, 0, axis)));
+  const int64_t axis = c.axis(c.self().rank());
+  return as_list(sorted(c.self(), axis, c.flag("largest"), checked_k(c, 0, axis)));
 }
 
 Vals kthvalue(const Call& c) {
-  const Reducing r(c, 2, 3);
-  const int64_t axis = c.axis(2, r.x.rank());
+  const Reducing r(c);
+  const int64_t axis = c.axis(r.x.rank());
   const int64_t k = checked_k(c, 1, axis);
   Vals results = as_list(sorted(r.x, axis, false, k));
   for (Val& result : results)
@@ -168,32 +204,42 @@ Vals kthvalue(const Call& c) {
 }  // namespace
 
 void add_reductions(Registry& table) {
-  table.add("sum sum.dim_IntList nansum mean mean.dim", [](const Call& c) { return accumulate(c, Reduction::Sum); });
-  table.add("prod prod.dim_int", [](const Call& c) { return accumulate(c, Reduction::Product); });
-  table.add("max min amax amin", [](const Call& c) { return extreme({c, 1, 2}, extreme_kind(c)); });
-  table.add("argmax argmin", [](const Call& c) { return extreme_position({c, 1, 2}, extreme_kind(c)); });
-  table.add("max.dim min.dim", [](const Call& c) {
-    const Reducing r(c, 1, 2);
-    return Vals{extreme(r, extreme_kind(c)), extreme_position(r, extreme_kind(c))};
+  table.add("sum(self, dtype) sum.dim_IntList(self, dim, keepdim, dtype)", {InFloat32, Summing, Multilinear},
+            accumulate<Reduction::Sum>);
+  table.add("nansum[skips_nan](self, dim, keepdim, dtype)", Summing, accumulate<Reduction::Sum>);
+  table.add("mean(self, dtype) mean.dim(self, dim, keepdim, dtype)", {Summing, Multilinear}, average);
+  table.add("prod(self, dtype) prod.dim_int(self, dim, keepdim, dtype)", InFloat32, accumulate<Reduction::Product>);
+  table.add("max[max] min(self) amax[max] amin(self, dim, keepdim)",
+            [](const Call& c) { return extreme(Reducing(c), extreme_kind(c)); });
+  table.add("argmax[max] argmin(self, dim, keepdim)",
+            [](const Call& c) { return extreme_position(Reducing(c), extreme_kind(c)); });
+  table.add("max.dim[max] min.dim(self, dim, keepdim)", indexed_extreme_rule, indexed_extreme);
+  table.add("aminmax(self, dim, keepdim)", [](const Call& c) {
+    return Vals{extreme(Reducing(c), Reduction::Min), extreme(Reducing(c), Reduction::Max)};
   });
-  table.add("aminmax", [](const Call& c) {
-    const Reducing r(c, 1, 2);
-    return Vals{extreme(r, Reduction::Min), extreme(r, Reduction::Max)};
-  });
-  table.add("any any.dim any.dims all all.dim all.dims _is_any_true _is_all_true", any_or_all);
-  table.add("count_nonzero count_nonzero.dim_IntList", [](const Call& c) {
-    const Reducing r(c, 1, 2);
+  table.add(
+      "any[any] all _is_any_true[any] _is_all_true(self) any.dim[any] any.dims[any] all.dim all.dims(self, dim, "
+      "keepdim)",
+      any_or_all);
+  table.add("count_nonzero count_nonzero.dim_IntList(self, dim)", [](const Call& c) {
+    const Reducing r(c);
     return r.finish(sum(cast(cast(r.x, DType::Bool), DType::I64), r.axes), DType::I64);
   });
-  table.add("var.correction std.correction", [](const Call& c) { return spread(c)[0]; });
-  table.add("var_mean.correction std_mean.correction", spread);
-  table.add("logsumexp", logsumexp);
-  table.add("linalg_vector_norm norm.Scalar norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype", vector_norm);
-  table.add("trace", trace);
-  table.add("cumsum cumprod", scan);
-  table.add("sort sort.stable", sort);
-  table.add("topk", topk);
-  table.add("kthvalue", kthvalue);
+  table.add("var.correction std.correction[std](self, dim, correction, keepdim)", spread_rule,
+            [](const Call& c) { return spread(c)[0]; });
+  table.add("var_mean.correction std_mean.correction[std](self, dim, correction, keepdim)",
+            {Summing, spread_rule, TakesAllTangents}, spread);
+  table.add("logsumexp(self, dim, keepdim)", {InFloat32, Summing, logsumexp_rule}, logsumexp);
+  table.add(
+      "linalg_vector_norm norm.Scalar norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype(self, ord, dim, keepdim, dtype)",
+      {InFloat32, Summing}, vector_norm);
+  table.declare("linalg_matrix_norm frobenius_norm nuclear_norm", InFloat32);
+  table.add("trace(self)", trace);
+  table.add("cumsum(self, dim, dtype)", {InFloat32, Summing, Multilinear}, scan<Reduction::Sum>);
+  table.add("cumprod(self, dim, dtype)", InFloat32, scan<Reduction::Product>);
+  table.add("sort(self, dim, descending) sort.stable(self, stable, dim, descending)", {Preserved, Ranks}, sort);
+  table.add("topk(self, k, dim, largest)", Ranks, topk);
+  table.add("kthvalue(self, k, dim, keepdim)", kthvalue);
 }
 
 }  // namespace weft::ops

@@ -19,10 +19,7 @@ struct Tap {
 // The taps of each spatial axis. An axis with none stays as it is.
 using Resampling = std::vector<std::vector<Tap>>;
 
-int64_t spatial_rank(const Call& c) {
-  if (c.name_has("1d")) return 1;
-  return c.name_has("2d") ? 2 : 3;
-}
+constexpr std::array<Name, 3> kScales{"scales_d", "scales_h", "scales_w"};
 
 Val weighted(Val x, const Tap& tap, int64_t axis) { return tap.weights ? x * along(tap.weights, axis, x.rank()) : x; }
 
@@ -53,7 +50,7 @@ Val resampled_backward(Val given, const Resampling& resampling, const Dims& inpu
 }
 
 // One axis of an upsampling. Positions are computed in the dtype and order that PyTorch uses, since they are rounded.
-struct PrefetchRange {
+struct UpsampledAxis {
   const Call* call;
   int64_t inputs;
   int64_t outputs;
@@ -69,7 +66,7 @@ struct PrefetchRange {
   std::vector<Tap> nearest(bool exact) const {
     const Val position = iota(call->program(), outputs, DType::F32);
     // PyTorch's 2-D kernel disregards the factor at these two ratios.
-    const bool is_plain = !exact && spatial_rank(*call) == 2 && (outputs == inputs || outputs == 2 * inputs);
+    const bool is_plain = !exact && call->integer("rank") == 2 && (outputs == inputs || outputs == 2 * inputs);
     if (is_plain) return {{clamped(floor(position * (outputs == inputs ? 1 : 0.5))), {}}};
     return {{clamped(floor((exact ? position + 0.5 : position) * ratio(DType::F32))), {}}};
   }
@@ -100,48 +97,46 @@ struct PrefetchRange {
   }
 };
 
-// The output size is argument 1. From `options` on come align_corners, unless it is nearest, and a factor for each
-// axis.
-Resampling upsampling(const Call& c, size_t options, const Dims& input_sizes) {
-  const int64_t rank = spatial_rank(c);
-  const Dims output = c.integers(1, rank);
+// x is the input or the tangent.
+Resampling upsampling(const Call& c, Val x, const Dims& input_sizes) {
+  const int64_t rank = c.integer("rank");
+  const Dims output = c.integers("output_size", rank);
   check(std::ssize(input_sizes) == rank + 2 && std::ranges::min(joined(part(input_sizes, 2, rank + 2), output)) > 0,
         "got input sizes ", input_sizes, " and output size ", output, ", expected N, C and ", rank,
         " positive spatial sizes");
   element_count(input_sizes);
-  const DType dtype = c.tensor(0).dtype();
-  const bool is_nearest = c.name_has("nearest");
+  const DType dtype = x.dtype();
+  const bool is_nearest = !c.has("align_corners");
   if (!is_nearest && dtype == DType::U8) fail(ErrorKind::Unsupported, "PyTorch interpolates uint8 in fixed point");
-  if (!is_nearest) expect_float(c.tensor(0), "input");
+  if (!is_nearest) expect_float(x, "input");
 
   Resampling resampling;
   for (int64_t d = 0; d < rank; ++d) {
-    const size_t factor_at = options + d + (is_nearest ? 0 : 1);
+    const Name factor = kScales[3 - rank + d];
     checked_mul(input_sizes[d + 2], 2);
-    const PrefetchRange stretch{&c, input_sizes[d + 2], output[d], c.has(factor_at) ? c.real(factor_at) : 0,
-                                wide_type(dtype)};
+    const UpsampledAxis axis{&c, input_sizes[d + 2], output[d], c.has(factor) ? c.real(factor) : 0, wide_type(dtype)};
     if (is_nearest) {
-      resampling.push_back(stretch.nearest(c.name_has("exact")));
+      resampling.push_back(axis.nearest(c.has("exact")));
     } else {
-      resampling.push_back(c.name_has("cubic") ? stretch.cubic(c.flag(options)) : stretch.linear(c.flag(options)));
+      resampling.push_back(c.has("cubic") ? axis.cubic(c.flag("align_corners")) : axis.linear(c.flag("align_corners")));
     }
   }
   return resampling;
 }
 
 Val upsample_backward(const Call& c) {
-  const Dims input_sizes = c.integers(2);
-  const Resampling resampling = upsampling(c, 3, input_sizes);
-  return resampled_backward(c.tensor(0), resampling, input_sizes,
-                            joined(part(input_sizes, 0, 2), c.integers(1, spatial_rank(c))));
+  const Dims input_sizes = c.integers("input_size");
+  const Resampling resampling = upsampling(c, c.grad(), input_sizes);
+  return resampled_backward(c.grad(), resampling, input_sizes,
+                            joined(part(input_sizes, 0, 2), c.integers("output_size", c.integer("rank"))));
 }
 
-// The input is argument `i`, and the amounts follow it, last axis first.
-Resampling padding(const Call& c, size_t i) {
-  const int64_t rank = spatial_rank(c);
-  const Val x = expect_rank(c.tensor(i), "input", rank + 1, rank + 2);
-  const Dims amounts = c.integers(i + 1, 2 * rank);
-  const bool reflects = c.name_has("reflection");
+// The amounts come last axis first.
+Resampling padding(const Call& c) {
+  const int64_t rank = c.integer("rank");
+  const Val x = expect_rank(c.self(), "input", rank + 1, rank + 2);
+  const Dims amounts = c.integers("padding", 2 * rank);
+  const bool reflects = c.has("reflects");
   Resampling resampling;
   for (int64_t back = rank; back > 0; --back) {
     const int64_t size = x.size(-back);
@@ -158,25 +153,37 @@ Resampling padding(const Call& c, size_t i) {
 }
 
 Val pad_backward(const Call& c) {
-  const Resampling resampling = padding(c, 1);
-  return resampled_backward(c.tensor(0), resampling, c.tensor(1).sizes(), resampled(c.tensor(1), resampling).sizes());
+  const Resampling resampling = padding(c);
+  return resampled_backward(c.grad(), resampling, c.self().sizes(), resampled(c.self(), resampling).sizes());
 }
 
 }  // namespace
 
 void add_resampling(Registry& table) {
-  for (const std::string_view name :
-       {"upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "_upsample_nearest_exact1d",
-        "_upsample_nearest_exact2d", "_upsample_nearest_exact3d", "upsample_linear1d", "upsample_bilinear2d",
-        "upsample_trilinear3d", "upsample_bicubic2d"}) {
-    table.add(name, [](const Call& c) { return resampled(c.tensor(0), upsampling(c, 2, c.tensor(0).sizes())); });
-    table.add(text(name, "_backward"), upsample_backward);
+  // Each also defines the op's backward op. `options` are the arguments that come before the factors.
+  const auto add_upsampling = [&](Name name, int rank, Name attributes, std::string options) {
+    for (int d = 3 - rank; d < 3; ++d) options += text(", ", kScales[d]);
+    const StrideRule strides = rank == 3 ? Volume : Image;
+    table.add(text(name, "[rank=", rank, attributes, "](self, output_size", options, ")"), {strides, InFloat32},
+              [](const Call& c) { return resampled(c.self(), upsampling(c, c.self(), c.self().sizes())); });
+    table.add(text(name, "_backward[rank=", rank, attributes, "](grad, output_size, input_size", options, ")"), strides,
+              upsample_backward);
+  };
+  const auto add_padding = [&](Name name, int rank, Name attributes) {
+    table.add(text(name, "[rank=", rank, attributes, "](self, padding)"), {Image, Assembles},
+              [](const Call& c) { return resampled(c.self(), padding(c)); });
+    table.add(text(name, "_backward[rank=", rank, attributes, "](grad, self, padding)"), {Image, Assembles},
+              pad_backward);
+  };
+  constexpr std::array kLinear{"upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"};
+  for (const int rank : {1, 2, 3}) {
+    add_upsampling(text("upsample_nearest", rank, "d"), rank, "", "");
+    add_upsampling(text("_upsample_nearest_exact", rank, "d"), rank, ",exact", "");
+    add_upsampling(kLinear[rank - 1], rank, "", ", align_corners");
+    add_padding(text("reflection_pad", rank, "d"), rank, ",reflects");
+    add_padding(text("replication_pad", rank, "d"), rank, "");
   }
-  for (const std::string_view name : {"reflection_pad1d", "reflection_pad2d", "reflection_pad3d", "replication_pad1d",
-                                      "replication_pad2d", "replication_pad3d"}) {
-    table.add(name, [](const Call& c) { return resampled(c.tensor(0), padding(c, 0)); });
-    table.add(text(name, "_backward"), pad_backward);
-  }
+  add_upsampling("upsample_bicubic2d", 2, ",cubic", ", align_corners");
 }
 
 }  // namespace weft::ops

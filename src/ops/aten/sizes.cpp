@@ -10,8 +10,8 @@ namespace {
 bool is_real(Val x) { return x.dtype() == DType::F64; }
 
 // A sym op's operand: an int64 or float64 number.
-Val argument(const Call& c, size_t i) {
-  const Val x = c.number(i);
+Val argument(const Call& c, Name name) {
+  const Val x = c.number(name);
   return {c.program(), cast(x, is_float(x.dtype()) ? DType::F64 : DType::I64).id(), true};
 }
 
@@ -38,32 +38,32 @@ Value arithmetic(std::string_view function, Val a, Val b) {
   return result(apply(function, {a, b}));
 }
 
-Value binary(std::string_view function, const Call& c) { return arithmetic(function, argument(c, 0), argument(c, 1)); }
+Value binary(const Call& c) { return arithmetic(c.string("function"), argument(c, "a"), argument(c, "b")); }
 
-Value quotient(std::string_view function, const Call& c) {
-  check(!is_constant(argument(c, 1), 0), "ZeroDivisionError: got a divisor of 0, expected any other");
-  return binary(function, c);
+Value quotient(const Call& c) {
+  check(!is_constant(argument(c, "b"), 0), "ZeroDivisionError: got a divisor of 0, expected any other");
+  return binary(c);
 }
 
 Value power(const Call& c) {
-  const Val base = argument(c, 0);
-  const Val exponent = argument(c, 1);
+  const Val base = argument(c, "a");
+  const Val exponent = argument(c, "b");
   if (is_real(base) || is_real(exponent) || known(exponent) < 0) {
     check(!is_constant(base, 0) || constant_of(exponent).value_or(0).to_double() >= 0,
           "ZeroDivisionError: got 0 to a negative power");
     return result(apply("pow", {base * 1.0, exponent}));
   }
   int64_t product = 1;
-  int64_t square = c.integer(0);
-  for (int64_t n = c.integer(1); n > 0; n /= 2) {
+  int64_t square = c.integer("a");
+  for (int64_t n = c.integer("b"); n > 0; n /= 2) {
     if (n % 2 != 0) product = checked_mul(product, square);
     if (n > 1) square = checked_mul(square, square);
   }
   return {product};
 }
 
-Value to_integer(std::string_view rounding, const Call& c) {
-  const Val whole = apply(rounding, {argument(c, 0)});
+Value to_integer(const Call& c) {
+  const Val whole = apply(c.string("function"), {argument(c, "a")});
   if (const std::optional<Scalar> value = constant_of(whole); value && is_real(whole)) {
     check(value->to_double() >= -0x1p63 && value->to_double() < 0x1p63, "got ", *value,
           ", expected a number that int64 holds without overflow");
@@ -71,14 +71,14 @@ Value to_integer(std::string_view rounding, const Call& c) {
   return result(cast(whole, DType::I64));
 }
 
-Value bitwise(std::string_view logical, std::string_view on_integers, const Call& c) {
-  const bool on_bools = c.number(0).dtype() == DType::Bool && c.number(1).dtype() == DType::Bool;
-  return on_bools ? result(predicate(logical, {c.number(0), c.number(1)})) : binary(on_integers, c);
+Value bitwise(const Call& c) {
+  const bool on_bools = c.number("a").dtype() == DType::Bool && c.number("b").dtype() == DType::Bool;
+  return on_bools ? result(predicate(c.string("logical"), {c.number("a"), c.number("b")})) : binary(c);
 }
 
 Value item(const Call& c) {
-  const Value::List& items = c.list(0);
-  const int64_t index = c.integer(1);
+  const Value::List& items = c.list("list");
+  const int64_t index = c.integer("index");
   const int64_t count = std::ssize(items);
   if (index < -count || index >= count) {
     fail(ErrorKind::Index, "index ", index, " is out of range for a list of ", count);
@@ -89,42 +89,36 @@ Value item(const Call& c) {
 }  // namespace
 
 void add_sizes(Registry& table) {
-  table.add("getitem", item, Takes::Complex);
+  table.add("getitem(list, index)", TakesComplex, item);
+  table.add("sym_size.int(self, dim)", TakesComplex, [](const Call& c) {
+    const Val x = expect_rank(c.self(), "input", 1, INT64_MAX);
+    return Value{x.size(c.axis(x.rank()))};
+  });
+  table.add("sym_numel(self)", TakesComplex, [](const Call& c) { return Value{c.self().count()}; });
   table.add(
-      "sym_size.int",
-      [](const Call& c) {
-        const Val x = expect_rank(c.tensor(0), "input", 1, INT64_MAX);
-        return Value{x.size(c.axis(1, x.rank()))};
-      },
-      Takes::Complex);
-  table.add(
-      "sym_numel", [](const Call& c) { return Value{c.tensor(0).count()}; }, Takes::Complex);
-
-  table.add("sym.add", [](const Call& c) { return binary("add", c); });
-  table.add("sym.sub", [](const Call& c) { return binary("sub", c); });
-  table.add("sym.mul", [](const Call& c) { return binary("mul", c); });
-  table.add("sym.max", [](const Call& c) { return binary("maximum", c); });
-  table.add("sym.min", [](const Call& c) { return binary("minimum", c); });
-  table.add("sym.floordiv", [](const Call& c) { return quotient("floor_divide", c); });
-  table.add("sym.mod", [](const Call& c) { return quotient("remainder", c); });
-  table.add("sym.truediv", [](const Call& c) { return quotient("div", c); });
-  table.add("sym.pow", power);
-  table.add("sym.neg", [](const Call& c) { return arithmetic("mul", argument(c, 0), number(c.program(), -1)); });
-  table.add("sym.sqrt", [](const Call& c) {
-    const Val x = argument(c, 0);
-    check(!is_constant(x < 0, 1), "got ", describe(c.value(0)), ", expected a number that is not negative");
+      "sym.add[function=add] sym.sub[function=sub] sym.mul[function=mul] sym.max[function=maximum] "
+      "sym.min[function=minimum](a, b)",
+      OnSizes, binary);
+  table.add("sym.floordiv[function=floor_divide] sym.mod[function=remainder] sym.truediv[function=div](a, b)", OnSizes,
+            quotient);
+  table.add("sym.pow(a, b)", OnSizes, power);
+  table.add("sym.neg(a)", OnSizes,
+            [](const Call& c) { return arithmetic("mul", argument(c, "a"), number(c.program(), -1)); });
+  table.add("sym.sqrt(a)", OnSizes, [](const Call& c) {
+    const Val x = argument(c, "a");
+    check(!is_constant(x < 0, 1), "got ", describe(c.value("a")), ", expected a number that is not negative");
     return result(sqrt(x));
   });
-  table.add("sym.float", [](const Call& c) { return result(cast(argument(c, 0), DType::F64)); });
-  table.add("sym.int", [](const Call& c) { return to_integer("trunc", c); });
-  table.add("sym.floor", [](const Call& c) { return to_integer("floor", c); });
-  table.add("sym.ceil", [](const Call& c) { return to_integer("ceil", c); });
-  table.add("sym.not", [](const Call& c) { return result(eq(argument(c, 0), 0)); });
-  table.add("sym.and", [](const Call& c) { return bitwise("logical_and", "bitwise_and", c); });
-  table.add("sym.or", [](const Call& c) { return bitwise("logical_or", "bitwise_or", c); });
-  table.add("sym.eq sym.ne sym.lt sym.le sym.gt sym.ge", [](const Call& c) {
-    return result(predicate(c.name().substr(c.name().find('.') + 1), {argument(c, 0), argument(c, 1)}));
-  });
+  table.add("sym.float(a)", OnSizes, [](const Call& c) { return result(cast(argument(c, "a"), DType::F64)); });
+  table.add("sym.int[function=trunc] sym.floor[function=floor] sym.ceil[function=ceil](a)", OnSizes, to_integer);
+  table.add("sym.not(a)", OnSizes, [](const Call& c) { return result(eq(argument(c, "a"), 0)); });
+  table.add("sym.and[function=bitwise_and,logical=logical_and] sym.or[function=bitwise_or,logical=logical_or](a, b)",
+            OnSizes, bitwise);
+  for (const Name function : {"eq", "ne", "lt", "le", "gt", "ge"}) {
+    table.add(text("sym.", function, "[function=", function, "](a, b)"), OnSizes, [](const Call& c) {
+      return result(predicate(c.string("function"), {argument(c, "a"), argument(c, "b")}));
+    });
+  }
 }
 
 }  // namespace weft::ops

@@ -7,13 +7,11 @@
 namespace weft::ops {
 namespace {
 
-using enum Promotion;
-
 Val polygamma(const Call& c) {
-  const int64_t n = c.integer(0);
+  const int64_t n = c.integer("n");
   check(n >= 0, "got n = ", n, ", expected it not to be negative");
-  const DType dtype = float_type(c.tensor(1).dtype());
-  const Val x = widen_as(c.tensor(1), dtype);
+  const DType dtype = float_type(c.self().dtype());
+  const Val x = widen_as(c.self(), dtype);
   if (n == 0) return cast(apply("digamma", {x}), dtype);
   const double order = static_cast<double>(n) + 1;
   const Val y = apply("zeta", {order, x}) * ((n % 2 == 0 ? -1 : 1) * std::tgamma(order));
@@ -25,7 +23,7 @@ Val polygamma(const Call& c) {
 
 Val mvlgamma(const Call& c, Val x) {
   constexpr int64_t kMostTerms = 4096;
-  const int64_t p = c.integer(1);
+  const int64_t p = c.integer("p");
   check(p >= 1, "got p = ", p, ", expected at least 1");
   if (p > kMostTerms) fail(ErrorKind::Unsupported, "it adds at most ", kMostTerms, " terms");
   Val sum = number(c.program(), static_cast<double>(p * (p - 1)) * std::log(std::numbers::pi) / 4);
@@ -53,17 +51,17 @@ Val binary_exponent(Val x) {
 }
 
 Vals frexp(const Call& c) {
-  const Val x = widen(expect_float(c.tensor(0), "input"));
+  const Val x = widen(expect_float(c.self(), "input"));
   const Val exponent = binary_exponent(x);
-  return {cast(times_power_of_two(x, -exponent), c.tensor(0).dtype()), cast(exponent, DType::I32)};
+  return {cast(times_power_of_two(x, -exponent), c.self().dtype()), cast(exponent, DType::I32)};
 }
 
 Val ldexp(const Call& c, Val x, Val n) {
-  return is_float(c.operand(1).dtype()) ? x * apply("exp2", {n}) : times_power_of_two(x, n);
+  return is_float(c.operand("other").dtype()) ? x * apply("exp2", {n}) : times_power_of_two(x, n);
 }
 
 Val nextafter(const Call& c, Val x, Val target) {
-  const DType dtype = result_type({c.operand(0), c.operand(1)});
+  const DType dtype = result_type({c.operand("self"), c.operand("other")});
   const Val next = apply("nextafter", {x, target});
   if (dtype == x.dtype()) return next;
   // A short float takes a longer step, which is that of the one of the two that is nearer to zero.
@@ -80,25 +78,27 @@ Val lcm(const Call&, Val a, Val b) {
   return abs(apply("trunc_divide", {a, where(eq(divisor, 0), 1, divisor)}) * b);
 }
 
+Vals entropy_rule(const Forward& f) { return {widen(f.g) * (-1 - log(widen(f.self())))}; }
+
 }  // namespace
 
 void add_special(Registry& table) {
-  table.add("polygamma", polygamma);
-  table.add("mvlgamma", ToFloat, mvlgamma);
-  table.add("special_log_ndtr", ToFloat, log_ndtr);
-  table.add("i0 special_modified_bessel_i0", ToFloat,
+  table.add("polygamma(n, self)", Elementwise, polygamma);
+  table.add("mvlgamma(self, p)", {ToFloat, Contiguous}, mvlgamma);
+  table.add("special_log_ndtr(self)", ToFloat, log_ndtr);
+  table.add("i0 special_modified_bessel_i0(self)", ToFloat,
             [](const Call&, Val x) { return apply("i0e", {x}) * exp(abs(x)); });
-  table.add("special_i1 special_modified_bessel_i1", ToFloat,
+  table.add("special_i1 special_modified_bessel_i1(self)", ToFloat,
             [](const Call&, Val x) { return apply("i1e", {x}) * exp(abs(x)); });
-  table.add("special_entr", ToFloat,
+  table.add("special_entr(self)", {ToFloat, entropy_rule},
             [](const Call&, Val x) { return where(x < 0, -kInfinity, where(eq(x, 0), 0, -x * log(x))); });
-  table.add("angle", ToFloat, [](const Call&, Val x) {
+  table.add("angle(self)", ToFloat, [](const Call&, Val x) {
     return where(ne(x, x), x, where(predicate("signbit", {x}), std::numbers::pi, 0));
   });
-  table.add("frexp.Tensor", frexp);
-  table.add("ldexp.Tensor", ToFloat, ldexp);
-  table.add("nextafter", FloatOnly, nextafter);
-  table.add("lcm", Bitwise, lcm);
+  table.add("frexp.Tensor(self)", Elementwise, frexp);
+  table.add("ldexp.Tensor(self, other)", {ToFloat, Scaled}, ldexp);
+  table.add("nextafter(self, other)", FloatOnly, nextafter);
+  table.add("lcm(self, other)", Bitwise, lcm);
 }
 
 }  // namespace weft::ops

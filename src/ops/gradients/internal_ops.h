@@ -9,8 +9,6 @@ namespace weft::ops {
 
 class Registry;
 
-inline constexpr std::string_view kInternalPrefix = "autodiff.";
-
 // (op's name, its arguments, its result, tangents, wanted, draws) -> the gradients, and then for each a flag that says
 // whether a tangent reached it. There is a tangent or None for each tensor of the result, and `wanted` lists places
 // among the tensors of the arguments. It is differentiated as any other op is.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/compose.h"
 #include "ops/element_ops.h"
 #include "ops/gradients/internal_ops.h"
 #include "ops/gradients/primitive_rules.h"
@@ -10,7 +11,7 @@
 namespace weft::ops {
 namespace {
 
-Val in_lane_type(Val x) { return cast(x, compute_type(x.dtype())); }
+Val in_compute_type(Val x) { return cast(x, compute_type(x.dtype())); }
 
 // Zero wherever the mask is false, whatever the value is there. The mask is applied as late as it can be, so that an
 // infinite slope in a branch that `where` did not take gives 0 and not NaN.
@@ -45,15 +46,15 @@ Slopes slopes_of(const ElementOp& function) {
   fail(ErrorKind::Unsupported, "the derivative of ", function.name, " is not known");
 }
 
-// The trace gives the structure. All values are built in the caller's program, where they meet the forward call's.
+// The tape gives the structure. All values are built in the caller's program, where they meet the forward call's.
 class ReverseSweep {
  public:
-  ReverseSweep(Program& program, const Tape& trace, const Pullback& call)
+  ReverseSweep(Program& program, const Tape& tape, const Pullback& call)
       : program_(program),
-        trace_(trace),
+        tape_(tape),
         call_(call),
-        nodes_(trace.nodes_behind(trace.results())),
-        states_(trace.program().value_count()) {}
+        nodes_(tape.nodes()),
+        states_(tape.program().value_count()) {}
 
   Vals run() {
     const Vals args = tensors_in({call_.args});
@@ -62,7 +63,7 @@ class ReverseSweep {
       states_[i].is_active = call_.wanted[i] && is_float(args[i].dtype());
     }
     replay();
-    for (size_t i = 0; i < call_.tangents.size(); ++i) add(trace_.results()[i].id(), {call_.tangents[i]});
+    for (size_t i = 0; i < call_.tangents.size(); ++i) add(tape_.results()[i].id(), {call_.tangents[i]});
     std::for_each(nodes_.rbegin(), nodes_.rend(), [&](const Node* node) {
       if (node->as<prim::Input>() == nullptr) visit(*node);
     });
@@ -79,7 +80,7 @@ class ReverseSweep {
     std::vector<ViewTangent> views;
   };
 
-  const TensorType& type(ValueId id) const { return trace_.program().type(id); }
+  const TensorType& type(ValueId id) const { return tape_.program().type(id); }
 
   Vals values(const std::vector<ValueId>& ids) const {
     Vals found;
@@ -87,13 +88,13 @@ class ReverseSweep {
     return found;
   }
 
-  // Builds the trace's nodes again. Those that the gradients do not read are dead code.
+  // Builds the tape's nodes again. Those that the gradients do not read are dead code.
   void replay() {
     for (size_t i = 0; i < call_.results.size(); ++i) {
-      Val& value = states_[trace_.results()[i].id()].value;
+      Val& value = states_[tape_.results()[i].id()].value;
       if (!value) value = call_.results[i];
     }
-    int64_t draws_left = trace_.draw_count();
+    int64_t draws_left = tape_.draw_count();
     for (const Node* node : nodes_) {
       if (node->as<prim::Input>() != nullptr) continue;
       const Vals outputs = node->as<prim::Random>() != nullptr ? Vals{draw(*node, --draws_left)} : rebuilt(*node);
@@ -156,13 +157,13 @@ class ReverseSweep {
   // where a root's slope is infinite.
   bool is_inner_root(const ElementOp& function, const Node& node) const {
     if (function.name != "sqrt" && function.name != "pow") return false;
-    const Node* source = &trace_.program().producer(node.inputs[0]);
-    while (is_any_of<prim::Cast, prim::View>(source->primitive)) source = &trace_.program().producer(source->inputs[0]);
+    const Node* source = &tape_.program().producer(node.inputs[0]);
+    while (is_any_of<prim::Cast, prim::View>(source->primitive)) source = &tape_.program().producer(source->inputs[0]);
     return source->as<prim::Input>() == nullptr;
   }
 
   void through_map(const ElementOp& function, const Node& node, MaskedTangent tangent) {
-    const Val y = in_lane_type(states_[node.outputs[0]].value);
+    const Val y = in_compute_type(states_[node.outputs[0]].value);
     if (is_inner_root(function, node)) tangent = tangent.only_where(ne(y, 0));
     Vals in = values(node.inputs);
     const DType compute = compute_type(in.back().dtype());
@@ -208,17 +209,31 @@ class ReverseSweep {
   }
 
   Program& program_;
-  const Tape& trace_;
+  const Tape& tape_;
   const Pullback& call_;
   std::vector<const Node*> nodes_;
-  std::vector<State> states_;  // for each value of the trace, of which the arguments are the first
+  std::vector<State> states_;  // for each value of the tape, of which the arguments are the first
 };
+
+// From a gradient for each argument to one for each tensor among them. Nothing if a wanted one is missing.
+std::optional<Vals> for_each_tensor(const Pullback& call, const Vals& by_argument) {
+  Vals gradients;
+  for (size_t i = 0; i < call.args.size(); ++i) {
+    for (const Val x : tensors_in(call.args[i])) {
+      Val& gradient = gradients.emplace_back();
+      if (!call.wanted[gradients.size() - 1]) continue;
+      if (i >= by_argument.size() || !by_argument[i]) return std::nullopt;
+      gradient = (by_argument[i].count() != x.count() ? sum_to : reshape)(by_argument[i], x.sizes());
+    }
+  }
+  return gradients;
+}
 
 }  // namespace
 
 Vals pull_back(Program& program, const Function& function, const Pullback& call) {
-  const Tape trace(function, call.args);
-  const Vals& results = trace.results();
+  const Tape tape(function, call.args);
+  const Vals& results = tape.results();
   check(call.tangents.size() == results.size(), "got ", call.tangents.size(), " tangents, expected ", results.size());
   for (size_t i = 0; i < results.size(); ++i) {
     expect_sizes(call.tangents[i], "tangent", results[i].sizes());
@@ -226,7 +241,18 @@ Vals pull_back(Program& program, const Function& function, const Pullback& call)
       expect_dtype(expect_sizes(call.results[i], "result", results[i].sizes()), "result", results[i].dtype());
     }
   }
-  return ReverseSweep(program, trace, call).run();
+  return ReverseSweep(program, tape, call).run();
+}
+
+Vals op_gradients(Program& program, Name name, const Pullback& call) {
+  const Op* op = find_op(name);
+  const auto tangents = std::ranges::count_if(call.tangents, [](Val x) { return static_cast<bool>(x); });
+  if (op != nullptr && op->traits.gradient != nullptr && tangents > 0 &&
+      (op->traits.has(Trait::TakesAllTangents) || (call.tangents[0] && tangents == 1))) {
+    const Vals by_argument = op->traits.gradient({{program, *op, call.args}, call.results, call.tangents});
+    if (std::optional<Vals> gradients = for_each_tensor(call, by_argument)) return *gradients;
+  }
+  return pull_back(program, op_function(name), call);
 }
 
 }  // namespace weft::ops

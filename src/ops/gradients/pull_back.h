@@ -17,4 +17,7 @@ struct Pullback {
 // A gradient for each tensor argument, in its compute type. It is absent if it is not wanted or no tangent reaches it.
 Vals pull_back(Program& program, const Function& function, const Pullback& call);
 
+// The same for an op, by its rule if it has one. Its results must be given, and a gradient may have any float dtype.
+Vals op_gradients(Program& program, Name name, const Pullback& call);
+
 }  // namespace weft::ops

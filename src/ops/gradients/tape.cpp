@@ -43,21 +43,24 @@ Tape::Tape(const Function& function, const Value::List& args) {
   results_ = tensors_in(function(program_, inputs));
 }
 
-std::vector<const Node*> Tape::nodes_behind(const Vals& values) const {
+std::vector<const Node*> nodes_behind(const Program& program, std::vector<ValueId> values) {
   std::set<const Node*> found;
-  std::vector<ValueId> pending;
-  for (const Val value : values) pending.push_back(value.id());
-  while (!pending.empty()) {
-    const Node& node = program_.producer(pending.back());
-    pending.pop_back();
-    if (found.insert(&node).second) pending.insert(pending.end(), node.inputs.begin(), node.inputs.end());
+  while (!values.empty()) {
+    const Node& node = program.producer(values.back());
+    values.pop_back();
+    if (found.insert(&node).second) values.insert(values.end(), node.inputs.begin(), node.inputs.end());
   }
   return {found.begin(), found.end()};
 }
 
+std::vector<const Node*> Tape::nodes() const {
+  std::vector<ValueId> ids;
+  for (const Val result : results_) ids.push_back(result.id());
+  return nodes_behind(program_, ids);
+}
+
 int64_t Tape::draw_count() const {
-  return std::ranges::count_if(nodes_behind(results_),
-                               [](const Node* node) { return node->as<prim::Random>() != nullptr; });
+  return std::ranges::count_if(nodes(), [](const Node* node) { return node->as<prim::Random>() != nullptr; });
 }
 
 }  // namespace weft::ops

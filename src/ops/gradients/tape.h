@@ -15,8 +15,11 @@ Function op_function(std::string_view name);
 // The tensors in a value, depth first. Their places in this list number a function's arguments and results below.
 Vals tensors_in(const Value& value);
 
+// The nodes that these values are computed by, in order.
+std::vector<const Node*> nodes_behind(const Program& program, std::vector<ValueId> values);
+
 // The builder simplifies across ops, so that an op's primitives need not mention its arguments, and two arguments may
-// be one value. A trace runs the function in a program of its own, in which each tensor argument is an Input.
+// be one value. A tape runs the function in a program of its own, in which each tensor argument is an Input.
 class Tape {
  public:
   Tape(const Function& function, const Value::List& args);
@@ -26,8 +29,8 @@ class Tape {
   const Program& program() const { return program_; }
   const Vals& results() const { return results_; }
 
-  // The nodes that these values are computed by, in order.
-  std::vector<const Node*> nodes_behind(const Vals& values) const;
+  // The nodes that the results are computed by, in order.
+  std::vector<const Node*> nodes() const;
   // How many Random nodes the results are computed from.
   int64_t draw_count() const;
 

@@ -6,7 +6,7 @@
 #include "autodiff/gradient_case.h"
 #include "autodiff/gradients.h"
 #include "ops/op_sample.h"
-#include "ops/table.h"
+#include "ops/op.h"
 
 namespace weft::test::autodiff_test {
 namespace {

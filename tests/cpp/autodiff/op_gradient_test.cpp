@@ -10,8 +10,7 @@
 
 #include "autodiff/gradient_case.h"
 #include "ops/op_sample.h"
-#include "ops/registry.h"
-#include "ops/table.h"
+#include "ops/op.h"
 
 namespace weft::test::op_gradient_test {
 namespace {

@@ -359,7 +359,7 @@ std::vector<GraphCase> every_function(DType dtype) {
   std::vector<GraphCase> cases;
   for (const ElementEntry& entry : element_entries()) {
     if (entry.aten_names.empty() || entry.op.loop(dtype) == nullptr) continue;
-    if (entry.promotion == Promotion::FloatOnly && !is_float(dtype)) continue;
+    if (entry.traits.promotion == ops::Promotion::FloatOnly && !is_float(dtype)) continue;
     if (cases.empty() || cases.back().graph->outputs().size() == kFunctionsInLoop) {
       cases.emplace_back().input(down);
       cases.back().input(across);
@@ -383,7 +383,7 @@ TEST_F(OpenCl, HasEveryElementWiseFunction) {
 
 // No generated kernel uses subgroups.
 TEST_F(Nvrtc, CompilesASumOverASubgroup) {
-  compile_all({cuda::kDialect.definitions() + cuda::kDialect.signature("sum", "GLOBAL float* x", 64) + R"({
+  compile_all({cuda::kDialect.definitions() + cuda::kDialect.signature(gpu::kKernelName, "GLOBAL float* x", 64) + R"({
     float sum = x[THREAD];
     for (int gap = SUBGROUP_SIZE / 2; gap > 0; gap /= 2) sum += shuffle_xor(sum, gap);
     x[THREAD] = sum;

@@ -148,7 +148,7 @@ TEST_F(OpRules, BadAttributesAreErrors) {
   expect_error(kValue, "native_dropout", {vector(F32), 1.5, true}, {"1.5", "0 to 1"});
   expect_error(kValue, "slice.Tensor", {vector(F32), 0, 0, 2, 0}, {"step 0", "positive"});
   expect_error(kValue, "permute", {t({2, 3}), Dims{0, 0}}, {"[0, 0]", "at most once"});
-  expect_error(kValue, "transpose.int", {t({2, 3}), 0}, {"got 2 arguments", "at least 3"});
+  expect_error(kValue, "transpose.int", {t({2, 3}), 0}, {"got 2 arguments", "expected 'dim1'"});
   expect_error(kValue, "t", {"word"}, {"'word'", "expected a tensor"});
   expect_error(kValue, "remainder.Tensor", {vector(I64), vector(I64, 0)}, {"ZeroDivisionError"});
 }

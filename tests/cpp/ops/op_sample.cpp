@@ -7,7 +7,7 @@
 #include <iterator>
 #include <sstream>
 
-#include "ops/registry.h"
+#include "ops/op.h"
 
 namespace weft::test {
 

@@ -1,5 +1,5 @@
 // Every op in the table, over random shapes, layouts and dtypes: each CPU target must give what the reference device
-// gives. PyTorch's own results are the business of tests/python/test_op_database.py.
+// gives. PyTorch's own results are the business of tests/python/ops/test_op_database.py.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -7,8 +7,8 @@
 #include <set>
 
 #include "gpu/gpu_case.h"
+#include "ops/op.h"
 #include "ops/op_sample.h"
-#include "ops/table.h"
 #include "support/comparison.h"
 
 namespace weft::test::op_table_test {

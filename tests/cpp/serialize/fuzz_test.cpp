@@ -6,7 +6,7 @@
 #include <cstdlib>
 
 #include "ops/op_sample.h"
-#include "ops/table.h"
+#include "ops/op.h"
 #include "serialize/dispatch.h"
 #include "serialize/model_files.h"
 

@@ -1,4 +1,4 @@
-// Lets tests/python/test_export.py use the public API. It reads commands, and answers each with a line of JSON.
+// Lets tests/python/export/test_export.py use the public API. It reads commands, and answers each with a line of JSON.
 //   load PATH | save PATH | input NAME DTYPE RANK SIZES... VALUES... | run TRAINING | weights | grad TRAINING OUTPUT |
 //   step RATE
 // grad is that of the output's mean square. step is one of SGD with momentum, on the cross entropy with the input

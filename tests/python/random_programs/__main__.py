@@ -8,7 +8,6 @@ import sys
 import warnings
 
 import torch
-import torch._dynamo
 
 from .families import generate
 from .oracle import failure_of, is_refused_by_pytorch, oracle_for

@@ -4,7 +4,6 @@ import math
 import random
 
 import torch
-import torch._dynamo
 
 from .builder import Builder, RejectedError
 from .layers import (

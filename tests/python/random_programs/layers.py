@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 
 import torch
-import torch._dynamo
 
 from .builder import MOST_ELEMENTS, Builder, require
 from .program import OTHERS

@@ -4,7 +4,6 @@ import dataclasses
 import math
 
 import torch
-import torch._dynamo
 from torch import Tensor
 
 from torch_weft import _native

@@ -1,0 +1,1 @@
+"""The `torch.compile` back end: from Dynamo's graph, through AOTAutograd, to programs of engine graphs."""

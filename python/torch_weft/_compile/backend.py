@@ -1,0 +1,164 @@
+"""The entry point behind `torch.compile(backend="weft")`."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from .. import _native
+from .._compat import (
+    accept_any_tangent_strides,
+    autograd_functions,
+    boxed,
+    compile_with_flat_inputs,
+    input_origin,
+    is_buffer,
+    is_in_dual_level,
+    keep_saved_tensors,
+    through_aot_autograd,
+    uses_compiled_autograd,
+)
+from .._nodes import hints, is_tangent, is_tensor, placeholders, results, value_of
+from . import cuda, foreach
+from .eager import has_tangent, run_eagerly, with_eager_cases
+from .guards import guard_storage_offsets
+from .lowering import AS_EAGER, Want, lower
+from .mending import mend
+from .overlaps import InputOverlaps, untraceable_write, written_inputs
+from .partition import partition, partition_in_pytorch
+from .second_order import refuse_second_derivatives
+from .strides import axis_order
+
+
+def compile_graph(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+    name: str | None = None,
+) -> Callable[..., Any]:
+    """Compiles one of Dynamo's graphs. `name` is only a label of torch.compile's."""
+    if mode is not None:
+        raise ValueError(f"got mode={mode!r}, but Weft has no modes; its one option is options={{'freeze': True}}")
+    freeze = _read_freeze(options or {})
+    _native.are_fallbacks_errors()  # so that a misspelt setting is named now
+    if isinstance(module, GraphModule):  # not the wrapper around one that comes back from below
+        guard_storage_offsets(module)
+    if any(isinstance(example, (list, tuple, dict)) for example in example_inputs):
+        return compile_with_flat_inputs(module, example_inputs, lambda *flat: compile_graph(*flat, options=options))
+
+    if not isinstance(module, GraphModule):
+        return _through_aot_autograd(module, example_inputs, _Compiler(module, example_inputs, freeze))
+    if fallback := untraceable_write(module):
+        return functools.partial(run_eagerly, module, fallback)
+    mend(module)
+    compiler = _Compiler(module, example_inputs, freeze)
+    compiled = _through_aot_autograd(module, example_inputs, compiler)
+    overlaps = InputOverlaps(module, example_inputs, compiler.written) if compiler.written else None
+    return with_eager_cases(compiled, module, example_inputs, overlaps)
+
+
+def _through_aot_autograd(module: Any, example_inputs: Sequence[Any], compiler: "_Compiler") -> Callable[..., Any]:
+    earlier = autograd_functions()
+    compiled = through_aot_autograd(
+        module,
+        example_inputs,
+        fw_compiler=compiler.forward,
+        bw_compiler=torch.compiler.disable(compiler.backward),
+        inference_compiler=compiler.inference,
+        partition_fn=compiler.partition,
+        decompositions=foreach.decompositions(),
+    )
+    for function in autograd_functions() - earlier:
+        refuse_second_derivatives(function)
+    return compiled
+
+
+def _read_freeze(options: Mapping[str, Any]) -> bool:
+    if unknown := sorted(set(options) - {"freeze"}, key=str):
+        raise ValueError(f"got the unknown option {unknown[0]!r}, expected only 'freeze'")
+    freeze = options.get("freeze", False)
+    if not isinstance(freeze, bool):
+        raise ValueError(f"got {freeze!r} for the option 'freeze', expected True or False")
+    return freeze
+
+
+class _Compiler:
+    """What AOTAutograd calls back for one of Dynamo's graphs."""
+
+    def __init__(self, module: GraphModule, example_inputs: Sequence[Any], freeze: bool) -> None:
+        self.written: dict[int, bool] = {}
+        self._freeze = freeze
+        self._ending = getattr(module, "compile_subgraph_reason", None)
+        self._weights = {index for index, item in enumerate(example_inputs) if isinstance(item, torch.nn.Parameter)}
+        # A graph that took lists, as compiled autograd's do, comes in a wrapper that has other inputs.
+        inputs = placeholders(module.graph) if isinstance(module, GraphModule) else []
+        self._weights |= {index for index, node in enumerate(inputs) if is_buffer(node)}
+        # Compiled autograd traces the backward graph again, with PyTorch's ops and the guessed strides.
+        self._is_retraced = uses_compiled_autograd()
+        self._visible_outputs = 0
+        self._primal_layouts: list[tuple[list[int], tuple[int, ...]] | None] = []
+        self._copies_tangents = False
+
+    def _is_weight(self, node: Node) -> bool:
+        origin = input_origin(node.meta.get("desc"))
+        is_held = origin.is_parameter or origin.is_buffer or origin.index in self._weights
+        return node.op == "get_attr" or (is_held and not origin.is_base)
+
+    def inference(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
+        self.written |= written_inputs(gm.graph)
+        cuda.unify_attention(gm.graph)
+        frozen = list(filter(self._is_weight, gm.graph.nodes)) if self._freeze else []
+        return lower(gm, [AS_EAGER] * len(results(gm.graph)), frozen, ending=self._ending)
+
+    def partition(
+        self, joint: GraphModule, examples: Any, *, num_fwd_outputs: int, **settings: Any
+    ) -> tuple[GraphModule, GraphModule]:
+        self._visible_outputs = num_fwd_outputs
+        self.written |= written_inputs(joint.graph)
+        halves = None
+        # The graph of a higher-order op has no descriptors, and is run by PyTorch.
+        if not self._is_retraced and all("desc" in node.meta for node in placeholders(joint.graph)):
+            cuda.unify_attention(joint.graph)
+            halves = partition(joint, num_fwd_outputs)
+        return halves or partition_in_pytorch(joint, examples, num_fwd_outputs=num_fwd_outputs, **settings)
+
+    def forward(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
+        keep_saved_tensors()
+        self._copies_tangents = self._is_retraced or not accept_any_tangent_strides()
+        self._primal_layouts = [
+            (hints(value_of(node).shape), tuple(axis_order(value_of(node))))
+            if is_tensor(node) and value_of(node).layout == torch.strided
+            else None
+            for node in placeholders(gm.graph)
+        ]
+        saved = len(results(gm.graph)) - self._visible_outputs
+        return lower(gm, [AS_EAGER] * self._visible_outputs + [Want()] * saved, ending=self._ending)
+
+    def backward(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
+        wants = [self._gradient_want(index, gradient) for index, gradient in enumerate(results(gm.graph))]
+        program = lower(gm, wants, is_backward=True)
+        # Whether AOTAutograd did copy a tangent cannot be seen from here, so each one that it may have is counted.
+        copies = sum(map(is_tangent, placeholders(gm.graph))) if self._copies_tangents else 0
+
+        def run(args: list[Any]) -> list[Any]:
+            if is_in_dual_level() and any(map(has_tangent, args)):
+                raise NotImplementedError(
+                    "Weft's backward pass got a dual tensor, expected a plain one; forward-mode differentiation "
+                    "of a gradient needs dual inputs to the forward pass too"
+                )
+            _native.count_layout_copies(copies)
+            return program(args)
+
+        return boxed(torch.compiler.disable(run))
+
+    def _gradient_want(self, index: int, gradient: Any) -> Want:
+        """Autograd adopts a gradient without a copy only if it is laid out as its tensor is."""
+        if not isinstance(gradient, Node) or not is_tensor(gradient):
+            return Want()
+        sizes = hints(value_of(gradient).shape)
+        primal = self._primal_layouts[index] if index < len(self._primal_layouts) else None
+        return Want(primal[1] if primal and primal[0] == sizes else tuple(range(len(sizes))))

@@ -1,0 +1,1 @@
+"""`torch_weft.export`: from a model to one file."""

@@ -1,0 +1,147 @@
+"""`torch_weft.export`: traces a model in both modes, and hands its graphs and weights to the engine's writer."""
+
+import itertools
+import operator
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.fx import Node
+
+from .. import _native
+from .._compat import uncompiled
+from .._compile.importer import DTYPES, Importer, obstacle
+from .._nodes import hints, is_absent, is_mutation, placeholders, results, value_of
+from .modes import weights_to_store
+from .signature import Inputs, Weight, check_plain, dense, digest
+from .tracing import TracedModel, trace, traced_sizes
+
+if TYPE_CHECKING:
+    from .._native import Binding, Variant
+
+
+def export(
+    model: torch.nn.Module,
+    example_inputs: Any,
+    path: str | os.PathLike[str],
+    dynamic_axes: Mapping[str, Mapping[int, str]] | None,
+    training: bool,
+) -> None:
+    model = uncompiled(model)
+    if not isinstance(model, torch.nn.Module) or any(isinstance(m, torch.jit.ScriptModule) for m in model.modules()):
+        raise TypeError(f"got a {type(model).__name__} to export, expected a torch.nn.Module without TorchScript")
+    file = os.fsencode(path)
+    if b"\0" in file:
+        raise ValueError(f"got the path {path!r}, expected one without a null character")
+    inputs = Inputs(model, example_inputs, dynamic_axes)
+    weights = weights_to_store(model, training)
+
+    modes = [_traces(model, inputs, weights, False), _traces(model, inputs, weights, True) if training else []]
+    constants = _Constants({name for weight in weights for name in weight.names})
+    for found in itertools.chain(*modes):
+        _prune(found)
+        constants.gather(found)
+    inference, trained = ([_variant(found, constants) for found in traces] for traces in modes)
+    _native.save_model(
+        file,
+        list(inputs.axes),
+        [(name, DTYPES[tensor.dtype], inputs.sizes[name]) for name, tensor in inputs.examples.items()],
+        [(weight.names, weight.role, dense(weight.tensor)) for weight in (*weights, *constants.weights)],
+        inference,
+        trained,
+    )
+
+
+def _traces(model: torch.nn.Module, inputs: Inputs, weights: list[Weight], training: bool) -> list[TracedModel]:
+    """One trace for sizes in general, and one for each set of axes at size 1 that those before it do not cover."""
+    try:
+        traces = [trace(model, inputs, weights, (), training)]
+    except Exception as error:
+        is_for_training = training or any(weight.role == _native.Role.PARAMETER for weight in weights)
+        advice = "\ntraining=False exports for inference alone." if is_for_training else ""
+        advice += "\ndynamic_axes={} fixes all sizes." if inputs.axes else ""
+        kind = NotImplementedError if isinstance(error, NotImplementedError) else RuntimeError
+        where = f"for {'training' if training else 'inference'} at the sizes {traced_sizes(inputs, ())}"
+        raise kind(f"cannot trace the model {where}: {error}{advice}") from error
+    if fixed := traces[0].conditions.fixed:
+        raise ValueError(
+            f"the model fixes the size of the axis {fixed[0]!r}, expected it to take any. "
+            "Name only the axes that may vary in dynamic_axes, or pass dynamic_axes={} for none."
+        )
+    for count in range(1, len(inputs.axes) + 1):
+        for ones in itertools.combinations(inputs.axes, count):
+            sizes = traced_sizes(inputs, ones)
+            if any(found.conditions.hold_for(sizes) for found in traces):
+                continue
+            try:
+                traces.append(trace(model, inputs, weights, ones, training))
+            except Exception:
+                # The model need not take size 1, as a batch norm in training does not. The conditions then refuse it.
+                if sizes == inputs.axes and not training:
+                    raise
+    return traces
+
+
+def _prune(found: TracedModel) -> None:
+    """Drops what no output needs, assertions included. A write that is left over is to be refused, so it stays."""
+    graph = found.module.graph
+    for node in reversed(graph.nodes):
+        if node.op in ("call_function", "get_attr") and not node.users and not is_mutation(node):
+            graph.erase_node(node)
+
+
+class _Constants:
+    """The tensors that are neither parameters nor buffers. Each is stored once, whichever traces read it."""
+
+    def __init__(self, taken: set[str]) -> None:
+        self.weights: list[Weight] = []
+        self.readers: dict[tuple[int, int], Node] = {}  # by the id of a trace, and the place in `weights`
+        self._places: dict[Any, int] = {}
+        self._names = (name for index in itertools.count() if (name := f"weft.constant.{index}") not in taken)
+
+    def gather(self, found: TracedModel) -> None:
+        for node in found.module.graph.find_nodes(op="get_attr"):
+            tensor = operator.attrgetter(node.target)(found.module)
+            if not isinstance(tensor, torch.Tensor):
+                raise NotImplementedError(f"cannot export {next(iter(node.users)).target}: Weft has no such op")
+            check_plain("a constant of the model", tensor)
+            node.meta["val"] = tensor
+            key = (tensor.dtype, tensor.shape, tensor.stride(), digest(tensor))
+            place = self._places.setdefault(key, len(self.weights))
+            if place == len(self.weights):
+                self.weights.append(Weight([next(self._names)], _native.Role.CONSTANT, tensor))
+            node.replace_all_uses_with(self.readers.setdefault((id(found), place), node))
+
+
+def _variant(found: TracedModel, constants: _Constants) -> "Variant":
+    graph = found.module.graph
+    nodes = [node for node in graph.nodes if node.op == "call_function" and not is_absent(node)]
+    if obstacles := {f"{node.target}: {reason}" for node in nodes if (reason := _obstacle(node))}:
+        raise NotImplementedError("cannot export " + "; ".join(sorted(obstacles)))
+
+    importer = Importer(set(nodes), lambda _: False)
+    types: list[Binding] = []
+    sources: list[tuple[Node | None, torch.Tensor]] = [(node, value_of(node)) for node in placeholders(graph)]
+    sources += [
+        (constants.readers.get((id(found), place)), item.tensor) for place, item in enumerate(constants.weights)
+    ]
+    for node, tensor in sources:
+        types.append((DTYPES[tensor.dtype], hints(tensor.shape)))
+        if node is None:
+            importer.graph.add_input(_native.InputKind.TENSOR)
+        else:
+            importer.ref(node)
+    for node in nodes:
+        importer.ref(node)
+    for node in results(graph):
+        importer.graph.add_output(importer.ref(node))
+    if failure := importer.graph.probe(types):
+        raise (NotImplementedError if failure.unsupported else RuntimeError)(f"cannot export {failure.message}")
+    return found.conditions.graphs(), importer.graph, found.outputs, found.updates
+
+
+def _obstacle(node: Node) -> str | None:
+    if is_mutation(node):
+        return "it writes to a tensor that is neither a parameter nor a buffer"
+    return None if node.target is operator.getitem else obstacle(node)
