@@ -67,7 +67,9 @@ class Job:
             os.killpg(self._process.pid, signal.SIGKILL)
         # One that is stuck in a driver may never go.
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.communicate(timeout=0.5)
+            self._process.wait(0.5)
+        if self._process.stdin is not None:
+            self._process.stdin.close()
         self._output = self.output() + (f"\nIt ended with status {status}." if status else "")
         self.state = "out of time" if status is None else "passed" if status == 0 else "failed"
         self._process = None

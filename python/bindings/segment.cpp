@@ -86,7 +86,8 @@ void Segment::run(const nb::list& slots, const std::vector<size_t>& spent, uint6
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (Py_REFCNT(owners[i].ptr()) > 1 || graph_->inputs()[i].kind != InputKind::Tensor) continue;
     auto& tensor = std::get<Tensor>(inputs[i]);
-    if (byte_count(tensor.sizes(), tensor.dtype) >= kEarlyReleaseBytes) tensor.storage = hold(std::move(owners[i]));
+    if (byte_count(tensor.sizes(), tensor.dtype) >= kEarlyReleaseBytes)
+      tensor.storage = hold(std::move(owners[i]), tensor, place_);
   }
 
   std::vector<nb::object> allocated(outputs_.size());

@@ -4,8 +4,11 @@
 #include <array>
 #include <complex>
 #include <memory>
+#include <mutex>
+#include <unordered_map>
 
 #include "core/error.h"
+#include "core/platform.h"
 #include "devices/devices.h"
 #include "fingerprint.h"
 #include "pytorch_cuda.h"
@@ -27,6 +30,39 @@ bool is_on_host(const dlpack::View& view) {
 }
 
 uint64_t fingerprint_if_on_host(const dlpack::View& view) { return is_on_host(view) ? fingerprint(view) : 0; }
+
+// The engine's own memory that PyTorch's tensors on the CPU hold, by address.
+class Exports {
+ public:
+  static Exports& get() {
+    static Exports* const all = [] {
+      platform::lock_across_forks([] { get().mutex_.lock(); }, [] { get().mutex_.unlock(); });
+      return new Exports;  // never destroyed: tensors may outlive static destructors
+    }();
+    return *all;
+  }
+
+  void add(const Tensor& tensor) {
+    const std::scoped_lock lock(mutex_);
+    tensors_[tensor.data] = &tensor;
+  }
+
+  void remove(const Tensor& tensor) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = tensors_.find(tensor.data);
+    if (found != tensors_.end() && found->second == &tensor) tensors_.erase(found);
+  }
+
+  Storage find(const void* address) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = tensors_.find(address);
+    return found != tensors_.end() ? found->second->storage : nullptr;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::unordered_map<const void*, const Tensor*> tensors_;
+};
 
 }  // namespace
 
@@ -96,7 +132,9 @@ Place borrow_into(Tensor& tensor, nb::handle object) {
   return place;
 }
 
-Storage hold(nb::object object) {
+Storage hold(nb::object object, const Tensor& tensor, Place place) {
+  // Taking the GIL between two steps would leave the whole team waiting.
+  if (Storage own = place.type == Place::kCpu ? Exports::get().find(tensor.data) : nullptr) return own;
   return {object.release().ptr(), [](void* held) {
             const nb::gil_scoped_acquire gil;
             Py_DECREF(static_cast<PyObject*>(held));
@@ -111,7 +149,11 @@ nb::object to_python(Tensor tensor, Place place) {
   auto* exported = new Exported{std::move(tensor)};
   Layout& layout = exported->tensor.layout;
   exported->managed.owner = exported;
-  exported->managed.release = [](dlpack::Managed* self) { delete static_cast<Exported*>(self->owner); };
+  exported->managed.release = [](dlpack::Managed* self) {
+    const std::unique_ptr<Exported> owner(static_cast<Exported*>(self->owner));
+    Exports::get().remove(owner->tensor);
+  };
+  if (place.type == Place::kCpu) Exports::get().add(exported->tensor);
   exported->managed.view = {.data = exported->tensor.data,
                             .device_type = place.type,
                             .device_index = place.index,

@@ -47,8 +47,8 @@ const Device& device_at(Place place);
 Tensor borrow_tensor(nb::handle object);
 // The same, into a tensor whose layout has room already.
 Place borrow_into(Tensor& tensor, nb::handle object);
-// Keeps `object` alive. It may be let go without the GIL.
-Storage hold(nb::object object);
+// Keeps the memory of `tensor`, which is borrowed from `object`, alive. It may be let go without the GIL.
+Storage hold(nb::object object, const Tensor& tensor, Place place);
 // A PyTorch tensor on the same memory.
 nb::object to_python(Tensor tensor, Place place);
 

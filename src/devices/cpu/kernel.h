@@ -52,11 +52,14 @@ class Sink {
   // of whole rows, 4 KB to 100 KB, are the fastest.
   virtual void accept(int part, void* block, int64_t row_stride, Range rows, Range columns) = 0;
 
+  // The part has handed over its last block. Its thread tidies up now, so that no one thread has to for all.
+  virtual void end_part(int /*part*/) {}
+
   // What accept() will read and write for this block, other than the block and its destination.
   virtual PrefetchRanges ranges_to_prefetch(Range /*rows*/, Range /*columns*/) const { return {}; }
 
-  // If not null, element (r, c) is best built at destination + r * home_stride + c, which saves accept() a copy. The
-  // kernel may also keep partial sums there.
+  // If not null, element (r, c) is best built at destination + r * destination_stride + c, which saves accept() a copy.
+  // The kernel may also keep partial sums there.
   void* destination = nullptr;
   int64_t destination_stride = 0;
   // What the kernel must do to each element before it hands it over. It never asks more than Kernel::post_op_support().
@@ -70,6 +73,14 @@ struct Launch {
   Sink* sink;
   const Threads& threads;
   PrefetchRanges later{};  // that the caller reads next, each one row; a kernel may prefetch them while it works
+
+  // As Threads::run(), for parts that hand blocks to the sink.
+  void run_parts(int parts, const auto& work) const {
+    threads.run(parts, [&](int part) {
+      work(part);
+      if (sink != nullptr) sink->end_part(part);
+    });
+  }
 };
 
 // Immutable once made, and run by several callers at once. Each part uses allocate_scratch(). No temporary may be a

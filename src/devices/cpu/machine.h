@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace weft::cpu {
@@ -9,6 +10,9 @@ struct CacheSizes {
   int64_t l1;
   int64_t l2;
   int64_t l3;
+
+  // What so many threads' caches hold together. Many cores have several L3s, and the system names only one.
+  int64_t shared_by(int threads) const { return std::max(l3, threads * l2); }
 };
 
 const CacheSizes& cache_sizes();

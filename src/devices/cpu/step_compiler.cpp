@@ -1,6 +1,7 @@
 #include "devices/cpu/step_compiler.h"
 
 #include "core/error.h"
+#include "devices/cpu/regions/slicing.h"
 #include "ops/reference.h"
 #include "passes/coverage.h"
 
@@ -67,7 +68,7 @@ void CompiledStep::launch(const LaunchShape& shape, const Frame& frame, Sink* si
 void CompiledStep::run(const Frame& frame) const {
   if (loop) return run_loop(*loop, frame);
   if (!epilogue) return launch({}, frame, nullptr);
-  LoopRun run(epilogue->program(), kMostPartsPerThread * frame.threads.count(), false);
+  LoopRun run(epilogue->program(), kMostPartsPerThread * frame.threads.count(), frame.threads.count(), false);
   EpilogueSink sink(*epilogue, run, frame);
   launch({}, frame, &sink);
   run.finish(frame);
@@ -97,9 +98,13 @@ void StepCompiler::add_kernels(const Step& step, int threads, Launches launches,
   const bool transposed = step.loop && is_any_of<prim::MatMul>(call.primitive) && !is_constant(call.inputs[1]) &&
                           stores_transpose(*step.loop, result_shape(call));
   if (transposed) transpose_product(call);
-  // Over a region's tiles, packing a weight ahead pays as it does for a constant.
+  // Packing a weight ahead pays as it does for a constant, if many tiles or threads would each pack all of it.
+  constexpr int kFewestThreadsToShare = 8;
+  const bool is_shared = threads >= kFewestThreadsToShare && conv_geometry(call.primitive) != nullptr &&
+                         extent(call.inputs[1], kHeightAxis) == 1 &&
+                         bytes_of(call.inputs[1]) <= bytes_of(call.outputs[0]);
   const bool reuses_weight = is_any_of<prim::MatMul, prim::Conv, prim::ConvInputGrad>(call.primitive) &&
-                             !step.constant && (!launches.empty() || is_constant(call.inputs[1]));
+                             !step.constant && (!launches.empty() || is_shared || is_constant(call.inputs[1]));
   if (launches.empty()) launches[{}] = call;
 
   PostOpSupport support = control_.allows(Optimisation::PostOps) ? PostOpSupport::Whole : PostOpSupport::None;

@@ -176,7 +176,9 @@ def test_a_guarded_offset_recompiles():
 def test_lists_can_be_flattened():
     module = torch.fx.symbolic_trace(lambda pair: pair[0] + pair[1])
     pair, seen = [torch.ones(1), torch.ones(1)], []
-    compiled = _compat.compile_with_flat_inputs(module, [pair], lambda flat, examples: seen.append(examples) or flat)
+    compiled = _compat.compile_with_flat_inputs(
+        module, [pair], lambda flat, examples: seen.append(examples) or sum
+    )
     assert len(seen[0]) == 2 and compiled(pair) == 2
 
 

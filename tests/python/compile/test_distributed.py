@@ -14,7 +14,7 @@ def test_two_processes_give_the_gradients_of_one(route):
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     done = subprocess.run(
         [*torchrun, *meeting, pathlib.Path(__file__).with_name("distributed_job.py"), route],
-        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(sys.path)},
         capture_output=True,
         text=True,
         timeout=600,

@@ -6,6 +6,7 @@ torch.compile. WEFT_TEST_FULL=1 takes every dtype, more samples, and every op th
 
 import contextlib
 import random
+import re
 
 import pytest
 import torch
@@ -30,8 +31,18 @@ HARMLESS = (
 )
 
 
-# The ops that may fall back in a compiled graph. Any other fall-back fails the test.
-FALL_BACK = set()
+# What may fall back in a compiled graph: these ops, which Weft lacks, and any op on complex numbers.
+LACKING = re.compile(
+    r"_chunk_cat|_conj|_efficientzerotensor|_fft_\w+|_?linalg_\w+|_unsafe_masked_index\w*|cholesky_(inverse|solve)|"
+    r"complex|geqrf|hash_tensor|igammac?|lu_unpack|ormqr|polar|triangular_solve|view_as_(complex|real)|"
+    r"special_(airy_ai|bessel_[jy][01]|(scaled_)?modified_bessel_k[01]|spherical_bessel_j0)|_linear_cross_entropy\w+"
+)
+
+
+def is_expected(name, reason, op):
+    if reason == "Weft has no such op":
+        return LACKING.fullmatch(name.split(".")[1])
+    return "complex" in reason or "conjugate" in reason or op.name in ("chalf", "istft")
 
 
 def is_of_interest(op):
@@ -123,6 +134,4 @@ def test_compiled_sample_agrees_with_pytorch(op, monkeypatch):
         except Exception:
             pytest.skip("PyTorch's own tracing gets it wrong")
         raise
-    assert not {
-        (name, reason) for name, reason in fallbacks if name.removeprefix("aten.").partition(".")[0] not in FALL_BACK
-    }
+    assert not [(name, reason) for name, reason in fallbacks if not is_expected(name, reason, op)]

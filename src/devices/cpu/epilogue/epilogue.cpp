@@ -39,8 +39,8 @@ Epilogue::Destination Epilogue::take_destination(LoopSpace& space, DType compute
 }
 
 EpilogueSink::EpilogueSink(const Epilogue& epilogue, LoopRun& run, const Frame& frame, int64_t first_row,
-                           int first_part)
-    : epilogue_(epilogue), run_(run), frame_(frame), first_row_(first_row), first_part_(first_part) {
+                           std::optional<int> task)
+    : epilogue_(epilogue), run_(run), frame_(frame), first_row_(first_row), task_(task) {
   destination_stride = epilogue_.destination_.stride;
   destination = frame.address(epilogue_.destination_.buffer,
                               epilogue_.destination_.offset + first_row_ * destination_stride, epilogue_.compute_);
@@ -57,7 +57,8 @@ void EpilogueSink::accept(int part, void* block, int64_t row_stride, Range rows,
                                {rows.size(), columns.size()});
     }
   }
-  if (!program.ops.empty()) run_.run_block(first_part_ + part, frame_, in_whole(rows), columns, block, row_stride);
+  if (!program.ops.empty())
+    run_.run_block(task_.value_or(0) + part, frame_, in_whole(rows), columns, block, row_stride);
 }
 
 PrefetchRanges EpilogueSink::ranges_to_prefetch(Range rows, Range columns) const {

@@ -34,13 +34,16 @@ class Epilogue {
   LoopProgram program_;
 };
 
-// Takes the result of one launch, which counts its rows and its parts from these.
+// Takes the result of one launch. In a region that counts its rows from `first_row` and its parts from `task`, and
+// the parts go on into the next tile.
 class EpilogueSink final : public Sink {
  public:
   // `run` is of the epilogue's program.
-  EpilogueSink(const Epilogue& epilogue, LoopRun& run, const Frame& frame, int64_t first_row = 0, int first_part = 0);
+  EpilogueSink(const Epilogue& epilogue, LoopRun& run, const Frame& frame, int64_t first_row = 0,
+               std::optional<int> task = {});
 
   void accept(int part, void* block, int64_t row_stride, Range rows, Range columns) override;
+  void end_part(int part) override { task_ ? void() : run_.retire(part); }
   PrefetchRanges ranges_to_prefetch(Range rows, Range columns) const override;
 
  private:
@@ -50,7 +53,7 @@ class EpilogueSink final : public Sink {
   LoopRun& run_;
   const Frame& frame_;
   int64_t first_row_;
-  int first_part_;
+  std::optional<int> task_;
 };
 
 }  // namespace weft::cpu

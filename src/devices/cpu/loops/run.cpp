@@ -54,7 +54,7 @@ class LoopRun::Worker {
   Worker(const LoopProgram& program, const Part& part)
       : program_(program),
         functions_(*program.functions),
-        accumulators_(static_cast<char*>(part.accumulators.get())),
+        accumulators_(part.accumulators),
         header_(*static_cast<PartHeader*>(part.scratch.get())),
         values_(reinterpret_cast<ValueState*>(&header_ + 1)),
         streams_(reinterpret_cast<StreamState*>(values_ + program.ops.size())),
@@ -253,20 +253,26 @@ class LoopRun::Worker {
   int64_t column_ = 0;
 };
 
-LoopRun::LoopRun(const LoopProgram& program, int parts, bool shares_accumulators) : program_(program), parts_(parts) {
-  if (!shares_accumulators) return;
-  shared_accumulators_ = allocate(accumulator_bytes(program));
-  clear_accumulators(program, static_cast<char*>(shared_accumulators_.get()));
+LoopRun::LoopRun(const LoopProgram& program, int parts, int threads, bool shares_accumulators)
+    : program_(program),
+      shares_accumulators_(shares_accumulators),
+      parts_in_block_(shares_accumulators ? 1 : std::min(parts, threads)),
+      block_(program.reductions.empty() ? nullptr : allocate(parts_in_block_ * accumulator_bytes(program))),
+      parts_(parts) {
+  if (shares_accumulators) clear_accumulators(program, static_cast<char*>(block_.get()));
 }
 
 LoopRun::Worker LoopRun::worker_of(int part, const Frame& frame) {
   Part& own = parts_[part];
   const bool is_new = !own.scratch;
   if (is_new) {
-    own.accumulators = shared_accumulators_;
-    if (!shared_accumulators_ && !program_.reductions.empty()) {
-      own.accumulators = allocate(accumulator_bytes(program_));
-      clear_accumulators(program_, static_cast<char*>(own.accumulators.get()));
+    if (shares_accumulators_) own.accumulators = static_cast<char*>(block_.get());
+    if (block_ && own.accumulators == nullptr) {
+      const int64_t bytes = accumulator_bytes(program_);
+      if (part >= parts_in_block_) own.own_accumulators = allocate(bytes);
+      own.accumulators = own.own_accumulators ? static_cast<char*>(own.own_accumulators.get())
+                                              : static_cast<char*>(block_.get()) + part * bytes;
+      clear_accumulators(program_, own.accumulators);
     }
     own.scratch = allocate_scratch(state_bytes(program_) + program_.slot_count * program_.slot_bytes +
                                    std::ssize(program_.reductions) * running_floats(program_) * int64_t{sizeof(float)});
@@ -301,7 +307,7 @@ void LoopRun::run_block(int part, const Frame& frame, Range rows, Range columns,
 void LoopRun::run_elements(int first_part, const Frame& frame, Range elements) {
   const int64_t width = program_.space.columns;
   const int parts =
-      shared_accumulators_ ? 1 : parts_for(operations_in(program_, elements.size()), frame.threads.count());
+      shares_accumulators_ ? 1 : parts_for(operations_in(program_, elements.size()), frame.threads.count());
   frame.threads.run(parts, [&](int part) {
     const Range mine = share(elements.size(), parts, part, elements.size() / width >= parts ? width : kShareQuantum);
     for (int64_t at = elements.begin + mine.begin, end = elements.begin + mine.end; at < end;) {
@@ -315,7 +321,7 @@ void LoopRun::run_elements(int first_part, const Frame& frame, Range elements) {
 
 void LoopRun::store_reductions(int part, const Frame& frame, Range outputs) {
   worker_of(part, frame).flush_running();
-  store_accumulators(program_, std::array{static_cast<char*>(shared_accumulators_.get())}, outputs, frame);
+  store_accumulators(program_, std::array{static_cast<char*>(block_.get())}, outputs, frame);
 }
 
 void LoopRun::retire(int part) {
@@ -356,15 +362,16 @@ void LoopRun::finish(const Frame& frame) {
   std::vector<char*> accumulators;
   for (int part = 0; part < std::ssize(parts_); ++part) {
     retire(part);
-    char* const own = static_cast<char*>(parts_[part].accumulators.get());
-    if (own != nullptr && (accumulators.empty() || !shared_accumulators_)) accumulators.push_back(own);
+    char* const own = parts_[part].accumulators;
+    if (own != nullptr && (accumulators.empty() || !shares_accumulators_)) accumulators.push_back(own);
   }
-  constexpr double kOperationsToMerge = 8;
+  constexpr double kOperationsToMerge = 64;  // mostly to fetch it from another core
   const int64_t count = program_.accumulator_count;
   const int parts =
       parts_for(kOperationsToMerge * static_cast<double>(count * std::ssize(accumulators)), frame.threads.count());
-  frame.threads.run(parts,
-                    [&](int part) { store_accumulators(program_, accumulators, share(count, parts, part), frame); });
+  frame.threads.run(parts, [&](int part) {
+    store_accumulators(program_, accumulators, share(count, parts, part, kAlignment / 8), frame);
+  });
 }
 
 void run_loop(const LoopProgram& program, const Frame& frame) {
@@ -387,7 +394,7 @@ void run_loop(const LoopProgram& program, const Frame& frame) {
     if (shares_accumulators) row_quantum = space.rows / kept_rows;
   }
 
-  LoopRun run(program, parts, shares_accumulators);
+  LoopRun run(program, parts, parts, shares_accumulators);
   frame.threads.run(parts, [&](int part) {
     run.run_block(part, frame, by_rows ? share(space.rows, parts, part, row_quantum) : Range{0, space.rows},
                   by_rows ? Range{0, space.columns} : share(space.columns, parts, part, kShareQuantum));

@@ -12,7 +12,7 @@ namespace weft::cpu {
 class LoopRun {
  public:
   // With `shares_accumulators` there is one set, and no two parts may add to the same output of a reduction.
-  LoopRun(const LoopProgram& program, int parts, bool shares_accumulators);
+  LoopRun(const LoopProgram& program, int parts, int threads, bool shares_accumulators);
 
   // `result` is the block's first element, for an epilogue.
   void run_block(int part, const Frame& frame, Range rows, Range columns, const void* result = nullptr,
@@ -31,16 +31,20 @@ class LoopRun {
 
  private:
   class Worker;
-  // Both are taken by the part's thread, with its first block.
+  // These are taken by the part's thread, with its first block.
   struct Part {
     Storage scratch;
-    Storage accumulators;
+    char* accumulators = nullptr;
+    Storage own_accumulators;
   };
 
   Worker worker_of(int part, const Frame& frame);
 
   const LoopProgram& program_;
-  Storage shared_accumulators_;
+  bool shares_accumulators_;
+  // The first parts' accumulators are one block, since one thread frees them all.
+  int parts_in_block_;
+  Storage block_;
   std::vector<Part> parts_;
 };
 

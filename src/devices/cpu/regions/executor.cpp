@@ -49,7 +49,7 @@ class RegionRun {
       stage.stores_by_slice = step.loop && reduces_by_slice(*step.loop, tiling_.slices);
       if (const LoopProgram* const program = step.program()) {
         stage.loop.emplace(*program, std::max(tiling_.tasks, kMostPartsPerThread * tiling_.threads_per_task),
-                           stage.stores_by_slice);
+                           frame.threads.count(), stage.stores_by_slice);
       }
       if (is_any_of<prim::ConvWeightGrad>(step.call.primitive)) stage.gradients.resize(tiling_.tasks);
     }

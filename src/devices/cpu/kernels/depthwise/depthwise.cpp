@@ -171,7 +171,7 @@ class Depthwise final : public Kernel {
   }
 
   void run(const Launch& launch) const override {
-    launch.threads.run(plan_.parts(), [&](int part) { run_part(launch, part); });
+    launch.run_parts(plan_.parts(), [&](int part) { run_part(launch, part); });
   }
 
  private:

@@ -246,7 +246,7 @@ double BlockedProduct<T>::cost(const Split& split) const {
   if (split.parts() > 1) total += kBarrierCost + kPartCost * split.parts();
   if (split.slices > 1) {
     const double partials = static_cast<double>(result_rows_ * result_columns_) * split.slices;
-    if (partials * sizeof(T) > static_cast<double>(cache_sizes().l3)) return HUGE_VAL;
+    if (partials * sizeof(T) > static_cast<double>(cache_sizes().shared_by(split.parts()))) return HUGE_VAL;
     total += kBarrierCost + kPartialCost * partials / split.parts();
   }
   // Of two equal splits the one with whole rows is better: the next step finds them in the same core's cache.
@@ -313,8 +313,8 @@ template <class T>
 void BlockedProduct<T>::run(const Launch& launch) const {
   const Storage partials =
       split_.slices > 1 ? allocate(split_.slices * result_rows_ * result_columns_ * int64_t{sizeof(T)}) : nullptr;
-  launch.threads.run(split_.parts(),
-                     [&](int part) HWY_ATTR { Part(*this, launch, part, static_cast<T*>(partials.get())).run(); });
+  launch.run_parts(split_.parts(),
+                   [&](int part) HWY_ATTR { Part(*this, launch, part, static_cast<T*>(partials.get())).run(); });
   if (partials) add_partial_results(launch, static_cast<T*>(partials.get()));
 }
 
@@ -328,8 +328,8 @@ template <class T>
 void BlockedProduct<T>::add_partial_results(const Launch& launch, T* partials) const {
   const int64_t size = result_rows_ * result_columns_;
   const int64_t step = ceil_div(cache_sizes().l1 / 2, result_columns_ * int64_t{sizeof(T)});
-  const auto parts = static_cast<int>(std::min<int64_t>(split_.parts(), ceil_div(result_rows_, step)));
-  launch.threads.run(parts, [&](int part) HWY_ATTR {
+  const int parts = parts_for(kPartialCost * static_cast<double>(size * split_.slices) / 4, split_.parts());
+  launch.run_parts(parts, [&](int part) HWY_ATTR {
     const Range mine = share(result_rows_, parts, part);
     for (int64_t row = mine.begin; row < mine.end; row += step) {
       const Range rows{row, std::min(mine.end, row + step)};
@@ -355,7 +355,9 @@ int64_t BlockedProduct<T>::packed_bytes() const {
 
 template <class T>
 void BlockedProduct<T>::pack(const void* weight, void* packed, const Threads& threads) const {
-  const int64_t blocks = ceil_div(shape_.columns, block_columns_);
+  const int64_t cuts = ceil_div(threads.count(), shape_.groups * shape_.slices);
+  const int64_t width = std::min(block_columns_, round_up(ceil_div(shape_.columns, cuts), nr()));
+  const int64_t blocks = ceil_div(shape_.columns, width);
   const int64_t total = shape_.groups * shape_.slices * blocks;
   const auto parts = static_cast<int>(std::min<int64_t>(threads.count(), total));
   threads.run(parts, [&](int part) HWY_ATTR {
@@ -363,9 +365,9 @@ void BlockedProduct<T>::pack(const void* weight, void* packed, const Threads& th
     ProductScratch<T> scratch{static_cast<T*>(values.get()), nullptr, {}};
     const Range mine = share(total, parts, part);
     for (int64_t i = mine.begin; i < mine.end; ++i) {
-      const int64_t column = i % blocks * block_columns_;
+      const int64_t column = i % blocks * width;
       const BlockOfB block{i / blocks / shape_.slices, i / blocks % shape_.slices,
-                           Range{column, std::min(shape_.columns, column + block_columns_)}};
+                           Range{column, std::min(shape_.columns, column + width)}};
       open_b(weight, block, static_cast<T*>(packed) + packed_offset(block), scratch);
     }
   });

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 #include <cstdlib>
 
 #include "core/error.h"
@@ -81,7 +82,10 @@ class MatMul final : public BlockedProduct<T> {
     const int64_t rows = axis_size(a_.outer);
     const int64_t columns = axis_size(b_.outer);
     depth_ = axis_size(a_.depth);
-    const int64_t kc = even_piece(depth_, choose_method(rows, columns, request.weight_is_constant), kLanes<T>);
+    // Threads may share out many slices, so their number is made round.
+    const int64_t slices = ceil_div(depth_, choose_method(rows, columns, request.weight_is_constant));
+    const int64_t round = std::clamp<int64_t>(std::bit_floor<uint64_t>(slices / 4), 1, request.threads);
+    const int64_t kc = even_piece(depth_, ceil_div(depth_, round_up(slices, round)), kLanes<T>);
     const bool packs_ahead = request.weight_is_constant && method_ == Method::Packed;
     this->plan({axis_size(a_.batch), rows, columns, ceil_div(depth_, kc), kc, false, this->mr(), packs_ahead},
                request.threads);

@@ -59,7 +59,8 @@ std::optional<Blocking> blocking_for(const Problem& problem, int tile_parts, int
   }
   const int64_t filters = problem.channels * problem.columns;
   if (weights == Weights::Whole && whole_bytes(problem, column_parts) > 4 * caches.l2) return std::nullopt;
-  if (problem.is_weight_gradient && (tile_parts - 1) * filters * kTaps * kFloatBytes > caches.l3 / 2)
+  if (problem.is_weight_gradient &&
+      (tile_parts - 1) * filters * kTaps * kFloatBytes > caches.shared_by(2 * tile_parts * column_parts) / 2)
     return std::nullopt;
 
   // Whole weights stream past a few tiles that stay in L2. Otherwise a block must be long enough to pay for
@@ -72,7 +73,8 @@ std::optional<Blocking> blocking_for(const Problem& problem, int tile_parts, int
   const int64_t tile_bytes = (problem.channels + std::min(problem.columns, kBlockColumns)) * kPointBytes;
   const int64_t most = std::clamp(staging / tile_bytes / kMr * kMr, kShortBlock, kLongBlock);
   // A few tiles too many are better than a second pass over the weights.
-  const int64_t block = tiles <= most + kMr ? tiles : even_piece(tiles, most, kMr);
+  const int64_t block =
+      tiles <= std::max(most + kMr, streams ? 0 : 3 * kShortBlock / 2) ? tiles : even_piece(tiles, most, kMr);
   // A slice of transformed weights should still be in L2 when it is used.
   const int64_t deepest = streams ? 2 * kBlockColumns : block < kShortBlock ? kBlockColumns / 2 : kBlockColumns;
   const int64_t slice = round_up(even_piece(problem.channels, deepest, kLanes<float>), kLanes<float>);

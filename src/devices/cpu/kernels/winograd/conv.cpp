@@ -81,7 +81,7 @@ class Convolution final : public Kernel {
   }
 
   void run(const Launch& launch) const override {
-    launch.threads.run(blocking_.parts(), [&](int part) HWY_ATTR {
+    launch.run_parts(blocking_.parts(), [&](int part) HWY_ATTR {
       const Storage scratch = allocate_scratch(scratch_.size * kFloatBytes);
       Part(*this, launch, part, static_cast<float*>(scratch.get())).run();
     });

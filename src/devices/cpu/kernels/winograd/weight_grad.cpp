@@ -51,7 +51,7 @@ class WeightGradient final : public Kernel {
           Norms{{x_.image(), grid_}, {pairing(launch, false), blocking_.columns_of(part, filter_.columns())}});
       Part(*this, launch, part, static_cast<float*>(scratch.get()), partial, *norms[part], findings).run();
     });
-    const Norms& all = merge(norms);
+    const Norms& all = merge(norms, launch.threads);
     if (blocking_.tile_parts > 1) add_partials(launch, partials, all, findings);
     if (findings.needs_direct) return direct_->run(launch);
     if (findings.failed.is_empty()) return;
@@ -218,26 +218,35 @@ class WeightGradient final : public Kernel {
     return (columns.begin * channels_.size() + channel * round_up(columns.size(), kLanes<float>)) * kTaps;
   }
 
-  const Norms& merge(std::vector<std::unique_ptr<Norms>>& parts) const {
-    Norms& all = *parts[0];
-    for (int part = 1; part < blocking_.parts(); ++part) {
+  // In a tree of two levels, so that no thread reads and frees all that the others made.
+  const Norms& merge(std::vector<std::unique_ptr<Norms>>& parts, const Threads& threads) const {
+    const auto absorb = [&](int into, int part) {
       // The parts that share their tiles have all seen the same x.
-      if (part % blocking_.column_parts == 0) all.x.merge(parts[part]->x);
-      all.dy.merge(parts[part]->dy);
-    }
-    return all;
+      if (part % blocking_.column_parts == 0) parts[into]->x.merge(parts[part]->x);
+      parts[into]->dy.merge(parts[part]->dy);
+      parts[part].reset();
+    };
+    const int group = static_cast<int>(round_up(8, blocking_.column_parts));
+    threads.run(static_cast<int>(ceil_div(blocking_.parts(), group)), [&](int index) {
+      const int first = index * group;
+      for (int part = first + 1; part < std::min(first + group, blocking_.parts()); ++part) absorb(first, part);
+    });
+    for (int first = group; first < blocking_.parts(); first += group) absorb(0, first);
+    return *parts[0];
   }
 
   void add_partials(const Launch& launch, float* partials, const Norms& norms, Findings& findings) const {
-    const int64_t chunks = ceil_div(channels_.size(), kChunkRows);
-    const int64_t total = chunks * ceil_div(filter_.columns(), kBlockColumns);
+    const int64_t blocks = ceil_div(filter_.columns(), kBlockColumns);
+    const int64_t height = std::clamp<int64_t>(channels_.size() * blocks / blocking_.parts(), 1, kChunkRows);
+    const int64_t chunks = ceil_div(channels_.size(), height);
+    const int64_t total = chunks * blocks;
     launch.threads.run(blocking_.parts(), [&](int part) HWY_ATTR {
       const Range mine = share(total, blocking_.parts(), part);
       WeightGuard guard(pairing(launch, true), findings);
       FilterBounds bounds{};
       for (int64_t i = mine.begin; i < mine.end; ++i) {
         const Range columns = piece_of({0, filter_.columns()}, i / chunks * kBlockColumns, kBlockColumns);
-        const Range rows = piece_of(channels_, i % chunks * kChunkRows, kChunkRows);
+        const Range rows = piece_of(channels_, i % chunks * height, height);
         float* const sums = partials + partial_offset(rows.begin, columns);
         for (int other = 1; other < blocking_.tile_parts; ++other) {
           add_to(sums, sums + other * partial_size(), rows.size() * kTaps * round_up(columns.size(), kLanes<float>));

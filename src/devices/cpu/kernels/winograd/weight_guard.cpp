@@ -40,7 +40,7 @@ SourceNorms::SourceNorms(const Image& x, const TileGrid& grid)
   inner_ = border_ = {std::vector<float>(size), std::vector<float>(size), std::vector<uint32_t>(size)};
 }
 
-void SourceNorms::Totals::add(std::span<const float* const> pixels, Range channels) {
+void SourceNorms::Accumulators::add(std::span<const float* const> pixels, Range channels) {
   if (pixels.empty()) return;
   const auto add_vector = [&](int64_t c, const auto& read) HWY_ATTR {
     Floats sum = splat(0.0F);

@@ -31,7 +31,7 @@ class SourceNorms final : public BandWatcher {
   Channel of(int64_t channel) const;
 
  private:
-  struct Totals {
+  struct Accumulators {
     std::vector<float> sums;
     std::vector<float> squares;
     std::vector<uint32_t> bits;
@@ -43,8 +43,8 @@ class SourceNorms final : public BandWatcher {
   float pixels_;
   int64_t height_;  // of dy
   int64_t width_;
-  Totals inner_;
-  Totals border_;
+  Accumulators inner_;
+  Accumulators border_;
 };
 
 // The totals of some blocks of dy's channels, over the tiles that it has watched.
