@@ -2,16 +2,18 @@
 # TARGETS  the vector targets to build kernels for, such as AVX2; by default all for this architecture
 # JOBS     how many files to compile at once
 # ARGS     passed on to the demo, to pytest, to the whole-model benchmark or to the GPU check
+# STAGES   those of test-full to run; by default all that have not yet passed on these files
 VENV ?=
 TARGETS ?=
 JOBS ?= $(shell nproc)
 ARGS ?=
+STAGES ?=
 
 BUILD := build/dev
 PYTHON := $(CURDIR)/.venv/bin/python
 export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: setup environment configure build device demo test test-full test-every-kernel gpu-kit gpu-check bench lint
+.PHONY: setup environment configure build device demo test-programs test test-full test-every-kernel gpu-kit gpu-check bench lint
 .NOTPARALLEL:
 
 setup: environment build device
@@ -32,24 +34,16 @@ device: build
 demo: environment build
 	@$(PYTHON) bench/demo.py $(ARGS)
 
-test: setup
+test-programs: setup
 	cmake --build $(BUILD) -j $(JOBS) --target weft_tests weft_api_tests weft_examples weft_run_exported
+
+test: test-programs
 	JOBS=$(JOBS) scripts/run-shards.sh $(BUILD)/tests/cpp/weft_tests --gtest_brief=1
 	$(BUILD)/tests/cpp/weft_api_tests --gtest_brief=1
 	$(PYTHON) -m pytest -q $(ARGS)
 
-test-full: export WEFT_TEST_FULL := 1
-test-full: test test-every-kernel
-	for sizes in "32 256 2048" "128 2048 32768"; do \
-	  WEFT_TEST_CACHES="$$sizes" JOBS=$(JOBS) env -u WEFT_TEST_FULL \
-	    scripts/run-shards.sh $(BUILD)/tests/cpp/weft_tests --gtest_brief=1 || exit; \
-	done
-	scripts/test-oclgrind.sh $(BUILD)/tests/cpp/weft_tests
-	scripts/test-engine-full.sh
-	scripts/test-install.sh
-	WEFT_DEVICES=opencl,cpu $(BUILD)/tests/cpp/weft_api_tests --gtest_brief=1 --gtest_filter='*EveryDevice*'
-	scripts/test-cpp-install.sh
-	$(BUILD)/examples/weft_example_fashion_mnist
+test-full: test-programs
+	JOBS=$(JOBS) scripts/test-full.sh $(STAGES)
 
 test-every-kernel: export WEFT_TEST_GPU_OPS ?= all
 test-every-kernel: environment configure
@@ -71,8 +65,11 @@ bench: setup
 	WEFT_DEVICES=opencl $(PYTHON) bench/fused_chain.py
 	$(PYTHON) bench/single_ops.py
 	$(PYTHON) bench/fashion_step.py
-	cmake --build $(BUILD) --target weft_composite_backward
+	cmake --build $(BUILD) --target weft_composite_backward weft_micro_kernels
 	$(BUILD)/bench/weft_composite_backward
+	$(BUILD)/bench/weft_micro_kernels
+	$(PYTHON) bench/scaling.py
+	$(PYTHON) bench/thread_model.py
 
 lint: environment build
 	@scripts/apt-install.sh git clang-format clang-tidy

@@ -1,9 +1,9 @@
 """A model, not a measurement, of a compiled step on more threads than this machine has.
 
 The step is planned for each count of threads, and its parts run one after another on one core. The critical path is
-all that is not split, Python included, plus for each split piece of work one barrier and the time of its busiest
-thread, with parts claimed as the runtime claims them. Efficiency is the time on one thread, over the threads times that
-path.
+all that is not split, plus for each split piece of work one barrier and the time of its busiest thread, with parts
+claimed as the runtime claims them. Efficiency is the time on one thread, over the threads times that path. It is given
+for Weft's plans, and for the whole step, which adds PyTorch's own guards, wrappers, loss and autograd.
 
 It leaves out what only real cores show: shared memory bandwidth, cache lines that move between cores, and clock speeds.
 A training step is the forward pass, the loss and the backward pass, without PyTorch's optimizer.
@@ -15,14 +15,18 @@ import collections
 import dataclasses
 import heapq
 import os
+import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 import timing
 import workloads
 from torch_weft import _native
+from torch_weft._compile.program import Program
 from torch_weft._inspection.recording import Recording
+from torch_weft._inspection.trial import watched
 
 CASES = ("resnet50/train:64", "minilm/infer:32")
 BARRIER_MICROSECONDS = 5
@@ -30,7 +34,8 @@ BARRIER_MICROSECONDS = 5
 
 @dataclasses.dataclass
 class Run:
-    serial: float
+    outside: float  # the seconds in PyTorch
+    serial: float  # those in the plans that are not split
     pieces: list[list[float]]  # the seconds of each part of each split piece of work
 
 
@@ -51,25 +56,34 @@ def busiest_thread(parts: Sequence[float], threads: int) -> float:
 
 
 def run_once(step: Callable[[], object], threads: int) -> Run:
+    in_plans: list[float] = []
+
+    def timed(program: Program, slots: list[Any]) -> list[Any]:
+        start = time.perf_counter()
+        outputs = program.run(slots)
+        in_plans.append(time.perf_counter() - start)
+        return outputs
+
     record = _native.record_parts(threads)
-    seconds = timing.seconds_for(step)
+    with watched(timed):
+        seconds = timing.seconds_for(step)
     pieces = [parts for _, parts in record.steps()]
-    return Run(seconds - sum(map(sum, pieces)), pieces)
+    return Run(seconds - sum(in_plans), sum(in_plans) - sum(map(sum, pieces)), pieces)
 
 
 def best_of(runs: Sequence[Run]) -> Run:
     """Each part's quickest time, or the busiest of many threads would be the one that met the most noise."""
-    pieces = zip(*(run.pieces for run in runs), strict=True)
-    return Run(min(run.serial for run in runs), [list(map(min, zip(*same, strict=True))) for same in pieces])
+    pieces = [list(map(min, zip(*same, strict=True))) for same in zip(*(run.pieces for run in runs), strict=True)]
+    return Run(min(run.outside for run in runs), min(run.serial for run in runs), pieces)
 
 
-def one_thread_seconds(step: Callable[[], object]) -> list[float]:
-    """Of each of the engine's steps and of the rest, so that the base too can be the best of each."""
+def on_one_thread(step: Callable[[], object]) -> Run:
+    """Each of the engine's steps stands for a part, so that the base too is the best of each."""
     recording = Recording()
     with recording.watching():
         seconds = timing.seconds_for(step)
     steps = [profile.seconds for profile in recording.profiles()]
-    return [*steps, seconds - sum(steps)]
+    return Run(seconds - sum(steps), 0, [steps])
 
 
 def show_losses(step: Callable[[], object], threads: int, best: Run, barrier: float, count: int) -> None:
@@ -96,19 +110,20 @@ def show_losses(step: Callable[[], object], threads: int, best: Run, barrier: fl
 def model(name: str, batch: int, counts: list[int], arguments: argparse.Namespace) -> None:
     step = workloads.make_step(workloads.load(name, batch), "weft", updates=False)
     turns: dict[int, Callable[[], Run]] = {threads: lambda n=threads: run_once(step, n) for threads in counts}  # type: ignore[misc]
-    turns[1] = lambda: Run(0, [one_thread_seconds(step)])
+    turns[1] = lambda: on_one_thread(step)
     # The first round plans, so the best of each part comes from the others.
     runs = {threads: best_of(all[1:]) for threads, all in timing.take_turns(turns, 1 + arguments.rounds).items()}
     base, barrier = sum(runs[1].pieces[0]), 1e-6 * arguments.barrier
     print(f"\n{name} at batch {batch}: {1e3 * base:.1f} ms on one thread")
-    print(f"{'threads':>8} {'path, ms':>9} {'not split':>10} {'barriers':>9} {'all work':>9} {'efficiency':>11}")
+    print("threads  path, ms  not split, ms  barriers  all work  efficiency  PyTorch, ms  of the whole step")
     for threads in counts:
         run = runs[threads]
         path = run.serial + sum(busiest_thread(parts, threads) + barrier for parts in run.pieces)
         work = (run.serial + sum(map(sum, run.pieces))) / base
+        whole = (base + runs[1].outside) / threads / (path + run.outside)
         print(
-            f"{threads:8} {1e3 * path:9.2f} {1e3 * run.serial:7.2f} ms {len(run.pieces):9} {work:8.2f}x"
-            f" {base / threads / path:11.0%}",
+            f"{threads:7} {1e3 * path:9.2f} {1e3 * run.serial:14.2f} {len(run.pieces):9} {work:8.2f}x"
+            f" {base / threads / path:11.1%} {1e3 * run.outside:12.2f} {whole:18.1%}",
             flush=True,
         )
         if arguments.top:
@@ -120,7 +135,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=CASES, help=f"each WORKLOAD:BATCH, such as {CASES[0]}")
     parser.add_argument("--threads", type=int, nargs="+", default=[16, 64])
     parser.add_argument("--barrier", type=float, default=BARRIER_MICROSECONDS, help="its cost, in microseconds")
-    parser.add_argument("--rounds", type=int, default=2, help="each part's best time of this many counts")
+    parser.add_argument("--rounds", type=int, default=4, help="each part's best time of this many counts")
     parser.add_argument("--top", type=int, default=0, help="list this many of the steps that lose the most")
     arguments = parser.parse_args()
     if min(arguments.threads) < 2 or arguments.rounds < 1:

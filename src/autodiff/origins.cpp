@@ -29,11 +29,11 @@ std::map<int, NodeRef> add_recipes(TypedGraph& graph) {
   return recipes;
 }
 
-Origin origin_of(const ops::Tape& trace, ops::Val result, const SlotIds& args) {
+Origin origin_of(const ops::Tape& tape, ops::Val result, const SlotIds& args) {
   // An empty result is a constant, but at other sizes it would be drawn.
-  if (result.count() == 0 && trace.program().is_random()) return {{}, std::nullopt, true};
-  Origin origin{{}, ops::element_cost(trace.program(), result.id())};
-  for (const Node* node : ops::nodes_behind(trace.program(), {result.id()})) {
+  if (result.count() == 0 && tape.program().is_random()) return {{}, std::nullopt, true};
+  Origin origin{{}, ops::element_cost(tape.program(), result.id())};
+  for (const Node* node : ops::nodes_behind(tape.program(), {result.id()})) {
     if (const auto* input = node->as<prim::Input>(); input != nullptr && *input != ops::kUnsavedInput) {
       origin.reads.push_back(args[input->index]);
     }
@@ -76,9 +76,9 @@ void Origins::trace(int node) {
     for (const SlotId id : results) origins_[id] = Origin{{}, std::nullopt, !call.op.empty()};
     return;
   }
-  const ops::Tape trace(ops::op_function(call.op), graph_.binder().resolve(call.args));
+  const ops::Tape tape(ops::op_function(call.op), graph_.binder().resolve(call.args));
   const SlotIds args = slots_.in(call.args);
-  for (size_t i = 0; i < results.size(); ++i) origins_[results[i]] = origin_of(trace, trace.results()[i], args);
+  for (size_t i = 0; i < results.size(); ++i) origins_[results[i]] = origin_of(tape, tape.results()[i], args);
 }
 
 }  // namespace weft::autodiff

@@ -52,17 +52,6 @@ int64_t axis_offset(const Axis& axis, int64_t index) {
   return offset;
 }
 
-Dims axis_offsets(const Axis& axis) {
-  Dims offsets(axis_size(axis));
-  if (offsets.empty()) return offsets;
-  int64_t filled = 1;
-  for (auto run = axis.rbegin(); run != axis.rend(); ++run) {
-    for (int64_t i = filled; i < filled * run->size; ++i) offsets[i] = offsets[i - filled] + run->stride;
-    filled *= run->size;
-  }
-  return offsets;
-}
-
 Access Access::of(const Layout& layout) {
   Access access{std::vector<Axis>(layout.sizes.size())};
   for (size_t d = 0; d < layout.sizes.size(); ++d) append_run(access.axes[d], {layout.sizes[d], layout.strides[d]});

@@ -22,9 +22,8 @@ using Axis = std::vector<Run>;
 int64_t axis_size(const Axis& axis);
 // Adds `run` as the innermost, keeping the form above.
 void append_run(Axis& axis, Run run);
-// The offset of one position, and of every position, along an axis.
+// The offset of one position along an axis.
 int64_t axis_offset(const Axis& axis, int64_t index);
-Dims axis_offsets(const Axis& axis);
 
 // Position i of a view reads position start[d] + sum over j of i[j] * steps[j][d] on axis d of its source. This is
 // permute, slice, expand, flip, diagonal and unfold in one.

@@ -174,12 +174,12 @@ class PrefetchList {
     unlisted_tiles_ -= tiles;
     listed_tiles_ = tiles - 1;
     std::array<uint64_t, 2> end = next_ = {0, kMostLines + kGroup};
-    int64_t room = kMostLines;
+    int64_t capacity = kMostLines;
     for (Prefetcher& source : sources_) {
       source.credit_ += tiles * tile_work_ * source.rate_;
-      int64_t due = std::min(source.credit_ >> kFractionBits, room);
+      int64_t due = std::min(source.credit_ >> kFractionBits, capacity);
       source.credit_ -= due << kFractionBits;
-      for (room -= due; due > 0 && source.has_lines();) {
+      for (capacity -= due; due > 0 && source.has_lines();) {
         const auto [first, count] = source.take(due);
         uint64_t& own_end = end[source.current_.is_written ? 1 : 0];
         write_lines(&lines_[own_end], first, count);

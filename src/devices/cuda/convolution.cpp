@@ -38,8 +38,8 @@ Operations describe_convolution(int kind, const prim::ConvGeometry& geometry, Op
   // cuDNN has far more engines for two dimensions than for three.
   const bool is_flat = size(x, 0) == 1 && size(weight, 0) == 1 && size(y, 0) == 1 && geometry.padding[0] == 0;
   for (size_t d = is_flat ? 1 : 0; d < 3; ++d) {
-    const int64_t room = size(x, d) + 2 * geometry.padding[d] - (size(weight, d) - 1) * geometry.dilation[d] - 1;
-    if (room < 0 || room / geometry.stride[d] + 1 != size(y, d)) {
+    const int64_t slack = size(x, d) + 2 * geometry.padding[d] - (size(weight, d) - 1) * geometry.dilation[d] - 1;
+    if (slack < 0 || slack / geometry.stride[d] + 1 != size(y, d)) {
       fail(ErrorKind::Unsupported, "the sizes ", y.access.sizes(), " do not follow from ", x.access.sizes());
     }
     operations.stride.push_back(geometry.stride[d]);

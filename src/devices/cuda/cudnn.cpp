@@ -40,9 +40,9 @@ class Descriptor {
   }
 
   // Gives how many there are.
-  int64_t get(int attribute, int type, int64_t room, void* values) const {
+  int64_t get(int attribute, int type, int64_t capacity, void* values) const {
     int64_t count = 0;
-    expect(cudnn_.api.cudnnBackendGetAttribute(handle_, attribute, type, room, &count, values),
+    expect(cudnn_.api.cudnnBackendGetAttribute(handle_, attribute, type, capacity, &count, values),
            "cudnnBackendGetAttribute", attribute);
     return count;
   }

@@ -96,7 +96,7 @@ const Api& api();
 // Raises unless the call succeeded.
 void expect_success(Status status, const char* call);
 
-// Reads a property that is text, given a call that takes (room, where to write it, where to write its size).
+// Reads a property that is text, given a call that takes (capacity, where to write it, where to write its size).
 template <class Query>
 std::string query_text(const Query& query, const char* call) {
   size_t bytes = 0;

@@ -18,18 +18,18 @@ Value device_value(Handle device, uint32_t property) {
 }
 
 std::string device_text(Handle device, uint32_t property) {
-  return query_text(
-      [&](size_t room, void* to, size_t* size) { return api().clGetDeviceInfo(device, property, room, to, size); },
-      "clGetDeviceInfo");
+  return query_text([&](size_t capacity, void* to,
+                        size_t* size) { return api().clGetDeviceInfo(device, property, capacity, to, size); },
+                    "clGetDeviceInfo");
 }
 
 std::string platform_text(Handle platform, uint32_t property) {
-  return query_text(
-      [&](size_t room, void* to, size_t* size) { return api().clGetPlatformInfo(platform, property, room, to, size); },
-      "clGetPlatformInfo");
+  return query_text([&](size_t capacity, void* to,
+                        size_t* size) { return api().clGetPlatformInfo(platform, property, capacity, to, size); },
+                    "clGetPlatformInfo");
 }
 
-// `list` takes (room, where to write them, where to write their count). It fails if there are none.
+// `list` takes (capacity, where to write them, where to write their count). It fails if there are none.
 template <class List>
 std::vector<Handle> list_handles(const List& list) {
   uint32_t count = 0;
@@ -85,8 +85,8 @@ std::vector<std::unique_ptr<gpu::Driver>> open_drivers() {
   std::string reason = "no OpenCL platform has a device";
   int64_t gpus = 0;
   for (const Handle platform : platforms) {
-    const auto list = [&](uint32_t room, Handle* to, uint32_t* count) {
-      return api().clGetDeviceIDs(platform, kAllTypes, room, to, count);
+    const auto list = [&](uint32_t capacity, Handle* to, uint32_t* count) {
+      return api().clGetDeviceIDs(platform, kAllTypes, capacity, to, count);
     };
     for (const Handle device : list_handles(list)) {
       try {

@@ -116,8 +116,8 @@ class OpenClDriver final : public gpu::Driver {
         [&](Status* status) { return cl_.clCreateProgramWithSource(context_.get(), 1, &start, nullptr, status); },
         cl_.clReleaseProgram, "clCreateProgramWithSource");
     if (const Status status = build(program); status != 0) {
-      const auto query = [&](size_t room, void* to, size_t* size) {
-        return cl_.clGetProgramBuildInfo(program.get(), found_.device, kBuildLog, room, to, size);
+      const auto query = [&](size_t capacity, void* to, size_t* size) {
+        return cl_.clGetProgramBuildInfo(program.get(), found_.device, kBuildLog, capacity, to, size);
       };
       fail(ErrorKind::Unsupported, info().description, " could not compile a kernel (error ", status,
            "): ", query_text(query, "clGetProgramBuildInfo").substr(0, kMostLogBytes));

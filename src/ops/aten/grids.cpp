@@ -198,18 +198,18 @@ Vals fractional_max_pool(const Call& c) {
   Selection windows{{axis_range(2, rank + 2), joined({0, 1}, Dims(rank + 1, -1)), false}, {}, joined(output, {taps})};
   Val positions = number(c.program(), 0);
   for (int64_t d = 0; d < rank; ++d) {
-    const int64_t room = x.size(d + 2) - kernel[d];
-    check(kernel[d] > 0 && counts[d] > 0 && counts[d] - 1 <= room, "got kernel size ", kernel, " and output size ",
+    const int64_t slack = x.size(d + 2) - kernel[d];
+    check(kernel[d] > 0 && counts[d] > 0 && counts[d] - 1 <= slack, "got kernel size ", kernel, " and output size ",
           counts, ", expected them to be positive and to fit ", given);
     // In two dimensions the width's sample comes first. The arithmetic is rounded as PyTorch's is.
     const Val draw = reshape(narrow(pick(draws, 2, rank == 2 ? 1 - d : d), 0, 0, x.size(0)),
                              joined(part(output, 0, 2), Dims(rank + 1, 1)));
-    const Val step = full(c.program(), {}, room, x.dtype()) / std::max<int64_t>(counts[d] - 1, 1);
+    const Val step = full(c.program(), {}, slack, x.dtype()) / std::max<int64_t>(counts[d] - 1, 1);
     const Val window = along(iota(c.program(), counts[d]), d + 2, rank + 3);
     const Val start = cast((window + draw) * step, DType::I64) - cast(draw * step, DType::I64);
     const int64_t inner = element_count(part(kernel, d + 1, rank));
     const Val tap = apply("fmod", {apply("trunc_divide", {iota(c.program(), taps), inner}), kernel[d]});
-    windows.indices.push_back(where(window < counts[d] - 1, clamp(start, 0, room), room) + tap);
+    windows.indices.push_back(where(window < counts[d] - 1, clamp(start, 0, slack), slack) + tap);
     positions = fma(positions, x.size(d + 2), windows.indices.back());
   }
   Vals results = call_op_for_list(c, "max.dim", {gather(x, windows), rank + 2, true});

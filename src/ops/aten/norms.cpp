@@ -1,6 +1,6 @@
 // Batch, layer, RMS and group norm. All that is per channel or per row is computed at that size, so that a full-size
 // pass is one or two multiply-adds.
-#include <limits>
+#include <cfloat>
 
 #include "ops/aten/families.h"
 #include "ops/builder/reduce.h"
@@ -149,23 +149,28 @@ Vals batch_norm_backward(const Call& c) {
   return masked(c, {n.as_input(dx), n.as_parameter(dweight, channels), n.as_parameter(dbias, channels)});
 }
 
-// The first of the axes that a layer norm is taken over.
-int64_t first_normalised_axis(Val x, const Dims& shape) {
-  const int64_t first = x.rank() - std::ssize(shape);
-  check(!shape.empty() && first >= 0 && part(x.sizes(), first, x.rank()) == shape, "got the normalised shape ", shape,
-        ", expected some last sizes of ", x);
-  return first;
-}
+// The rows of a layer or RMS norm, which are the last axes of x.
+struct Rows {
+  Rows(const Call& c, Val x) : shape(c.integers("normalized_shape")) {
+    const int64_t first = x.rank() - std::ssize(shape);
+    check(!shape.empty() && first >= 0 && part(x.sizes(), first, x.rank()) == shape, "got the normalised shape ", shape,
+          ", expected some last sizes of ", x);
+    inner = axis_range(first, x.rank());
+    outer = axis_range(0, first);
+    statistics = joined(part(x.sizes(), 0, first), Dims(shape.size(), 1));
+  }
+
+  Dims shape, inner, outer, statistics;
+};
 
 Vals layer_norm(const Call& c) {
   Normalised n(c, 1);
   const Val x = n.x();
-  const Dims shape = c.integers("normalized_shape");
-  const Moments m = moments(x, axis_range(first_normalised_axis(x, shape), x.rank()));
-  expect_sizes(c.optional_tensor("weight"), "weight", shape);
-  expect_sizes(c.optional_tensor("bias"), "bias", shape);
-  const Val weight = n.optional("weight", shape);
-  const Val bias = n.optional("bias", shape);
+  const Rows rows(c, x);
+  const Moments m = moments(x, rows.inner);
+  for (const Name name : {"weight", "bias"}) expect_sizes(c.optional_tensor(name), name, rows.shape);
+  const Val weight = n.optional("weight", rows.shape);
+  const Val bias = n.optional("bias", rows.shape);
   const Val invstd = rsqrt(m.variance() + c.number("eps"));
   const Val unit = (x - m.mean) * invstd;
   const Val y = bias ? fma(unit, weight ? Operand(weight) : 1, bias) : scaled(unit, weight);
@@ -175,54 +180,41 @@ Vals layer_norm(const Call& c) {
 
 Vals layer_norm_backward(const Call& c) {
   Normalised n(c, 1);
-  const Val x = n.x();
   const Val g = n.gradient();
-  const Dims shape = c.integers("normalized_shape");
-  const int64_t first = first_normalised_axis(x, shape);
-  const Dims rows = joined(part(x.sizes(), 0, first), Dims(shape.size(), 1));
-  const Val invstd = n.required("rstd", rows);
-  const Val unit = (x - n.required("mean", rows)) * invstd;
-  const Val dunit = scaled(g, n.optional("weight", shape));
-
-  const Dims inner = axis_range(first, x.rank());
-  const Dims outer = axis_range(0, first);
-  const Val share = invstd / -element_count(shape);
-  // In a row of one element the terms cancel, and would leave their rounding error times 1 / sqrt(eps).
-  const Val dx = element_count(shape) == 1
-                     ? dunit * unit * 0
-                     : fma(dunit, invstd, fma(unit, sum(dunit * unit, inner) * share, sum(dunit, inner) * share));
-  const auto like_argument = [&](Name name, Val gradient) {
-    return cast(reshape(gradient, shape), c.tensor(c.has(name) ? name : "self").dtype());
+  const Rows rows(c, n.x());
+  const Val invstd = n.required("rstd", rows.statistics);
+  const Val unit = (n.x() - n.required("mean", rows.statistics)) * invstd;
+  const Val dunit = scaled(g, n.optional("weight", rows.shape));
+  const Val share = invstd / -element_count(rows.shape);
+  const Val dx = fma(dunit, invstd, fma(unit, sum(dunit * unit, rows.inner) * share, sum(dunit, rows.inner) * share));
+  const auto gradient_of = [&](Name name, Val terms) {
+    return cast(reshape(sum(terms, rows.outer), rows.shape), c.tensor(c.has(name) ? name : "self").dtype());
   };
-  return masked(c,
-                {n.as_input(dx), like_argument("weight", sum(g * unit, outer)), like_argument("bias", sum(g, outer))});
+  // In a row of one element the terms cancel, and would leave their rounding error times 1 / sqrt(eps).
+  const Val exact = element_count(rows.shape) == 1 ? dunit * unit * 0 : dx;
+  return masked(c, {n.as_input(exact), gradient_of("weight", g * unit), gradient_of("bias", g)});
 }
 
 // (output, inverse root mean square)
 Vals rms_norm(const Call& c) {
-  Normalised n(c, 1);
+  const Normalised n(c, 1);
   const Val x = n.x();
-  const Dims shape = c.integers("normalized_shape");
-  const Dims inner = axis_range(first_normalised_axis(x, shape), x.rank());
-  const double smallest =
-      x.dtype() == DType::F32 ? std::numeric_limits<float>::epsilon() : std::numeric_limits<double>::epsilon();
-  const Val scale = rsqrt(mean(x * x, inner) + (c.has("eps") ? Operand(c.number("eps")) : smallest));
-  const Val weight = expect_sizes(c.optional_tensor("weight"), "weight", shape);
-  return {n.as_input(scaled(x * scale, weight)), scale};
+  const Rows rows(c, x);
+  const double smallest = x.dtype() == DType::F32 ? FLT_EPSILON : DBL_EPSILON;
+  const Val scale = rsqrt(mean(x * x, rows.inner) + (c.has("eps") ? Operand(c.number("eps")) : smallest));
+  return {n.as_input(scaled(x * scale, expect_sizes(c.optional_tensor("weight"), "weight", rows.shape))), scale};
 }
 
 Vals rms_norm_backward(const Call& c) {
   Normalised n(c, 1);
-  const Val x = n.x();
   const Val g = n.gradient();
-  const Dims shape = c.integers("normalized_shape");
-  const int64_t first = first_normalised_axis(x, shape);
-  const Val scale = n.required("rstd", joined(part(x.sizes(), 0, first), Dims(shape.size(), 1)));
-  const Val weight = expect_sizes(c.optional_tensor("weight"), "weight", shape);
-  const Val unit = x * scale;
+  const Rows rows(c, n.x());
+  const Val scale = n.required("rstd", rows.statistics);
+  const Val weight = expect_sizes(c.optional_tensor("weight"), "weight", rows.shape);
+  const Val unit = n.x() * scale;
   const Val dunit = scaled(g, weight);
-  const Val dx = (dunit - unit * mean(dunit * unit, axis_range(first, x.rank()))) * scale;
-  const Val dweight = weight ? cast(reshape(sum(g * unit, axis_range(0, first)), shape), weight.dtype()) : Val{};
+  const Val dx = (dunit - unit * mean(dunit * unit, rows.inner)) * scale;
+  const Val dweight = weight ? cast(reshape(sum(g * unit, rows.outer), rows.shape), weight.dtype()) : Val{};
   return masked(c, {n.as_input(dx), dweight});
 }
 

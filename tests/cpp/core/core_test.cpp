@@ -13,8 +13,9 @@ namespace weft::test::core_test {
 namespace {
 
 Dims offsets_of(const Access& access) {
-  Dims offsets = axis_offsets(access.joined(0, access.axes.size()));
-  for (int64_t& offset : offsets) offset += access.offset;
+  const Axis all = access.joined(0, access.axes.size());
+  Dims offsets = identity_order(axis_size(all));
+  for (int64_t& offset : offsets) offset = access.offset + axis_offset(all, offset);
   return offsets;
 }
 

@@ -39,8 +39,8 @@ template <class T>
 struct SumFold {
   template <int kCount>
   static HWY_INLINE void run(const PoolTaps<T>& window, int64_t channel, T* target, int64_t* /*positions*/) {
-    Vec<T> totals[kCount];
-    for (auto& total : totals) total = splat(T{});
+    Vec<T> accumulators[kCount];
+    for (auto& total : accumulators) total = splat(T{});
     for (const Place& row : window.rows) {
       Vec<T> sums[kCount];  // row by row, which keeps the rounding error of large windows small
       for (auto& sum : sums) sum = splat(T{});
@@ -48,9 +48,9 @@ struct SumFold {
       for (int64_t column = 0; column < window.columns; ++column, from += window.column_step.offset) {
         for (int i = 0; i < kCount; ++i) sums[i] = hn::Add(sums[i], load(from + i * kLanes<T>));
       }
-      for (int i = 0; i < kCount; ++i) totals[i] = hn::Add(totals[i], sums[i]);
+      for (int i = 0; i < kCount; ++i) accumulators[i] = hn::Add(accumulators[i], sums[i]);
     }
-    for (int i = 0; i < kCount; ++i) store(totals[i], target + channel + i * kLanes<T>);
+    for (int i = 0; i < kCount; ++i) store(accumulators[i], target + channel + i * kLanes<T>);
   }
 };
 

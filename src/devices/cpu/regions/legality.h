@@ -4,9 +4,8 @@
 //     depends on an earlier one of them, so that all can run in the place of the last.
 //  2. Where a stage writes a buffer that another uses, slice k of each touches only slice k of the buffer.
 //  3. Such a buffer is local if it is a temporary that no other step uses.
-//  4. With halos, all such buffers are local channels-last images. Each has one writer, which writes nothing that
-//  leaves
-//     the region, since its rows may be made twice, and only flat convolutions read it.
+//  4. With halos, all such buffers are local channels-last images, which only flat convolutions read. Each has one
+//     writer, and that writes nothing that leaves the region, since its rows may be made twice.
 #pragma once
 
 #include <optional>

@@ -56,8 +56,8 @@ bool TileWalker::advance(Tile& tile, int64_t end) const {
   return true;
 }
 
-// From the last stage back, each makes what the later ones read and the last tile did not leave. Until a local stage's
-// turn comes, its `elements` collect what they read.
+// From the last stage back, each makes what the later ones read and the last tile did not leave. Until a local stage
+// is reached, its `elements` collect what they read.
 void TileWalker::place_rows(Tile& tile) const {
   const int64_t slice = tile.slices.begin;
   for (Piece& piece : tile.pieces) piece.elements = {};

@@ -43,8 +43,7 @@ class Writer {
   // Declares an array that the group shares, or makes it longer.
   void share(const std::string& name, const std::string& type, int64_t element_bytes, int64_t count);
 
-  // Each kernel calls one of these. They give the group's number, or the thread's among all, having sent the spare
-  // threads home.
+  // Each kernel calls one of these. They give the group's number, or the thread's among all. Spare threads return.
   std::string groups(int64_t count);
   std::string threads(int64_t count);
   // A thread for each position, with neighbours close in this layout.

@@ -8,7 +8,7 @@ namespace {
 
 // This many neighbouring threads read whole cache lines.
 constexpr int64_t kCoalescedThreads = 32;
-// Totals are kept in the compute type, so no thread adds more than this many terms in a row.
+// Accumulators are kept in the compute type, so no thread adds more than this many terms in a row.
 constexpr int64_t kLongestChain = 256;
 constexpr int64_t kShortestChain = 16;
 

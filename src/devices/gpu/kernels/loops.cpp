@@ -69,18 +69,18 @@ void write_unrolled(Writer& w, const Loop& loop, const PartialSums& result) {
     w.add("I offsets$0[$1];\n$2 values$0[$1];",
           {i, kPositionsPerThread, form_in(w, loop, loop.body[loop.stores[i].value].dtype).working_type});
   }
-  w.repeat("turn", kPositionsPerThread);
+  w.repeat("item", kPositionsPerThread);
   // Past the end, the thread repeats its own first position, which no other thread writes.
-  const std::string position = w.let("I", "first + turn * GROUP_SIZE < count ? first + turn * GROUP_SIZE : first");
+  const std::string position = w.let("I", "first + item * GROUP_SIZE < count ? first + item * GROUP_SIZE : first");
   const std::vector<PendingStore> stores = evaluate_at(w, loop, position, result);
   for (int64_t i = 0; i < std::ssize(stores); ++i) {
-    w.add("offsets$0[turn] = $1;\nvalues$0[turn] = $2;", {i, stores[i].offset, stores[i].value});
+    w.add("offsets$0[item] = $1;\nvalues$0[item] = $2;", {i, stores[i].offset, stores[i].value});
   }
   w.add("}");
-  w.repeat("turn", kPositionsPerThread);
-  w.add("if (first + turn * GROUP_SIZE >= count) return;");
+  w.repeat("item", kPositionsPerThread);
+  w.add("if (first + item * GROUP_SIZE >= count) return;");
   for (int64_t i = 0; i < std::ssize(stores); ++i) {
-    w.add(stores[i].array.store(fill("offsets$0[turn]", {i}), fill("values$0[turn]", {i})));
+    w.add(stores[i].array.store(fill("offsets$0[item]", {i}), fill("values$0[item]", {i})));
   }
   w.add("}");
 }

@@ -1,5 +1,5 @@
 // Loops with reductions. Each thread combines some of a line and a tree joins the group's threads. If a line is split
-// between groups, a second kernel joins their totals. The order is fixed, so results repeat bit for bit.
+// between groups, a second kernel joins their accumulators. The order is fixed, so results repeat bit for bit.
 #include <algorithm>
 
 #include "devices/gpu/kernels/accumulator.h"
@@ -66,7 +66,7 @@ class Reducer {
     return at;
   }
 
-  // Leaves one thread for each line, with the totals.
+  // Leaves one thread for each line, with the accumulators.
   void close_chain(Writer& w) {
     w.add("}");
     for_each_accumulator(w, [&](const Reduction&, const Accumulator& accumulator, const std::string& name) {

@@ -145,7 +145,7 @@ void write_vector_loop(Writer& w, const Loop& loop, int64_t width) {
     if (!is_moved_whole(w, load)) continue;
     const HeldVector input(w, loop, load.place, load.dtype, at, width, fill("input$0", {i}));
     input.load();
-    loaded[i] = fill("($0)", {input.elements().load("turn")});
+    loaded[i] = fill("($0)", {input.elements().load("item")});
   }
   std::vector<HeldVector> outputs;
   outputs.reserve(loop.stores.size());
@@ -154,11 +154,11 @@ void write_vector_loop(Writer& w, const Loop& loop, int64_t width) {
                          fill("output$0", {std::ssize(outputs)}));
   }
 
-  w.repeat("turn", width);
-  at.back() = w.let("I", "first + lesser(turn, left - 1)");
+  w.repeat("item", width);
+  at.back() = w.let("I", "first + lesser(item, left - 1)");
   LoopBody body(w, loop, at, {}, std::move(loaded));
   for (size_t i = 0; i < outputs.size(); ++i)
-    w.add(outputs[i].elements().store("turn", body.value(loop.stores[i].value)));
+    w.add(outputs[i].elements().store("item", body.value(loop.stores[i].value)));
   w.add("}");
   for (const HeldVector& output : outputs) output.store();
 }

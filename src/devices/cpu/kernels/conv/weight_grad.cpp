@@ -53,7 +53,7 @@ class FilterSink final : public Sink {
   bool outputs_are_rows_;
 };
 
-// The rows are channels and taps, read from a window of x. The right operand is dy, and a slice is a box of it.
+// The rows of A are channels and taps, read from a window of x. B is dy, and a slice is a box of it.
 template <class T>
 class PatchProduct final : public BlockedProduct<T> {
  public:

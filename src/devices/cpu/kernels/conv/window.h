@@ -81,7 +81,7 @@ struct Window {
 
 enum class WindowOrder : uint8_t { ChannelsFirst, ChannelsLast };
 
-// Room enough for any box up to these sizes.
+// The elements of staging memory for any box up to these sizes.
 int64_t window_size(const Stencil& stencil, const Position& box, int64_t channels);
 
 // Gathers into `staging`, unless the image can be read where it lies.

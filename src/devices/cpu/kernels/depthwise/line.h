@@ -24,7 +24,7 @@ struct TapGroup {
   int64_t source;  // the offset of column 0
   int64_t filter;  // the offset of tap 0
   Range inside;    // the columns that are not padding
-  int64_t copy;    // the offset of column 0 in the line's room
+  int64_t copy;    // the offset of column 0 in the line's staging memory
   uint32_t used;   // a bit for each column of the current block
 };
 

@@ -239,10 +239,10 @@ double BlockedProduct<T>::cost(const Split& split) const {
   const double rows = largest(shape_.rows, split.rows, shape_.row_quantum);
   const double columns = largest(round_up(shape_.columns, kLanes<T>), split.columns, nr());
   const double depth = largest(shape_.slices, split.slices, 1) * static_cast<double>(shape_.kc);
-  const double left_reads = std::max(1.0, columns / static_cast<double>(block_columns_));
+  const double reads_of_a = std::max(1.0, columns / static_cast<double>(block_columns_));
   double total =
       largest(shape_.groups, split.bundles, bundle_) * depth *
-      (rows * columns + columns * (shape_.packs_ahead ? kReadCost : kPackCost) + rows * left_reads * kReadCost);
+      (rows * columns + columns * (shape_.packs_ahead ? kReadCost : kPackCost) + rows * reads_of_a * kReadCost);
   if (split.parts() > 1) total += kBarrierCost + kPartCost * split.parts();
   if (split.slices > 1) {
     const double partials = static_cast<double>(result_rows_ * result_columns_) * split.slices;

@@ -73,10 +73,10 @@ class BlockedProduct : public Kernel {
   int64_t block_rows() const;
 
   // Gives the block as panels: packed into `staging`, or where it lies, unless the shape packs ahead.
-  virtual PanelsB open_b(const void* right, const BlockOfB& block, T* staging, ProductScratch<T>& scratch) const = 0;
+  virtual PanelsB open_b(const void* b, const BlockOfB& block, T* staging, ProductScratch<T>& scratch) const = 0;
   // Where the block of rows that starts at rows.begin ends.
   virtual int64_t end_of_block(Range rows) const = 0;
-  virtual void multiply_block(const void* left, Range rows, const BlockOfB& block, const PanelsB& panels,
+  virtual void multiply_block(const void* a, Range rows, const BlockOfB& block, const PanelsB& panels,
                               const MatrixC& sums, ProductScratch<T>& scratch) const = 0;
   // Whether multiply_block() does MatrixC::post_ops to every element.
   virtual bool applies_post_ops() const { return true; }

@@ -33,7 +33,7 @@ void list_offsets(const Axis& axis, Range range, int64_t* offsets) {
   });
 }
 
-// A batch of matrices. `outer` is the rows of the left operand, or the columns of the right.
+// A batch of matrices. `outer` is the rows of A, or the columns of B.
 struct Operand {
   Axis batch;
   Axis outer;

@@ -41,7 +41,7 @@ void FilterSums::start(const float* samples, int64_t count, int64_t pitch, int64
   }
 }
 
-// The totals of one vector of columns, in registers.
+// The accumulators of one vector of columns, in registers.
 struct FilterSums::Running {
   HWY_INLINE Vec<float> add_tap(Vec<float> tap) {
     const Vec<float> size = hn::Abs(tap);

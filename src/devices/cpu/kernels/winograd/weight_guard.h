@@ -47,7 +47,7 @@ class SourceNorms final : public BandWatcher {
   Accumulators border_;
 };
 
-// The totals of some blocks of dy's channels, over the tiles that it has watched.
+// The accumulators of some blocks of dy's channels, over the tiles that it has watched.
 class GradientNorms final : public BandWatcher {
  public:
   // The pairing lists dy.
