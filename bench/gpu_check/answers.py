@@ -13,7 +13,7 @@ from .report import Report
 
 # For WEFT_TEST_GPU_OPS. OpenCL's compilers are too slow for more than one call of each op.
 _SHARE_OF_OPS = {"cuda": "all", "opencl": "1"}
-_FILTER = "*EveryOpOnGpu*:*OpenClKernels*:OpenCl.*"
+_FILTER = "*EveryOpOnGpu*:*OpenClKernels*:OpenCl.*:On/Cuda.*/Gpu"
 _MOST_NAMED = 20
 
 

@@ -71,10 +71,14 @@ const Torch& Torch::get() {
   static Torch torch;
   if (!torch.version_name) {
     const nb::object module = nb::module_::import_("torch");
+    const nb::object compat = nb::module_::import_("torch_weft._compat");
     const auto keep = [](nb::object object) { return object.release(); };
-    torch = {keep(module.attr("Tensor").attr("__dlpack_c_exchange_api__")), keep(module.attr("get_num_threads")),
-             keep(module.attr("_C").attr("_get_fp32_precision_getter")), keep(module.attr("OutOfMemoryError")),
-             PyUnicode_InternFromString("_version")};
+    torch = {keep(module.attr("Tensor").attr("__dlpack_c_exchange_api__")),
+             keep(module.attr("get_num_threads")),
+             keep(module.attr("OutOfMemoryError")),
+             keep(compat.attr("fp32_precision")),
+             keep(compat.attr("is_zero_tensor")),
+             keep(compat.attr("VERSION_ATTRIBUTE"))};
   }
   return torch;
 }
@@ -122,7 +126,7 @@ Place borrow_into(Tensor& tensor, nb::handle object) {
     tensor.data = static_cast<char*>(view.data) + view.byte_offset;
   } else if (element_count(tensor.sizes()) > 0) {
     // Autograd stands for some all-zero tensors by one without memory.
-    check(nb::cast<bool>(object.attr("_is_zerotensor")()), "got a tensor of sizes ", tensor.sizes(),
+    check(nb::cast<bool>(Torch::get().is_zero_tensor(object)), "got a tensor of sizes ", tensor.sizes(),
           " that has no memory");
     static std::complex<double> zero;
     tensor.data = &zero;

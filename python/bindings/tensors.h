@@ -20,8 +20,10 @@ namespace nb = nanobind;
 struct Torch {
   nb::handle exchange;
   nb::handle get_num_threads;
-  nb::handle get_fp32_precision;
   nb::handle out_of_memory_error;
+  // These are torch_weft._compat's.
+  nb::handle get_fp32_precision;
+  nb::handle is_zero_tensor;
   nb::handle version_name;
 
   static const Torch& get();

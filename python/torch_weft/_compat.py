@@ -41,6 +41,10 @@ __all__ = [
 
 has_storage = torch._C._has_storage
 sym_sqrt = torch._sym_sqrt  # type: ignore[attr-defined]
+# For the bindings, which use them on each call.
+fp32_precision = torch._C._get_fp32_precision_getter
+is_zero_tensor = torch.Tensor._is_zerotensor
+VERSION_ATTRIBUTE = "_version"
 
 
 def memory_of(tensor: torch.Tensor) -> int:

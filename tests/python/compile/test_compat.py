@@ -68,8 +68,18 @@ def test_views_share_a_memory_a_base_and_a_version():
     view.add_(1)
     assert _compat.version_of(x) == 1
     _compat.set_version(x, 7)
-    assert _compat.version_of(view) == 7
+    assert _compat.version_of(view) == getattr(view, _compat.VERSION_ATTRIBUTE) == 7
     assert _compat.has_storage(x) and not _compat.has_storage(x.to_sparse())
+
+
+def test_a_tensor_without_memory_says_that_it_is_zero():
+    assert _compat.is_zero_tensor(torch._efficientzerotensor(3)) and not _compat.is_zero_tensor(torch.zeros(3))
+
+
+@pytest.mark.parametrize("precision", ["tf32", "ieee"])
+def test_the_precision_of_products_is_read(monkeypatch, precision):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+    assert _compat.fp32_precision("cuda", "matmul") == precision
 
 
 def test_ops_say_what_they_write():
