@@ -26,6 +26,9 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-psabi
                     $<IF:$<CXX_COMPILER_ID:GNU>,-Wno-maybe-uninitialized,-Wno-unknown-pragmas>
                     -ffp-contract=off -fno-math-errno
                     -fno-semantic-interposition)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+  add_compile_options(-Wno-dangling-reference)  # it suspects any call that takes a temporary and gives a reference
+endif()
 
 include_directories(include)
 add_subdirectory(src)

@@ -35,7 +35,7 @@ Storage allocate_on(int gpu, int64_t bytes) {
   std::string message;
   const SetError keep = [](void* kept, const char*, const char* what) { *static_cast<std::string*>(kept) = what; };
   if (reinterpret_cast<Allocate>(exchange().allocate)(&like, &made, &message, keep) != 0) {
-    fail(message.find("out of memory") != std::string::npos ? ErrorKind::Memory : ErrorKind::Value, message);
+    fail(ErrorKind::Memory, "PyTorch could not allocate ", bytes, " bytes on cuda:", gpu, ". ", message);
   }
   return {static_cast<char*>(made->view.data) + made->view.byte_offset, [made](void*) { made->release(made); }};
 }

@@ -29,10 +29,11 @@ struct Case : GraphCase {
   Rng rng;
 };
 
-// What is in the brackets of each step's description.
+// What is in the brackets of each step's description. Whether a loop moves vectors depends on the device.
 std::string routes(const GraphCase& call, const Device& device) {
   std::string all;
   for (const std::string& step : call.steps(device)) all += step.substr(step.find('('));
+  for (size_t at = all.find("vector "); at != std::string::npos; at = all.find("vector ")) all.erase(at, 7);
   return all;
 }
 
@@ -50,7 +51,7 @@ class Planner final : public Device {
   }
 
   std::string describe(const GraphCase& call) const {
-    const Plan plan(PlanKey(*this, call.graph, call.inputs, 1), {.verifies_each_pass = true});
+    const Plan plan(PlanKey(*this, call.graph, call.inputs, 1), PassControl{.verifies_each_pass = true});
     return std::exchange(described_, {});
   }
 

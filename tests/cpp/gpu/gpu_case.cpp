@@ -132,7 +132,7 @@ void OpenCl::SetUp() {
 
 std::vector<std::string> cuda_sources(const GraphCase& call) {
   const SourceCollector collector;
-  const Plan plan(PlanKey(collector, call.graph, call.inputs, 1), {.verifies_each_pass = true});
+  const Plan plan(PlanKey(collector, call.graph, call.inputs, 1), PassControl{.verifies_each_pass = true});
   return collector.sources;
 }
 

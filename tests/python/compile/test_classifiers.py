@@ -1,12 +1,10 @@
 """Each family of torchvision's classifiers at small and odd sizes, where planning takes other turns than at 224."""
 
-import copy
-
 import pytest
 import torch
 import torchvision
 
-from agreement import disagreements
+from agreement import lasting_disagreements
 from support import randomise, slow, weft
 
 NO_STOCHASTIC_DEPTH = {"stochastic_depth_prob": 0}
@@ -41,14 +39,7 @@ def build(name, settings):
 
 
 def assert_agrees(model, sizes, route, device="cpu"):
-    """A norm here sees as few as eight values, so one ReLU that rounds the other way moves all gradients by percents.
-
-    That befalls eager too, on about one input in four. A fault in a plan shows on every input of these sizes.
-    """
-    for _ in range(6):
-        if not (lines := disagreements(copy.deepcopy(model), torch.randn(sizes), route, device)):
-            return
-    pytest.fail("\n".join(lines))
+    assert lasting_disagreements(model, torch.randn(sizes), route, device) == []
 
 
 def test_mobilenet_trains_on_small_images():

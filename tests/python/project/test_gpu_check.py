@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import worker
-from agreement import disagreements
+from agreement import lasting_disagreements
 from gpu_check.answers import summary_of
 from gpu_check.jobs import Job, run_all
 from gpu_check.machine import Route
@@ -58,7 +58,7 @@ def test_a_test_that_crashes_is_named():
 
 @pytest.mark.parametrize("factor", [1.05, torch.nan])
 def test_a_wrong_model_is_caught(factor):
-    lines = disagreements(torch.nn.Linear(4, 3), torch.randn(5, 4), lambda model: lambda x: model(x) * factor)
+    lines = lasting_disagreements(torch.nn.Linear(4, 3), torch.randn(5, 4), lambda model: lambda x: model(x) * factor)
     assert [line.split()[0] for line in lines] == ["logits", "weight", "bias"]
 
 

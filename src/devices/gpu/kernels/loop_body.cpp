@@ -51,17 +51,6 @@ Array LoopBody::array(const Place& place, DType dtype) {
   return w_.array(operand_at(loop_, place, dtype), form_in(w_, loop_, dtype));
 }
 
-Array LoopBody::array(const Store& store) { return array(store.place, loop_.body[store.value].dtype); }
-
-void LoopBody::store_all() {
-  for (const Store& store : loop_.stores) {
-    if (store.reduction) continue;
-    const Array to = array(store);
-    const std::string& at = offset(store.place);
-    w_.add(to.store(at, value(store.value)));
-  }
-}
-
 std::string LoopBody::compute(const Instruction& instruction, const ResultReader& result) {
   using Kind = Instruction::Kind;
   const Place& place = instruction.place;
@@ -82,6 +71,44 @@ std::string LoopBody::compute(const Instruction& instruction, const ResultReader
   const std::string index = w_.let("i64", "(i64)$0 + $1", {offset(place), w_.size(place.offset)});
   return instruction.kind == Kind::Random ? w_.random(instruction.value.to_int(), index)
                                           : w_.convert(index, DType::I64, instruction.dtype);
+}
+
+int64_t positions_per_thread(const Target& target, const Loop& loop) {
+  // In additions. A dearer loop waits for arithmetic and not for memory, so copies of it would only be slow to compile.
+  constexpr int64_t kDearestToUnroll = 96;
+  int64_t cost = 0;
+  for (const Instruction& instruction : loop.body) cost += instruction.op != nullptr ? instruction.op->cost : 1;
+  return target.is_cpu || loop.sizes.empty() || cost > kDearestToUnroll ? 1 : 4;
+}
+
+void write_positions(Writer& w, const Loop& loop, const PartialSums& result, const Names& outer, std::string_view step,
+                     std::string_view end, const std::function<void(const Store&, const std::string& value)>& reduce) {
+  const int64_t count = positions_per_thread(w.target(), loop);
+  const auto dtype_of = [&](const Store& store) { return loop.body[store.value].dtype; };
+  for (int64_t i = 0; i < std::ssize(loop.stores); ++i) {
+    w.add("I offsets$0[$1];\n$2 values$0[$1];", {i, count, form_in(w, loop, dtype_of(loop.stores[i])).working_type});
+  }
+  w.repeat("item", count);
+  // Past the end, the thread repeats its own first position, which no other thread writes.
+  const std::string position = w.let("I", "start + item * $0 < $1 ? start + item * $0 : start", {step, end});
+  Names at = w.split(position, Dims(loop.sizes.begin() + std::ssize(outer), loop.sizes.end()));
+  at.insert(at.begin(), outer.begin(), outer.end());
+  LoopBody body(w, loop, at, sum_of_parts(w, result));
+  for (int64_t i = 0; i < std::ssize(loop.stores); ++i) {
+    const Store& store = loop.stores[i];
+    if (!store.reduction) w.add("offsets$0[item] = $1;", {i, body.offset(store.place)});
+    w.add("values$0[item] = $1;", {i, body.value(store.value)});
+  }
+  w.add("}");
+  w.repeat("item", count);
+  w.add("if (start + item * $0 >= $1) break;", {step, end});
+  for (int64_t i = 0; i < std::ssize(loop.stores); ++i) {
+    const Store& store = loop.stores[i];
+    const std::string value = fill("values$0[item]", {i});
+    if (store.reduction) reduce(store, value);
+    if (!store.reduction) w.add(body.array(store.place, dtype_of(store)).store(fill("offsets$0[item]", {i}), value));
+  }
+  w.add("}");
 }
 
 }  // namespace weft::gpu

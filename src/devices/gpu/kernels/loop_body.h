@@ -22,12 +22,9 @@ class LoopBody {
 
   const std::string& value(int instruction);
   const std::string& offset(const Place& place);
-  Array array(const Store& store);
-  // Writes the stores that are not reductions.
-  void store_all();
+  Array array(const Place& place, DType dtype);
 
  private:
-  Array array(const Place& place, DType dtype);
   std::string compute(const Instruction& instruction, const ResultReader& result);
 
   Writer& w_;
@@ -37,6 +34,14 @@ class LoopBody {
   Names values_;
   std::map<Dims, std::string> offsets_;
 };
+
+// A GPU thread reads for several positions before it writes any, to have enough reads in flight.
+int64_t positions_per_thread(const Target& target, const Loop& loop);
+
+// The thread's positions are `step` apart, from the variable `start`, and before `end`. Each is split into the
+// coordinates that follow `outer`. It writes the stores, and hands those of reductions to `reduce`.
+void write_positions(Writer& w, const Loop& loop, const PartialSums& result, const Names& outer, std::string_view step,
+                     std::string_view end, const std::function<void(const Store&, const std::string& value)>& reduce);
 
 // As Writer::offset, but strides of 0 and 1 go into the text, where they save most.
 std::string loop_offset(Writer& w, const Names& at, const Dims& strides);

@@ -88,7 +88,12 @@ class ProductWriter {
       for (size_t role = 0; role < 3; ++role) {
         for (std::string& coordinate : w.split(indices[role], sizes[role])) at.push_back(std::move(coordinate));
       }
-      LoopBody(w, epilogue, at, [&](const std::string&) { return sum; }).store_all();
+      LoopBody body(w, epilogue, at, [&](const std::string&) { return sum; });
+      for (const Store& store : epilogue.stores) {
+        const Array to = body.array(store.place, epilogue.body[store.value].dtype);
+        const std::string& offset = body.offset(store.place);
+        w.add(to.store(offset, body.value(store.value)));
+      }
     });
   }
 

@@ -55,14 +55,14 @@ class Reducer {
     }
   }
 
-  // Opens the thread's loop over `position`, and gives the coordinates of its line.
-  Names open_chain(Writer& w, const LineSplit& split) {
+  // Opens the thread's loop, in which `start` is the first of `positions`, and gives the coordinates of its line.
+  Names open_chain(Writer& w, const LineSplit& split, int64_t positions) {
     split.declare(w);
     Names at = w.split("line", kept_);
     for_each_accumulator(w, [&](const Reduction&, const Accumulator& accumulator, const std::string& name) {
       w.add("$0 $1 = $2;", {accumulator.type(), name, accumulator.empty()});
     });
-    w.add("for (I position = line < lines ? first + lane : end; position < end; position += lanes) {");
+    w.add("for (I start = line < lines ? first + lane : end; start < end; start += $0 * lanes) {", {positions});
     return at;
   }
 
@@ -92,13 +92,14 @@ class Reducer {
 
   void add_first_stage(const LineSplit& split, const PartialSums& result) {
     Writer w(step_);
-    const Names line = open_chain(w, split);
-    Names at = line;
-    for (std::string& coordinate : w.split("position", reduced_)) at.push_back(std::move(coordinate));
-    LoopBody body(w, loop_, at, sum_of_parts(w, result));
-    body.store_all();
-    for_each_accumulator(w, [&](const Reduction& reduction, const Accumulator& accumulator, const std::string& name) {
-      w.add("$0 = $1;", {name, accumulator.combined(name, accumulator.of(body.value(reduction.value)))});
+    const Names line = open_chain(w, split, positions_per_thread(step_.target, loop_));
+    std::vector<bool> is_added(reductions_.size());
+    write_positions(w, loop_, result, line, "lanes", "end", [&](const Store& store, const std::string& value) {
+      const int64_t i = index_of(store);
+      if (is_added[i]) return;
+      is_added[i] = true;
+      const Accumulator accumulator(w, reductions_[i].kind, reductions_[i].dtype);
+      w.add("$0 = $1;", {accumulator_name(i), accumulator.combined(accumulator_name(i), accumulator.of(value))});
     });
     close_chain(w);
     if (split.parts == 1) {
@@ -118,14 +119,14 @@ class Reducer {
 
   void add_second_stage(const LineSplit& split) {
     Writer w(step_);
-    const Names line = open_chain(w, split);
+    const Names line = open_chain(w, split, 1);
     for_each_accumulator(w, [&](const Reduction& reduction, const Accumulator& accumulator, const std::string& name) {
       const Names fields = accumulator.fields();
       const Array partial = w.array(reduction.partial);
       w.add("{\n$0 term;", {accumulator.type()});
       for (int64_t f = 0; f < std::ssize(fields); ++f) {
         w.add("term$0 = $1;",
-              {fields[f], partial.load(fill("(line * end + position) * $0 + $1", {std::ssize(fields), f}))});
+              {fields[f], partial.load(fill("(line * end + start) * $0 + $1", {std::ssize(fields), f}))});
       }
       w.add("$0 = $1;\n}", {name, accumulator.combined(name, "term")});
     });
