@@ -1,8 +1,9 @@
-"""Rewrites the calls in Dynamo's graph that would be traced otherwise than eager PyTorch runs them.
+"""Rewrites the calls in Dynamo's graph that would be traced otherwise than eager PyTorch runs them on the CPU.
 
 Most would only give other strides. But those decide what a later view shares, and where random numbers land.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -17,12 +18,18 @@ from .._ops import changes_only_metadata, gives_row_major, has_trait
 from .calls import called_name, example_of, graphs_in, is_plain
 from .strides import axis_order, is_dense
 
+_BATCH_NORMS: dict[Any, str] = {
+    torch.batch_norm: "input weight bias running_mean running_var training momentum eps cudnn_enabled",
+    torch.nn.functional.batch_norm: "input running_mean running_var weight bias training momentum eps",
+}
+
 
 def mend(module: GraphModule) -> None:
     for part in graphs_in(module):
         inputs = {memory_of(example) for example in map(example_of, placeholders(part.graph)) if is_plain(example)}
         calls = list(filter(_is_pytorchs, part.graph.nodes))
-        if sum(_mend_write(node, inputs) or _mend_dropout(node) or _mend_result(node) for node in calls):
+        mends = (functools.partial(_mend_write, inputs=inputs), _mend_dropout, _mend_batch_norm, _mend_result)
+        if sum(any(mended(node) for mended in mends) for node in calls):
             part.recompile()
 
 
@@ -96,6 +103,28 @@ def _mend_dropout(node: Node) -> bool:
         return x * dropout(torch.ones_like(x.real), *args, **kwargs)
 
     node.target = complex_dropout
+    return True
+
+
+def _mend_batch_norm(node: Node) -> bool:
+    """On its way to cuDNN, PyTorch updates a contiguous copy of the running statistics, and drops it."""
+    if node.target not in _BATCH_NORMS:
+        return False
+    norm: Any = node.target
+    given = {**dict(zip(_BATCH_NORMS[norm].split(), node.args, strict=False)), **node.kwargs}
+    statistics = {name: _tensor(given.get(name)) for name in ("running_mean", "running_var")}
+    strided = [name for name, x in statistics.items() if x is not None and x.is_cuda and not x.is_contiguous()]
+    if not strided or not given.get("training"):
+        return False
+
+    def batch_norm_on_copies(**named: Any) -> Any:
+        copies = {name: named[name].contiguous() for name in strided}
+        result = norm(**{**named, **copies})
+        for name, copy in copies.items():
+            named[name].copy_(copy)
+        return result
+
+    node.target, node.args, node.kwargs = batch_norm_on_copies, (), given
     return True
 
 

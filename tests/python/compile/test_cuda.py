@@ -144,6 +144,16 @@ for model, shape in ((convolutions, (4, 8, 12, 12)), (transformer, (4, 32, 64)))
                 x = torch.randn(shape, device="cuda")
                 torch.testing.assert_close(gradients(model, x), gradients(eager, x), rtol=1e-4, atol=1e-4)
 
+def norms(x, weight, mean, variance):
+    y = nn.functional.batch_norm(x, mean, variance, weight, weight, training=True)
+    return torch.batch_norm(y + x, weight, weight, mean, variance, True, 0.1, 1e-5, True)
+
+x, weight, statistics = torch.randn(4, 8, 5, 5), torch.randn(8), torch.ones(8, 2)
+on_gpu = statistics.cuda()
+got = compiled(norms)(x.cuda(), weight.cuda(), on_gpu[:, 0], torch.ones(8, device="cuda"))
+torch.testing.assert_close(got.cpu(), norms(x, weight, statistics[:, 0], torch.ones(8)))
+torch.testing.assert_close(on_gpu.cpu(), statistics)
+
 product, a = compiled(lambda a: a @ a), torch.randn(512, 512, device="cuda")
 exact = product(a)
 torch.backends.cuda.matmul.allow_tf32 = True
