@@ -54,7 +54,7 @@ std::vector<std::string_view> parse_kinds(std::string_view names) {
 }  // namespace
 
 DeviceChoice choose_devices(std::string_view names) {
-  // Neither OpenCL nor CUDA has run on a GPU, so neither is used unless it is named.
+  // OpenCL and CUDA have run on only one model of GPU, so neither is used unless it is named.
   std::vector<std::string_view> kinds = parse_kinds(names);
   if (kinds.empty()) kinds.emplace_back("cpu");
   const gpu::DiskCache disk = gpu::DiskCache::from_settings();

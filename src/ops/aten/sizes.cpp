@@ -45,7 +45,7 @@ Value quotient(const Call& c) {
   return binary(c);
 }
 
-Value power(const Call& c) {
+Value power_of_sizes(const Call& c) {
   const Val base = argument(c, "a");
   const Val exponent = argument(c, "b");
   if (is_real(base) || is_real(exponent) || known(exponent) < 0) {
@@ -101,7 +101,7 @@ void add_sizes(Registry& table) {
       OnSizes, binary);
   table.add("sym.floordiv[function=floor_divide] sym.mod[function=remainder] sym.truediv[function=div](a, b)", OnSizes,
             quotient);
-  table.add("sym.pow(a, b)", OnSizes, power);
+  table.add("sym.pow(a, b)", OnSizes, power_of_sizes);
   table.add("sym.neg(a)", OnSizes,
             [](const Call& c) { return arithmetic("mul", argument(c, "a"), number(c.program(), -1)); });
   table.add("sym.sqrt(a)", OnSizes, [](const Call& c) {

@@ -50,11 +50,7 @@ Slopes slopes_of(const ElementOp& function) {
 class ReverseSweep {
  public:
   ReverseSweep(Program& program, const Tape& tape, const Pullback& call)
-      : program_(program),
-        tape_(tape),
-        call_(call),
-        nodes_(tape.nodes()),
-        states_(tape.program().value_count()) {}
+      : program_(program), tape_(tape), call_(call), nodes_(tape.nodes()), states_(tape.program().value_count()) {}
 
   Vals run() {
     const Vals args = tensors_in({call_.args});

@@ -21,7 +21,7 @@ class Rematerialisation {
   std::set<int> choose(const std::vector<int>& needed) {
     std::vector<int> candidates;
     for (const int id : behind_views(needed)) {
-      at(id).cost && at(id).holder == Holder::Nobody ? candidates.push_back(id) : void(saved_.insert(id));
+      at(id).cost&& at(id).holder == Holder::Nobody ? candidates.push_back(id) : void(saved_.insert(id));
     }
     for (size_t i = 0; i < candidates.size(); ++i) {
       const std::span<const int> rest = std::span(candidates).subspan(i + 1);

@@ -20,9 +20,9 @@ std::optional<int> element_cost(const Program& program, ValueId value);
 // Who has a tensor between the two passes, even if it is not saved.
 enum class Holder : uint8_t {
   Nobody,
-  Keeper,   // one who leaves it as it is, so that saving it is free
-  Input,    // a user who may write to it, so that it is saved only if it is read itself, or is small and so copied
-  Output,   // the same, but there is no copy of it
+  Keeper,  // one who leaves it as it is, so that saving it is free
+  Input,   // a user who may write to it, so that it is saved only if it is read itself, or is small and so copied
+  Output,  // the same, but there is no copy of it
 };
 
 // A tensor of the forward pass. The caller numbers them, each after those that it reads.

@@ -5,8 +5,8 @@
 
 #include "autodiff/gradient_case.h"
 #include "autodiff/gradients.h"
-#include "ops/op_sample.h"
 #include "ops/op.h"
+#include "ops/op_sample.h"
 
 namespace weft::test::autodiff_test {
 namespace {

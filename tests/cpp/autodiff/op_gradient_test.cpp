@@ -9,8 +9,8 @@
 #include <cstdlib>
 
 #include "autodiff/gradient_case.h"
-#include "ops/op_sample.h"
 #include "ops/op.h"
+#include "ops/op_sample.h"
 
 namespace weft::test::op_gradient_test {
 namespace {

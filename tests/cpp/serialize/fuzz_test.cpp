@@ -5,8 +5,8 @@
 #include <cmath>
 #include <cstdlib>
 
-#include "ops/op_sample.h"
 #include "ops/op.h"
+#include "ops/op_sample.h"
 #include "serialize/dispatch.h"
 #include "serialize/model_files.h"
 

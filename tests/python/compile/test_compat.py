@@ -77,8 +77,10 @@ def test_a_tensor_without_memory_says_that_it_is_zero():
 
 
 @pytest.mark.parametrize("precision", ["tf32", "ieee"])
-def test_the_precision_of_products_is_read(monkeypatch, precision):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+def test_the_precision_of_products_is_read(request, precision):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(lambda usual=matmul.fp32_precision: setattr(matmul, "fp32_precision", usual))
+    matmul.fp32_precision = precision
     assert _compat.fp32_precision("cuda", "matmul") == precision
 
 
@@ -186,9 +188,7 @@ def test_a_guarded_offset_recompiles():
 def test_lists_can_be_flattened():
     module = torch.fx.symbolic_trace(lambda pair: pair[0] + pair[1])
     pair, seen = [torch.ones(1), torch.ones(1)], []
-    compiled = _compat.compile_with_flat_inputs(
-        module, [pair], lambda flat, examples: seen.append(examples) or sum
-    )
+    compiled = _compat.compile_with_flat_inputs(module, [pair], lambda flat, examples: seen.append(examples) or sum)
     assert len(seen[0]) == 2 and compiled(pair) == 2
 
 

@@ -220,6 +220,8 @@ def test_the_device_agrees_with_the_cpu(device, op):
         for args, kwargs in draw_samples(op, dtype, (10 if FULL else 3) if dtype == first else 1):
             if any(x.layout != torch.strided for x in tensors_in((args, kwargs))):
                 continue
+            if "cuda" in str(summary((args, kwargs))):  # where there is a GPU, some samples ask for a result on it
+                continue
             for case in cases_of(op, args, kwargs, rng):
                 count += 1
                 if fault := case.fault(device):
