@@ -28,10 +28,9 @@ class Footprint {
   uint64_t fingerprint(int64_t origin) const;
 
  private:
-  explicit Footprint(int64_t offset) : offset_(offset), lowest_(offset), highest_(offset) {}
+  explicit Footprint(int64_t offset) : lowest_(offset), highest_(offset) {}
   void add(Run run);
 
-  int64_t offset_;
   int64_t lowest_;
   int64_t highest_;
   bool is_empty_ = false;
