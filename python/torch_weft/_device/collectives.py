@@ -1,8 +1,10 @@
 """Lets torch.distributed take the device's tensors, by handing the group's CPU back end, such as gloo, host copies."""
 
+import atexit
 import functools
 import threading
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +14,15 @@ import torch.distributed as dist
 from .._compat import collectives, tree_leaves, tree_map_only, work_of, wrap_backend_lookup
 
 _library: torch.library.Library | None = None
+# The threads whose work has ended. One that is still waiting must not hold up the exit, so all are daemons.
+_finishing: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+@atexit.register
+def _join_finishing() -> None:
+    """A daemon that is inside PyTorch when Python shuts down aborts the process."""
+    for thread in list(_finishing):
+        thread.join()
 
 
 def _when_done(work: Any, then: Callable[[], Any]) -> Any:
@@ -25,9 +36,11 @@ def _when_done(work: Any, then: Callable[[], Any]) -> Any:
 
         def wait() -> None:
             try:
-                ended.set_result(work.wait())
+                end = functools.partial(ended.set_result, work.wait())
             except Exception as error:
-                ended.set_exception(error)
+                end = functools.partial(ended.set_exception, error)
+            _finishing.add(threading.current_thread())
+            end()
 
         threading.Thread(target=wait, daemon=True).start()
 
