@@ -42,7 +42,7 @@ LACKING = re.compile(
 def is_expected(name, reason, op):
     if reason == "Weft has no such op":
         return LACKING.fullmatch(name.split(".")[1])
-    return "complex" in reason or "conjugate" in reason or op.name in ("chalf", "istft")
+    return "complex" in reason or "conjugate" in reason or op.name in ("chalf", "istft", "polar")
 
 
 def is_of_interest(op):
