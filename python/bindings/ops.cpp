@@ -17,7 +17,6 @@ void bind_ops(nanobind::module_& module) {
   nb::enum_<Trait>(module, "Trait")
       .value("TAKES_COMPLEX", Trait::TakesComplex)
       .value("RANDOM", Trait::Random)
-      .value("SIZED_BY_DATA", Trait::SizedByData)
       .value("READS_ONLY_TYPE", Trait::ReadsOnlyType)
       .value("UNINITIALISED", Trait::Uninitialised)
       .value("REVERSIBLE_VIEW", Trait::ReversibleView)
@@ -27,7 +26,6 @@ void bind_ops(nanobind::module_& module) {
       .value("RANKS", Trait::Ranks)
       .value("GIVES_STATISTICS", Trait::GivesStatistics)
       .value("RUN_TIME_OPERAND", Trait::RunTimeOperand)
-      .value("INTERNAL", Trait::Internal)
       .value("LEFT_TO_PYTORCH", Trait::LeftToPyTorch)
       .value("MISTRACED_STRIDES", Trait::MistracedStrides);
   nb::enum_<Cost>(module, "Cost")

@@ -27,6 +27,11 @@ def aten_op(name: str) -> Any:
     return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
 
 
+def aten_overloads(name: str) -> list[OpOverload]:
+    packet = getattr(torch.ops.aten, name, None)
+    return [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+
+
 def definitions_of(op: Any) -> list[Op]:
     """An overload's own. Failing that, or for a function's name, those of all the op's overloads."""
     if not isinstance(op, OpOverload):
@@ -63,13 +68,11 @@ def in_place_form(op: OpOverload) -> OpOverload | None:
     def signature(form: OpOverload) -> list[tuple[str, str]]:
         return [(formal.name, str(formal.type)) for formal in formal_arguments(form)]
 
-    packet = getattr(torch.ops.aten, op.overloadpacket.__name__.removesuffix("_functional") + "_", None)
-    forms = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    forms = aten_overloads(op.overloadpacket.__name__.removesuffix("_functional") + "_")
     return next((form for form in forms if signature(form) == signature(op)), None)
 
 
 def changes_only_metadata(method: str) -> bool:
     """Whether a tensor's method that ends in an underscore leaves its elements where they are, as `t_` does."""
-    packet = getattr(torch.ops.aten, method, None) if method.endswith("_") and not method.endswith("__") else None
-    forms = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    forms = aten_overloads(method) if method.endswith("_") and not method.endswith("__") else []
     return method == "requires_grad_" or any(torch.Tag.inplace_view in form.tags for form in forms)

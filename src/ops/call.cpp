@@ -45,9 +45,15 @@ const Value* Call::find(Name name) const {
   return attribute != op_->attributes.end() ? &attribute->second : nullptr;
 }
 
+bool Call::has(Name name) const {
+  const Value* const found = find(name);
+  return found != nullptr && !found->is_none();
+}
+
 const Value& Call::value(Name name) const {
-  check(find(name) != nullptr, "got ", args_.size(), " arguments, expected '", name, "' too");
-  return *find(name);
+  const Value* const found = find(name);
+  if (found == nullptr) fail(ErrorKind::Value, "got ", args_.size(), " arguments, expected '", name, "' too");
+  return *found;
 }
 
 const Value::List& Call::list(Name name) const {

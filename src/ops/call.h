@@ -15,7 +15,7 @@ class Call {
   const Op& op() const { return *op_; }
 
   // Whether this op has it, and it is given and not None.
-  bool has(Name name) const { return find(name) != nullptr && !find(name)->is_none(); }
+  bool has(Name name) const;
   const Value& value(Name name) const;
   const Value::List& list(Name name) const;
 

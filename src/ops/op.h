@@ -36,7 +36,10 @@ struct Op {
 const std::map<std::string, Op, std::less<>>& definitions();
 // Null unless there is one with a decomposition.
 const Op* find_op(Name name);
-inline bool has_trait(Name name, Trait trait) { return find_op(name) != nullptr && find_op(name)->traits.has(trait); }
+inline bool has_trait(Name name, Trait trait) {
+  const Op* const op = find_op(name);
+  return op != nullptr && op->traits.has(trait);
+}
 
 }  // namespace weft::ops
 

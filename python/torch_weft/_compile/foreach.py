@@ -8,6 +8,7 @@ import torch
 
 from .._compat import OpOverload, formal_arguments, is_mutable
 from .._nodes import aten
+from .._ops import aten_overloads
 
 _SAME_NAME = (
     "abs acos add asin atan ceil clamp_max clamp_min clone cos cosh div erf erfc exp expm1 floor frac lerp lgamma log "
@@ -35,8 +36,7 @@ def _one_by_one(function: Callable[..., Any], *args: Any, **kwargs: Any) -> list
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     table: dict[OpOverload, Callable[..., Any]] = {}
     for name, function in _ON_ONE_TENSOR.items():
-        packet = getattr(aten, f"_foreach_{name}", None)
-        for op in [getattr(packet, form) for form in packet.overloads()] if packet else []:
+        for op in aten_overloads(f"_foreach_{name}"):
             packs_scalars = any(x.name == "scalars" and str(x.type) == "Tensor" for x in formal_arguments(op))
             if not is_mutable(op) and not packs_scalars:
                 table[op] = functools.partial(_one_by_one, function)

@@ -145,8 +145,16 @@ Pool pool_of(const Call& c) { return c.has("kernel_size") ? Pool::sliding(c) : P
 Vals max_pool(const Call& c) { return pool_of(c).maxima(); }
 Val max_pool_backward(const Call& c) { return pool_of(c).maxima_backward(c); }
 Vals max_pool_rule(const Forward& f) { return f.backward({{"indices", f.results[1]}}); }
-Val avg_pool(const Call& c) { return pool_of(c).averages(divisors(c, pool_of(c))); }
-Val avg_pool_backward(const Call& c) { return pool_of(c).averages_backward(c.grad(), divisors(c, pool_of(c))); }
+
+Val avg_pool(const Call& c) {
+  const Pool pool = pool_of(c);
+  return pool.averages(divisors(c, pool));
+}
+
+Val avg_pool_backward(const Call& c) {
+  const Pool pool = pool_of(c);
+  return pool.averages_backward(c.grad(), divisors(c, pool));
+}
 
 }  // namespace
 

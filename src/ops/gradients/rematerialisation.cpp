@@ -21,7 +21,11 @@ class Rematerialisation {
   std::set<int> choose(const std::vector<int>& needed) {
     std::vector<int> candidates;
     for (const int id : behind_views(needed)) {
-      at(id).cost&& at(id).holder == Holder::Nobody ? candidates.push_back(id) : void(saved_.insert(id));
+      if (at(id).cost.has_value() && at(id).holder == Holder::Nobody) {
+        candidates.push_back(id);
+      } else {
+        saved_.insert(id);
+      }
     }
     for (size_t i = 0; i < candidates.size(); ++i) {
       const std::span<const int> rest = std::span(candidates).subspan(i + 1);
@@ -49,7 +53,11 @@ class Rematerialisation {
       const int id = pending.back();
       pending.pop_back();
       if (!seen.insert(id).second) continue;
-      stops(id) ? void(ends.insert(id)) : void(pending.insert(pending.end(), at(id).reads.begin(), at(id).reads.end()));
+      if (stops(id)) {
+        ends.insert(id);
+      } else {
+        pending.insert(pending.end(), at(id).reads.begin(), at(id).reads.end());
+      }
     }
     return ends;
   }

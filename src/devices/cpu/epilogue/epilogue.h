@@ -43,7 +43,9 @@ class EpilogueSink final : public Sink {
                std::optional<int> task = {});
 
   void accept(int part, void* block, int64_t row_stride, Range rows, Range columns) override;
-  void end_part(int part) override { task_ ? void() : run_.retire(part); }
+  void end_part(int part) override {
+    if (!task_) run_.retire(part);
+  }
   PrefetchRanges ranges_to_prefetch(Range rows, Range columns) const override;
 
  private:

@@ -105,8 +105,11 @@ void write_positions(Writer& w, const Loop& loop, const PartialSums& result, con
   for (int64_t i = 0; i < std::ssize(loop.stores); ++i) {
     const Store& store = loop.stores[i];
     const std::string value = fill("values$0[item]", {i});
-    if (store.reduction) reduce(store, value);
-    if (!store.reduction) w.add(body.array(store.place, dtype_of(store)).store(fill("offsets$0[item]", {i}), value));
+    if (store.reduction) {
+      reduce(store, value);
+    } else {
+      w.add(body.array(store.place, dtype_of(store)).store(fill("offsets$0[item]", {i}), value));
+    }
   }
   w.add("}");
 }
