@@ -14,13 +14,17 @@
 #include "openmp.h"
 #include "ops.h"
 #include "ops/gradients/rematerialisation.h"
+#include "ops/quantization.h"
 #include "overlaps.h"
 #include "passes/coverage.h"
 #include "passes/decompose.h"
+#include "patterns.h"
+#include "room.h"
 #include "runtime/fallbacks.h"
 #include "runtime/plan_cache.h"
 #include "segment.h"
 #include "serialize.h"
+#include "watch.h"
 
 namespace weft::python {
 namespace {
@@ -124,15 +128,15 @@ void bind_graph(nb::module_& module) {
     return graph.add_node(std::move(op), std::get<GraphArg::List>(to_arg(args).value));
   };
   const auto add_output = [](Graph& graph, NodeRef value, std::optional<Dims> order, bool caller_allocates,
-                             std::optional<int> overwrites_input) {
-    graph.add_output({value, std::move(order), caller_allocates, overwrites_input});
+                             std::optional<int> overwrites_input, bool writes_directly) {
+    graph.add_output({value, std::move(order), caller_allocates, overwrites_input, writes_directly});
   };
   nb::class_<Graph>(module, "Graph")
       .def(nb::init<>())
-      .def("add_input", &Graph::add_input)
+      .def("add_input", &Graph::add_input, "kind"_a, "name"_a = nb::none())
       .def("add_node", add_node)
       .def("add_output", add_output, "value"_a, "order"_a = nb::none(), "caller_allocates"_a = false,
-           "overwrites_input"_a = nb::none())
+           "overwrites_input"_a = nb::none(), "writes_directly"_a = false)
       .def("probe", probe)
       .def("element_cost", element_cost)
       .def("__str__", [](const Graph& graph) { return to_text(graph); });
@@ -146,15 +150,18 @@ void bind_runs(nb::module_& module) {
     segment.run(slots, spent.indices, seed, constants != nullptr ? constants->kept.get() : nullptr, profiler);
   };
   const auto make = [](Segment* segment, Graph graph, std::vector<size_t> inputs, std::vector<size_t> outputs,
-                       nb::callable allocate, std::optional<int> weft_index, std::optional<int> cuda_index) {
+                       nb::callable allocate, std::optional<int> weft_index, std::optional<int> cuda_index,
+                       std::vector<Append> appends) {
     Place place;
     if (weft_index) place = {Place::kWeft, *weft_index};
     if (cuda_index) place = {Place::kCuda, *cuda_index};
-    new (segment) Segment(std::move(graph), std::move(inputs), std::move(outputs), std::move(allocate), place);
+    new (segment) Segment(std::move(graph), std::move(inputs), std::move(outputs), std::move(allocate), place,
+                          std::move(appends));
   };
+  nb::class_<Append>(module, "Append").def(nb::init<size_t, int64_t, size_t, size_t>());
   nb::class_<Segment>(module, "Segment")
       .def("__init__", make, "graph"_a, "inputs"_a, "outputs"_a, "allocate"_a, "weft_index"_a = nb::none(),
-           "cuda_index"_a = nb::none())
+           "cuda_index"_a = nb::none(), "appends"_a = nb::list())
       .def("run", run, "slots"_a, "spent"_a, "seed"_a, "constants"_a.none(), "profiler"_a.none() = nb::none())
       .def("frozen_identity", &Segment::frozen_identity);
 
@@ -196,6 +203,29 @@ void bind_runs(nb::module_& module) {
   module.def("uses_openmp", uses_openmp);
 }
 
+void bind_capture(nb::module_& module) {
+  nb::class_<Watch>(module, "Watch")
+      .def(nb::init<>())
+      .def("add", &Watch::add, "container"_a, "keys"_a.none())
+      .def("first_change", &Watch::first_change);
+  nb::class_<TensorPattern>(module, "TensorPattern").def(nb::init<DType, Dims, Dims, bool>());
+  nb::class_<TensorPatterns>(module, "TensorPatterns")
+      .def(nb::init<std::vector<TensorPattern>, size_t>())
+      .def("match", &TensorPatterns::match);
+  module.def("has_room", [](nb::handle tensor) { return has_room(borrow_tensor(tensor).data); });
+  module.def("shares_room", shares_room);
+  module.def("quantize", [](nb::handle weight, int bits) {
+    const Tensor given = borrow_tensor(weight);
+    const std::shared_ptr<const Threads> threads = pytorch_threads(nb::cast<int>(Torch::get().get_num_threads()));
+    QuantizedWeight made;
+    {
+      const nb::gil_scoped_release no_gil;
+      made = quantize_weight(given, bits, *threads);
+    }
+    return std::pair(to_python(made.codes, {}), to_python(made.scales, {}));
+  });
+}
+
 }  // namespace
 }  // namespace weft::python
 
@@ -208,6 +238,7 @@ NB_MODULE(_native, module) {
   weft::python::bind_graph(module);
   weft::python::bind_ops(module);
   weft::python::bind_runs(module);
+  weft::python::bind_capture(module);
   weft::python::bind_profiles(module);
   weft::python::bind_serialize(module);
 }

@@ -11,6 +11,7 @@
 #include "devices/transfer.h"
 #include "openmp.h"
 #include "pytorch_cuda.h"
+#include "room.h"
 
 namespace weft::python {
 namespace {
@@ -50,12 +51,13 @@ Tensor brought_to(const Device& device, const Device& source, const Tensor& tens
 }  // namespace
 
 Segment::Segment(Graph graph, std::vector<size_t> inputs, std::vector<size_t> outputs, nb::callable allocate,
-                 Place place)
+                 Place place, std::vector<Append> appends)
     : graph_(std::make_shared<const Graph>(std::move(graph))),
       inputs_(std::move(inputs)),
       outputs_(std::move(outputs)),
       allocate_(std::move(allocate)),
       place_(place),
+      appends_(std::move(appends)),
       device_(&device_at(place)),
       is_cuda_(device_->name() == "cuda") {
   check(inputs_.size() == graph_->inputs().size() && outputs_.size() == graph_->outputs().size(),
@@ -81,6 +83,14 @@ void Segment::run(const nb::list& slots, const std::vector<size_t>& spent, uint6
     if (place != place_ && !(device_->is_host() && device_at(place).is_host())) {
       strangers.push_back({i, &device_at(place)});
     }
+  }
+  std::vector<Tensor> grown;
+  grown.reserve(appends_.size());
+  for (const Append& append : appends_) {
+    auto& input = std::get<Tensor>(inputs[graph_->outputs().at(append.output).overwrites_input.value()]);
+    const auto length = nb::cast<int64_t>(at(slots, append.length_slot));
+    input = with_room(input, append.axis, length, nb::cast<int64_t>(at(slots, append.capacity_slot)));
+    grown.emplace_back(input).layout.sizes[append.axis] = length;
   }
   for (const size_t slot : spent) slots[slot] = nb::none();
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -116,6 +126,8 @@ void Segment::run(const nb::list& slots, const std::vector<size_t>& spent, uint6
   }
   spare_inputs_ = std::move(inputs);
 
+  for (size_t i = 0; i < grown.size(); ++i)
+    slots[outputs_[appends_[i].output]] = to_python(std::move(grown[i]), place_);
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (graph_->outputs()[i].overwrites_input) continue;
     if (allocated[i].is_valid()) {

@@ -170,6 +170,8 @@ nb::object to_python(Tensor tensor, Place place) {
   return nb::steal(static_cast<PyObject*>(object));
 }
 
+Storage exported_storage(const void* data) { return Exports::get().find(data); }
+
 uint64_t fingerprint_of(nb::handle object) { return fingerprint_if_on_host(view_of(object)); }
 
 std::string identity_of(std::span<const nb::object> tensors, bool versions) {

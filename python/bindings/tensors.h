@@ -53,6 +53,8 @@ Place borrow_into(Tensor& tensor, nb::handle object);
 Storage hold(nb::object object, const Tensor& tensor, Place place);
 // A PyTorch tensor on the same memory.
 nb::object to_python(Tensor tensor, Place place);
+// Of the latest such tensor on the CPU that starts there, if it lives.
+Storage exported_storage(const void* data);
 
 // A hash of samples of its bytes, or 0 if they are not in the host's memory.
 uint64_t fingerprint_of(nb::handle object);

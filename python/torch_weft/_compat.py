@@ -154,11 +154,11 @@ def uses_compiled_autograd() -> bool:
     return bool(torch._dynamo.config.compiled_autograd)
 
 
-def graph_breaks() -> list[Any]:
+def graph_breaks(first: int = 0) -> list[Any]:
     """Dynamo's records, each with a `reason` and a `user_stack`."""
     from torch._dynamo.utils import graph_break_reasons
 
-    return list(graph_break_reasons)
+    return graph_break_reasons[first:]
 
 
 def without_recompile_limit() -> Any:
@@ -307,6 +307,52 @@ def accept_any_tangent_strides() -> bool:
     return True
 
 
+# optimize
+
+wrapper_subclass = torch.Tensor._make_wrapper_subclass
+# What Module.compile sets. It is left out of a module's pickles and copies.
+CALL_ATTRIBUTE = "_compiled_call_impl"
+function_mode_count = torch._C._len_torch_function_stack
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def call_with_hooks(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """What calling the module does if it has no CALL_ATTRIBUTE."""
+    return module._call_impl(*args, **kwargs)
+
+
+def python_dispatcher() -> Any:
+    """Under it, the composite ops take symbolic sizes."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    return enable_python_dispatcher()
+
+
+def is_intercepted() -> bool:
+    """Whether a dispatch mode, a transform or a tracer expects to see each op."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or forward_ad._current_level >= 0
+    )
+
+
+def guarding_hooks() -> Any:
+    """Under it, a graph that Dynamo compiles is not used once a module has got a hook."""
+    import torch._dynamo
+
+    return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
+
+
+def never_compile_alone(function: Any) -> None:
+    """Dynamo then starts no graph in its frame, but still does in those that it calls."""
+    from torch._C._dynamo import eval_frame
+
+    strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
 # Export
 
 
@@ -325,9 +371,7 @@ def exporting() -> Iterator[None]:
 @contextlib.contextmanager
 def functionalising() -> Iterator[None]:
     """A write to what `functional` gives then becomes a new value, which `current_value` reads."""
-    from torch._dispatch.python import enable_python_dispatcher
-
-    with enable_python_dispatcher(), FunctionalTensorMode():
+    with python_dispatcher(), FunctionalTensorMode():
         yield
 
 
@@ -343,12 +387,19 @@ def current_value(tensor: torch.Tensor | None) -> Any:
     return from_fun(tensor)
 
 
-def size_symbol(environment: Any, name: str, size: int) -> Any:
-    """For a size that may take any value, 0 and 1 too."""
+def size_symbol(environment: Any, name: str, size: int, may_be_one: bool = True) -> Any:
+    """For a size that may take any value, or any from 2 on."""
     from torch._dynamo.source import ConstantSource
     from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-    return environment.create_symbol(size, ConstantSource(name), DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
+    source = ConstantSource(name)
+    return environment.create_symbol(size, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=may_be_one)
+
+
+def size_conditions(environment: Any) -> list[Any]:
+    """All that has been assumed of its symbols."""
+    checks = [check for each in environment.deferred_runtime_asserts.values() for check in each]
+    return [condition.expr for condition in (*environment.guards, *checks)]
 
 
 @functools.cache

@@ -38,7 +38,7 @@ Argument: TypeAlias = bool | int | float | str | DType | NodeRef | list[Argument
 Binding: TypeAlias = bool | int | float | tuple[DType, list[int]]
 
 class Graph:
-    def add_input(self, kind: InputKind, /) -> NodeRef: ...
+    def add_input(self, kind: InputKind, name: int | None = None) -> NodeRef: ...
     def add_node(self, op: str, args: list[Argument], /) -> NodeRef: ...
     def add_output(
         self,
@@ -46,6 +46,7 @@ class Graph:
         order: Sequence[int] | None = None,
         caller_allocates: bool = False,
         overwrites_input: int | None = None,
+        writes_directly: bool = False,
     ) -> None: ...
     def probe(self, inputs: list[Binding], /) -> Failure | None:
         """Decomposes the graph for these sizes and types, and gives the first error."""
@@ -59,6 +60,11 @@ class FrozenConstants:
 class Slots:
     def __init__(self, indices: Sequence[int], /) -> None: ...
 
+class Append:
+    """python/bindings/segment.h describes it."""
+
+    def __init__(self, output: int, axis: int, length_slot: int, capacity_slot: int, /) -> None: ...
+
 class Segment:
     """A graph that reads and writes numbered slots of a list."""
 
@@ -70,6 +76,7 @@ class Segment:
         allocate: Callable[[int, DType, list[int], list[int]], Any],
         weft_index: int | None = None,
         cuda_index: int | None = None,
+        appends: Sequence[Append] = (),
     ) -> None:
         """It runs on that weft device, or on PyTorch's own tensors on that GPU, or else on the CPU."""
 
@@ -85,6 +92,28 @@ class Segment:
 
 def overlapping_pairs(items: tuple[Any, ...], tensors: Slots, written: Slots, /) -> list[tuple[int, int]]:
     """The places of the tensors that may share memory, where one of the two is written."""
+
+class Watch:
+    """python/bindings/watch.h describes it."""
+
+    def add(self, container: Any, keys: set[str] | None) -> None: ...
+    def first_change(self) -> int: ...
+
+class TensorPattern:
+    """python/bindings/patterns.h describes these two."""
+
+    def __init__(self, dtype: DType, sizes: Sequence[int], order: Sequence[int], is_dense: bool, /) -> None: ...
+
+class TensorPatterns:
+    def __init__(self, patterns: Sequence[TensorPattern], symbols: int, /) -> None: ...
+    def match(self, tensors: list[Any], /) -> list[int] | None: ...
+
+def has_room(tensor: Any, /) -> bool:
+    """python/bindings/room.h describes these two."""
+
+def shares_room(tensor: Any, /) -> bool: ...
+def quantize(weight: Any, bits: int, /) -> tuple[Any, Any]:
+    """The codes and scales of src/ops/quantization.h."""
 
 class BufferProfile:
     id: int

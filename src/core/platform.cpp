@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <pthread.h>
 #include <sched.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -75,6 +76,13 @@ int64_t cache_bytes([[maybe_unused]] int level) {
   return 0;
 #endif
 }
+
+#ifdef __aarch64__
+ArmFeatures arm_features() {
+  return {(getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0, (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0,
+          (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0};
+}
+#endif
 
 void* map_pages(int64_t bytes) {
   void* const first = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

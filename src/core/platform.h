@@ -18,6 +18,16 @@ int usable_cores();
 // Of the data cache at level 1, 2 or 3. It is 0 if the system does not say.
 int64_t cache_bytes(int level);
 
+#ifdef __aarch64__
+// Arm's processors tell these only to the system.
+struct ArmFeatures {
+  bool dot_product;
+  bool int8_matmul;
+  bool bfloat16;
+};
+ArmFeatures arm_features();
+#endif
+
 inline constexpr int64_t kHugePage = int64_t{2} << 20;
 
 // Zeroed pages, which take no memory until they are touched. Null if there is no address space for them.

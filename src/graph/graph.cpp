@@ -24,9 +24,9 @@ std::string describe(const GraphArg::List& list) {
 
 }  // namespace
 
-NodeRef Graph::add_input(InputKind kind) {
+NodeRef Graph::add_input(InputKind kind, std::optional<int> name) {
   const NodeRef ref = add_node("", {});
-  inputs_.push_back({ref.node, kind});
+  inputs_.push_back({ref.node, kind, name});
   return ref;
 }
 

@@ -54,6 +54,8 @@ struct GraphNode {
 struct GraphInput {
   int node;
   InputKind kind;
+  // Frozen inputs of several graphs are the same tensor if they have one name and run with one FrozenConstants.
+  std::optional<int> name{};
 
   bool operator==(const GraphInput&) const = default;
 };
@@ -76,7 +78,7 @@ struct GraphOutput {
 
 class Graph {
  public:
-  NodeRef add_input(InputKind kind);
+  NodeRef add_input(InputKind kind, std::optional<int> name = {});
   NodeRef add_node(std::string op, std::vector<GraphArg> args);
   void add_output(GraphOutput output);
 

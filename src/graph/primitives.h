@@ -103,9 +103,23 @@ struct Assemble {
 // In the products below (MatMul to AttentionBackward) no input is empty. Inputs share a dtype, and outputs have its
 // compute type, which a Cast then narrows.
 
-// [batch..., M, K] x [batch..., K, N] -> [batch..., M, N]
+// [batch..., M, K] x [batch..., K, N] -> [batch..., M, N]. A product without a batch may have a row count as its last
+// input: a 0-dim I64. The rows from there on are not read, and give zeros.
 struct MatMul {
   bool operator==(const MatMul&) const = default;
+};
+
+enum class Activations : uint8_t {
+  Exact,
+  Rounded,  // to int8 first, block by block
+  Int8,     // they are whole numbers of that range already
+};
+
+// (x [M, K], codes, scales, perhaps offsets, perhaps a row count) -> F32 [M, N]. ops/quantization.h has the format of
+// the weight. Only Exact activations go with offsets.
+struct QuantizedMatMul {
+  Activations activations;
+  bool operator==(const QuantizedMatMul&) const = default;
 };
 
 // Output position o and tap t read input position o * stride - padding + t * dilation, or zero when that is outside.
@@ -154,6 +168,14 @@ struct Attention {
 struct AttentionBackward {
   AttentionRule rule;
   bool operator==(const AttentionBackward&) const = default;
+};
+
+// Attention over a cache with room to spare: (q, k, v, query count, key count, and perhaps the mask) -> out. The counts
+// are 0-dim I64. Queries past theirs give zeros, and keys past theirs are not read. Nor need a key be read that a query
+// does not see, so it is left open whether a NaN there shows.
+struct LiveAttention {
+  AttentionRule rule;
+  bool operator==(const LiveAttention&) const = default;
 };
 
 // As ConvGeometry, or if adaptive: output o of O covers [floor(o * I / O), ceil((o + 1) * I / O)) of I inputs.
@@ -232,15 +254,19 @@ struct Sort {
 
 }  // namespace prim
 
-using Primitive =
-    std::variant<prim::Input, prim::Constant, prim::Iota, prim::Random, prim::Map, prim::Cast, prim::View,
-                 prim::Reshape, prim::Reduce, prim::Assemble, prim::MatMul, prim::Conv, prim::ConvInputGrad,
-                 prim::ConvWeightGrad, prim::Attention, prim::AttentionBackward, prim::MaxPool, prim::MaxPoolBackward,
-                 prim::SumPool, prim::SumPoolBackward, prim::Gather, prim::Scatter, prim::Scan, prim::Sort>;
+using Primitive = std::variant<prim::Input, prim::Constant, prim::Iota, prim::Random, prim::Map, prim::Cast, prim::View,
+                               prim::Reshape, prim::Reduce, prim::Assemble, prim::MatMul, prim::Conv,
+                               prim::ConvInputGrad, prim::ConvWeightGrad, prim::Attention, prim::AttentionBackward,
+                               prim::MaxPool, prim::MaxPoolBackward, prim::SumPool, prim::SumPoolBackward, prim::Gather,
+                               prim::Scatter, prim::Scan, prim::Sort, prim::QuantizedMatMul, prim::LiveAttention>;
 
 template <class... Primitives>
 bool is_any_of(const Primitive& primitive) {
   return (std::holds_alternative<Primitives>(primitive) || ...);
+}
+
+inline bool is_matrix_product(const Primitive& primitive) {
+  return is_any_of<prim::MatMul, prim::QuantizedMatMul>(primitive);
 }
 
 std::string_view primitive_name(const Primitive& primitive);

@@ -31,7 +31,9 @@ std::string_view primitive_name(const Primitive& primitive) {
                                                                                "gather",
                                                                                "scatter",
                                                                                "scan",
-                                                                               "sort"};
+                                                                               "sort",
+                                                                               "quantized_matmul",
+                                                                               "live_attention"};
   const auto* map = std::get_if<prim::Map>(&primitive);
   return map != nullptr ? map->op->name : names[primitive.index()];
 }

@@ -203,8 +203,8 @@ class Chooser {
     }
     if (makes_image(node)) return {Layout::dense(own_sizes, channels_last()).strides};
     Leaning leaning{Dims(own_sizes.size())};
-    if (is_any_of<prim::MatMul, prim::ConvWeightGrad>(node)) return leaning;
-    if (is_any_of<prim::Attention>(node)) return output == 0 ? leanings_[node.inputs[0]] : leaning;
+    if (is_any_of<prim::MatMul, prim::QuantizedMatMul, prim::ConvWeightGrad>(node)) return leaning;
+    if (is_any_of<prim::Attention, prim::LiveAttention>(node)) return output == 0 ? leanings_[node.inputs[0]] : leaning;
     if (is_any_of<prim::AttentionBackward>(node)) return leanings_[node.inputs[output + 1]];
     const auto widen = [&](size_t axis, int64_t stride) {
       leaning.strides[axis] = std::max(leaning.strides[axis], std::abs(stride));

@@ -231,9 +231,9 @@ class StepMaker {
     for (const ValueId output : node.outputs) call.outputs.push_back(operand_of(output));
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       if (reads_in_loop(node, i)) add_loop(node.inputs[i], false, {{call.outputs[0]}});
-      call.inputs.push_back(reads_in_loop(node, i)
-                                ? call.outputs[0]
-                                : kernel_input(node.inputs[i], has_epilogue && is_any_of<prim::MatMul>(node)));
+      const bool takes_runs =
+          has_epilogue && (is_any_of<prim::MatMul>(node) || (is_any_of<prim::QuantizedMatMul>(node) && i == 0));
+      call.inputs.push_back(reads_in_loop(node, i) ? call.outputs[0] : kernel_input(node.inputs[i], takes_runs));
     }
     std::optional<Loop> epilogue;
     if (has_epilogue) {
@@ -247,7 +247,7 @@ class StepMaker {
     const Operand& output = call.outputs[0];
     const Dims sizes = output.access.sizes();
     const ResultShape shape = result_shape(call);
-    const bool is_matmul = std::holds_alternative<prim::MatMul>(call.primitive);
+    const bool is_matmul = is_matrix_product(call.primitive);
     Layout position{sizes, Dims(sizes.size(), 1)};
     int64_t stride = shape.row_stride();
     for (size_t d = sizes.size(); d-- > 0;) {

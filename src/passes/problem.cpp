@@ -30,7 +30,8 @@ bool reads_in_loop(const Node& node, size_t input) {
 }
 
 bool takes_epilogue(const Program& program, const Node& node) {
-  return is_any_of<prim::MatMul, prim::Conv, prim::ConvInputGrad>(node) && is_float(program.type(node.inputs[0]).dtype);
+  return is_any_of<prim::MatMul, prim::QuantizedMatMul, prim::Conv, prim::ConvInputGrad>(node) &&
+         is_float(program.type(node.inputs[0]).dtype);
 }
 
 ValueId base_of(const Program& program, ValueId value) {

@@ -71,11 +71,11 @@ double Step::flops() const {
     return 2 * count_of(q) / size(q, 3) * size(v, 2) * (size(q, 3) + size(v, 3));
   };
   const Primitive& primitive = call->primitive;
-  if (is_any_of<prim::MatMul>(primitive)) return 2 * count_of(out) * size(in[0], in[0].access.axes.size() - 1);
+  if (is_matrix_product(primitive)) return 2 * count_of(out) * size(in[0], in[0].access.axes.size() - 1);
   if (is_any_of<prim::Conv>(primitive)) return conv(out, in[1]);
   if (is_any_of<prim::ConvInputGrad>(primitive)) return conv(in[0], in[1]);
   if (is_any_of<prim::ConvWeightGrad>(primitive)) return conv(in[1], out);
-  if (is_any_of<prim::Attention>(primitive)) return attention(in[0], in[2]);
+  if (is_any_of<prim::Attention, prim::LiveAttention>(primitive)) return attention(in[0], in[2]);
   return is_any_of<prim::AttentionBackward>(primitive) ? 2.5 * attention(in[1], in[3]) : 0;
 }
 
@@ -116,7 +116,7 @@ BufferUse Step::use() const {
 ResultShape result_shape(const KernelCall& product) {
   const Dims sizes = product.outputs[0].access.sizes();
   const int64_t count = element_count(sizes);
-  if (!std::holds_alternative<prim::MatMul>(product.primitive)) return {1, count / sizes[1], sizes[1]};
+  if (!is_matrix_product(product.primitive)) return {1, count / sizes[1], sizes[1]};
   const int64_t rows = sizes[sizes.size() - 2];
   return {count / rows / sizes.back(), rows, sizes.back()};
 }

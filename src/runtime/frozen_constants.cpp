@@ -16,16 +16,16 @@ std::shared_ptr<const FrozenConstants::Values> FrozenConstants::find_or_compute(
     }
   }
   auto values = std::make_shared<Values>();
-  for (const ConstantKey& key : wanted->keys) values->push_back(find(*wanted->graph, key, values->size()));
+  for (const ConstantKey& key : wanted->keys) values->push_back(find(wanted->graph.get(), key, values->size()));
   compute(*values);
   entries_.push_front({wanted, values});
   if (entries_.size() > kMostPlans) entries_.pop_back();
   return values;
 }
 
-Storage FrozenConstants::find(const Graph& graph, const ConstantKey& key, size_t likely_index) const {
+Storage FrozenConstants::find(const Graph* graph, const ConstantKey& key, size_t likely_index) const {
   for (const auto& [known, values] : entries_) {
-    if (known->graph.get() != &graph && *known->graph != graph) continue;
+    if (known->graph.get() != graph && (!known->graph || graph == nullptr || *known->graph != *graph)) continue;
     for (size_t step = 0; step < known->keys.size(); ++step) {
       const size_t index = (likely_index + step) % known->keys.size();
       if (known->keys[index] == key) return (*values)[index];

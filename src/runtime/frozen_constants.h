@@ -22,7 +22,8 @@ struct ConstantKey {
   bool operator==(const ConstantKey&) const = default;
 };
 
-// The constants that one plan reads. The graph gives the recipes' input numbers their meaning.
+// The constants that one plan reads. The graph gives the recipes' input numbers their meaning. Without one they are the
+// inputs' names.
 struct ConstantKeys {
   std::shared_ptr<const Graph> graph;
   std::vector<ConstantKey> keys;
@@ -45,7 +46,7 @@ class FrozenConstants {
     std::shared_ptr<const Values> values;
   };
 
-  Storage find(const Graph& graph, const ConstantKey& key, size_t likely_index) const;
+  Storage find(const Graph* graph, const ConstantKey& key, size_t likely_index) const;
 
   std::mutex mutex_;
   std::list<Entry> entries_;  // most recent first

@@ -27,6 +27,16 @@ void check_overwrite(const TensorType& value, const ProblemInput& input) {
   }
 }
 
+Program with_named_inputs(const Program& recipe, const Graph& graph) {
+  Program named;
+  for (Node node : recipe.nodes()) {
+    if (auto* input = std::get_if<prim::Input>(&node.primitive))
+      input->index = graph.inputs()[input->index].name.value();
+    copy_node(recipe, node, node.inputs, named);
+  }
+  return named;
+}
+
 std::string tasks_text(const std::vector<Task>& tasks) {
   const auto numbers = [](const std::vector<BufferId>& buffers) { return Dims(buffers.begin(), buffers.end()); };
   std::string lines;
@@ -235,13 +245,16 @@ Plan::Plan(const PlanKey& key, Bound bound)
 }
 
 void Plan::find_kept_constants(const Program& program) {
-  auto keys = std::make_shared<ConstantKeys>(ConstantKeys{graph_});
+  const bool has_names = std::ranges::all_of(
+      graph_->inputs(), [](const GraphInput& input) { return input.name || input.kind != InputKind::FrozenTensor; });
+  auto keys = std::make_shared<ConstantKeys>(ConstantKeys{has_names ? nullptr : graph_});
   for (const Lifetimes& lifetimes : std::span(lifetimes_).subspan(constant_tasks_)) {
     for (const BufferId id : lifetimes.end) {
       const Buffer& buffer = lowering_.buffers[id];
       if (!buffer.constant || buffer.role != BufferRole::Temporary) continue;
       ConstantKey key{buffer.format, buffer.value};
       key.recipe = extract(program, {&key.value, 1});
+      if (has_names) key.recipe = with_named_inputs(key.recipe, *graph_);
       bytes_ += kBytesPerRecipeNode * std::ssize(key.recipe.nodes());
       keys->keys.push_back(std::move(key));
       kept_.push_back(id);

@@ -45,8 +45,8 @@ double pool_work(const prim::PoolWindow& window, const Dims& x, const Dims& y) {
 double kernel_work(const Program& program, const Node& node) {
   const auto in = [&](size_t i) -> const Dims& { return program.type(node.inputs[i]).sizes; };
   const Dims& out = program.type(node.outputs[0]).sizes;
-  if (is_any_of<prim::MatMul>(node)) return volume(out) * in(0).back();
-  if (is_any_of<prim::Attention>(node)) return (volume(in(0)) + volume(out)) * in(1)[2];
+  if (is_matrix_product(node.primitive)) return volume(out) * in(0).back();
+  if (is_any_of<prim::Attention, prim::LiveAttention>(node)) return (volume(in(0)) + volume(out)) * in(1)[2];
   if (is_any_of<prim::AttentionBackward>(node)) return 3 * (volume(in(0)) + volume(in(1))) * in(2)[2];
   if (is_any_of<prim::Sort>(node)) return 32 * kElementWork * volume(in(0));
   if (const auto* conv = node.as<prim::Conv>()) return convolution_work(conv->geometry, in(0), in(1), out);

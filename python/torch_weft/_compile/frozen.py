@@ -65,7 +65,7 @@ class FrozenWeights:
 
         entry = self.forget(key)
         if entry is None or entry.stamps != stamps:
-            _watch_optimizers()[id(self)] = self
+            watch_optimizers()[id(self)] = self
             owner = weakref.ref(self)
 
             def on_death(_: object) -> None:
@@ -85,9 +85,9 @@ class FrozenWeights:
 
 
 @functools.cache
-def _watch_optimizers() -> weakref.WeakValueDictionary[int, FrozenWeights]:
-    """By id, those that are told of each optimizer's step, which may change too little for samples to show."""
-    told: weakref.WeakValueDictionary[int, FrozenWeights] = weakref.WeakValueDictionary()
+def watch_optimizers() -> weakref.WeakValueDictionary[int, Any]:
+    """By id, those whose `forget_readers_of` is told of each optimizer's step, which may not show in samples."""
+    told: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         # PyTorch counts the writes of a compiled step.

@@ -10,13 +10,14 @@ import torch
 from torch.fx import Node
 
 from .. import _native
-from .._compat import OpOverload, sym_sqrt
+from .._compat import OpOverload, formal_arguments, sym_sqrt
 from .._native import InputKind, NodeRef, Trait
 from .._nodes import (
     SYMBOLIC,
     arguments,
     aten,
     base_of,
+    by_name,
     hint,
     hints,
     is_absent,
@@ -66,13 +67,25 @@ _PLACEMENT = ("device", "layout", "memory_format")
 
 
 @functools.cache
-def _engine_name(target: Any) -> str | None:
+def engine_name(target: Any) -> str | None:
     name = "addcmul" if str(target) == _FMA else _RENAMED.get(target)
-    if name is None and isinstance(target, OpOverload) and target.namespace in ("aten", "prims"):
+    if name is None and isinstance(target, OpOverload) and target.namespace in ("aten", "prims", "weft"):
         name = name_of(target)
         if torch.Tag.view_copy in target.tags:  # the engine's views are values, and share no memory with an output
             name = name.replace("_copy", "")
     return name if name == "getitem" or (name is not None and _native.has_op(name)) else None
+
+
+def engine_arguments(op: OpOverload, named: dict[str, Any], result_dtype: torch.dtype | None) -> dict[str, Any]:
+    if op is _CONVERT:
+        return engine_arguments(aten._to_copy.default, by_name(aten._to_copy.default, [named["a"]], named), None)
+    # A schema gives its default dtype as a number, and a factory without one follows a global setting.
+    dtype = named.get("dtype")
+    has_tensor = any(str(formal.type) == "Tensor" for formal in formal_arguments(op))
+    is_factory = not has_tensor or ("device" in named and "self" not in named)
+    if isinstance(dtype, int) or (dtype is None and "dtype" in named and is_factory):
+        named = named | {"dtype": result_dtype}
+    return {name: None if name in _PLACEMENT else value for name, value in named.items()}
 
 
 def runs_on(device: torch.device) -> bool:
@@ -142,7 +155,7 @@ def obstacle(node: Node) -> str | None:
     """Why the engine cannot run a node, as far as that shows without its sizes."""
     if is_getitem(node):
         return obstacle(source(node)) if source(node).op == "call_function" else "it takes apart an input"
-    op = _engine_name(node.target)
+    op = engine_name(node.target)
     if op is None or value_of(node) is None:
         return "Weft has no such op"
     if is_mutation(node) and not updates_input(node):
@@ -249,7 +262,7 @@ class Importer:
         return argument
 
     def _add_op(self, node: Node) -> NodeRef:
-        op = _engine_name(node.target)
+        op = engine_name(node.target)
         assert op is not None
         if node.target is torch.sym_sum:
             terms = node.args[0] if isinstance(node.args[0], (list, tuple)) else node.args
@@ -257,8 +270,6 @@ class Importer:
             for term in terms:
                 total = self._emit(node, op, [total, self._convert(term)])
             return total
-        if node.target is _CONVERT:
-            return self._emit(node, op, [*map(self._convert, node.args), None, None, None, False, None])
         if op == "addcmul" and str(node.target) == _FMA:
             first, second, addend = map(self._convert, node.args)
             return self._emit(node, op, [addend, first, second, 1])
@@ -268,13 +279,8 @@ class Importer:
             return self._emit(node, op, self._strided_arguments(node))
         if not isinstance(node.target, OpOverload):
             return self._emit(node, op, [*map(self._convert, node.args)])
-        named = arguments(node)
-        # A schema gives its default dtype as a number, and a factory without one follows a global setting.
-        dtype = named.get("dtype")
-        is_factory = not any(map(is_tensor, node.all_input_nodes)) or ("device" in named and "self" not in named)
-        if isinstance(dtype, int) or (dtype is None and "dtype" in named and is_factory):
-            named["dtype"] = value_of(node).dtype
-        return self._emit(node, op, [None if name in _PLACEMENT else self._convert(named[name]) for name in named])
+        named = engine_arguments(node.target, arguments(node), getattr(value_of(node), "dtype", None))
+        return self._emit(node, op, list(map(self._convert, named.values())))
 
     def _strided_arguments(self, node: Node) -> "list[Argument]":
         operand = _strided_operand(node)

@@ -55,7 +55,7 @@ class PythonStep:
             slots[slot] = None
 
 
-def _allocate(
+def allocate_output(
     device: torch.device,
     traced_strides: dict[int, tuple[int, ...]],
     output: int,
@@ -101,7 +101,7 @@ class EngineStep:
     origins: Mapping[int, Node]
 
     def __post_init__(self, graph: _native.Graph) -> None:
-        allocate = functools.partial(_allocate, self.device, self.traced_strides)
+        allocate = functools.partial(allocate_output, self.device, self.traced_strides)
         self._segment = _native.Segment(graph, self.reads, self.writes, allocate, *segment_place(self.device))
         self._weights = FrozenWeights(self._segment, self.frozen) if self.frozen else None
         self._spent = _native.Slots([])

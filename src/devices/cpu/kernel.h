@@ -73,6 +73,9 @@ struct Launch {
   Sink* sink;
   const Threads& threads;
   PrefetchRanges later{};  // that the caller reads next, each one row; a kernel may prefetch them while it works
+  const int64_t* row_count = nullptr;  // of a product that has one
+
+  int64_t live_rows(int64_t all) const { return row_count != nullptr ? std::clamp<int64_t>(*row_count, 0, all) : all; }
 
   // As Threads::run(), for parts that hand blocks to the sink.
   void run_parts(int parts, const auto& work) const {

@@ -17,6 +17,11 @@ struct CacheSizes {
 
 const CacheSizes& cache_sizes();
 
+// Instructions that only some of a vector target's processors have.
+enum class Extension : uint8_t { None, Avx512Vnni, Avx512Bf16, AvxVnni, DotProduct, Int8MatMul, ArmBf16 };
+
+bool has_extension(Extension extension);
+
 // For tests, before anything is planned: blocking follows these sizes, and results must not.
 void assume_cache_sizes(const CacheSizes& sizes);
 

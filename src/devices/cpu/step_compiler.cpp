@@ -55,14 +55,20 @@ void transpose_product(KernelCall& call) {
 
 void CompiledStep::launch(const LaunchShape& shape, const Frame& frame, Sink* sink, std::span<const int64_t> offsets,
                           const PrefetchRanges& later) const {
-  std::vector<void*> addresses(call.inputs.size() + call.outputs.size());
-  for (size_t i = 0; i < addresses.size(); ++i) {
+  // Decoding launches hundreds of kernels in a millisecond, and few have more operands than this.
+  std::array<void*, 8> few;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  const size_t count = call.inputs.size() + call.outputs.size();
+  std::vector<void*> many(count > few.size() ? count : 0);
+  const std::span<void*> addresses = many.empty() ? std::span<void*>(few).first(count) : many;
+  for (size_t i = 0; i < count; ++i) {
     const auto& [buffer, dtype, access] = operand(i);
     addresses[i] = frame.address(buffer, access.offset + (offsets.empty() ? 0 : offsets[i]), dtype);
   }
+  const bool counts_rows = is_matrix_product(call.primitive) && call.inputs.back().access.axes.empty();
   const auto& [kernel, packed] = kernels.at(shape);
-  kernel->run({std::span(addresses).first(call.inputs.size()), std::span(addresses).subspan(call.inputs.size()),
-               frame.address(packed, 0, DType::U8), sink, frame.threads, later});
+  kernel->run({addresses.first(call.inputs.size()), addresses.subspan(call.inputs.size()),
+               frame.address(packed, 0, DType::U8), sink, frame.threads, later,
+               counts_rows ? static_cast<const int64_t*>(addresses[call.inputs.size() - 1]) : nullptr});
 }
 
 void CompiledStep::run(const Frame& frame) const {
@@ -95,8 +101,8 @@ CompiledStep StepCompiler::compile(const Step& step, int threads, Task& task, La
 
 void StepCompiler::add_kernels(const Step& step, int threads, Launches launches, CompiledStep& compiled, Task& task) {
   KernelCall& call = compiled.call = step.call.value();
-  const bool transposed = step.loop && is_any_of<prim::MatMul>(call.primitive) && !is_constant(call.inputs[1]) &&
-                          stores_transpose(*step.loop, result_shape(call));
+  const bool transposed = step.loop && is_any_of<prim::MatMul>(call.primitive) && call.inputs.size() == 2 &&
+                          !is_constant(call.inputs[1]) && stores_transpose(*step.loop, result_shape(call));
   if (transposed) transpose_product(call);
   // Packing a weight ahead pays as it does for a constant, if many tiles or threads would each pack all of it.
   constexpr int kFewestThreadsToShare = 8;

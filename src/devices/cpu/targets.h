@@ -16,6 +16,7 @@ struct VectorTarget {
   KernelFactory make_kernel;
   const LoopFunctions& (*loop_functions)();
   std::span<const MicroKernel> (*micro_kernels)();
+  std::span<const PanelKernel> (*panel_kernels)();
 };
 
 // Raises unless `name` is one of cpu_targets().

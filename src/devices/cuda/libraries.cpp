@@ -32,7 +32,8 @@ class CudaLibraries final : public gpu::Libraries {
 
   std::optional<gpu::LibraryStep> take(const gpu::Offer& offer) const override {
     const Primitive& primitive = offer.call.primitive;
-    const bool for_cublas = is_any_of<prim::MatMul>(primitive) && parts_.cublas != nullptr;
+    const bool for_cublas =
+        is_any_of<prim::MatMul>(primitive) && offer.call.inputs.size() == 2 && parts_.cublas != nullptr;
     const bool for_cudnn =
         is_any_of<prim::Conv, prim::ConvInputGrad, prim::ConvWeightGrad, prim::Attention, prim::AttentionBackward>(
             primitive) &&

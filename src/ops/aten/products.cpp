@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ops/aten/families.h"
+#include "ops/builder/quantized.h"
 #include "ops/builder/reduce.h"
 #include "ops/builder/views.h"
 
@@ -107,6 +108,47 @@ Vals attention_backward(const Call& c) {
   return gradients;
 }
 
+// A number or a 0-dim tensor, or else `all`.
+Val count_of(const Call& c, Name name, int64_t all) {
+  if (!c.has(name)) return full(c.program(), {}, all, DType::I64);
+  const Val count = c.number(name);
+  check(is_integer(count.dtype()), "got ", count, " for '", name, "', expected an integer");
+  return cast(count, DType::I64);
+}
+
+Val live_attention(const Call& c) {
+  const AttentionOperands a(c);
+  if (a.is_empty()) return zeros(a.q, a.output);
+  const Vals inputs = a.with_mask({cast(a.q, a.dtype), cast(a.k, a.dtype), cast(a.v, a.dtype),
+                                   count_of(c, "queries", a.q.size(2)), count_of(c, "keys", a.k.size(2))});
+  return cast(emit_one(prim::LiveAttention{a.rule}, inputs, compute_type(a.dtype), a.output), a.q.dtype());
+}
+
+Val with_bias(const Call& c, Val sums, DType dtype) {
+  if (!c.has("bias")) return cast(sums, dtype);
+  return cast(sums + expand(cast(expect_float(c.tensor("bias"), "bias"), sums.dtype()), sums.sizes()), dtype);
+}
+
+Val live_product(const Call& c) {
+  const Val x = expect_float(c.self(), "input");
+  const Dims sizes = product(x, 2, c.tensor("mat2"), 2).sizes();
+  return with_bias(c, emit_sum(prim::MatMul{}, {x, c.tensor("mat2"), count_of(c, "rows", sizes[0])}, sizes), x.dtype());
+}
+
+Val quantized_linear(const Call& c) {
+  const Val x = expect_rank(expect_float(c.self(), "input"), "input", 2);
+  const Val sums = quantized_product(x, {c.tensor("codes"), c.tensor("scales")}, c.integer("columns"),
+                                     prim::Activations::Rounded, c.has("rows") ? count_of(c, "rows", 0) : Val{});
+  return with_bias(c, sums, x.dtype());
+}
+
+Val integer_product(const Call& c) {
+  const Val x = expect_rank(c.self(), "first operand", 2);
+  const Val b = expect_rank(expect_dtype(c.tensor("mat2"), "second operand", DType::I8), "second operand", 2);
+  check(size_of(x.dtype()) == 1 && is_integer(x.dtype()), "got ", x, ", expected bytes");
+  return cast(product(cast(x, DType::I32), 2, cast(b, DType::I32), 2), DType::I32);
+}
+
 Vals attention_rule(const Forward& f) { return f.backward({{"out", f.y}, {"logsumexp", f.results[1]}}); }
 
 }  // namespace
@@ -119,11 +161,12 @@ void add_products(Registry& table) {
   table.add("mv(self, mat2)", kProduct, multiply<2, 1>);
   table.add("mm(self, mat2)", kProduct, multiply<2, 2>);
   table.add("bmm(self, mat2)", kProduct, multiply<3, 3>);
-  table.add("_int_mm(self, mat2)", Multiplying, [](const Call& c) {
-    check(size_of(c.self().dtype()) == 1 && is_integer(c.self().dtype()), "got ", c.self(), ", expected bytes");
-    const Val b = expect_dtype(c.tensor("mat2"), "second operand", DType::I8);
-    return cast(product(cast(c.self(), DType::I32), 2, cast(b, DType::I32), 2), DType::I32);
-  });
+  table.add("_int_mm(self, mat2)", Multiplying, integer_product);
+  // These three are for inference, on tensors that may have room to spare: see LiveAttention and MatMul.
+  table.add("weft.mm(self, mat2, bias, rows)", Multiplying, live_product);
+  table.add("weft.quantized_linear(self, codes, scales, columns, bias, rows)", Multiplying, quantized_linear);
+  table.add("weft.attention(query, key, value, dropout_p, is_causal, attn_mask, scale, queries, keys)",
+            {Preserved, Multiplying}, live_attention);
   table.add("addmv(self, mat1, mat2, beta, alpha)", kProduct, multiply_add<2, 1>);
   table.add("addmm(self, mat1, mat2, beta, alpha)", kProduct, multiply_add<2, 2>);
   table.add("baddbmm addbmm[sums_batch](self, mat1, mat2, beta, alpha)", kProduct, multiply_add<3, 3>);

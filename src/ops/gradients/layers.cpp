@@ -1,4 +1,5 @@
 // Gradients of matrix products, convolutions, pools and attention.
+#include "ops/builder/quantized.h"
 #include "ops/builder/reduce.h"
 #include "ops/builder/selection.h"
 #include "ops/builder/spatial.h"
@@ -10,6 +11,11 @@ namespace {
 
 // A product's inputs share a dtype, so a tangent is narrowed to that of the other factor.
 Val tangent_as_factor(const NodeTangents& at) { return cast(at.tangents[0], at.inputs[0].dtype()); }
+
+Val without_dead_rows(Val x, const NodeTangents& at) {
+  const Val count = at.inputs.back();
+  return count.rank() > 0 ? x : where(unsqueeze(iota(x.program(), x.size(0)), 1) < count, x, zeros(x, {}));
+}
 
 Val transposed_matrices(Val x) { return transpose(x, x.rank() - 2, x.rank() - 1); }
 
@@ -64,9 +70,22 @@ Value::List as_values(const Vals& tensors) {
 
 }  // namespace
 
+// Rounding the activations counts as the identity.
+Vals input_gradients(const prim::QuantizedMatMul&, const NodeTangents& at) {
+  const bool has_offsets = at.inputs.size() > 3 && at.inputs[3].rank() > 0;
+  if (at.wanted[2] || (has_offsets && at.wanted[3])) fail(ErrorKind::Unsupported, "a quantised weight has no gradient");
+  const Val g = without_dead_rows(at.tangents[0], at);
+  const Panels weight{at.inputs[1], at.inputs[2], has_offsets ? at.inputs[3] : Val{}};
+  return {matrix_product(g, dequantized(weight, g.size(1), at.inputs[0].size(1)))};
+}
+
+Vals input_gradients(const prim::LiveAttention&, const NodeTangents& /*at*/) {
+  fail(ErrorKind::Unsupported, "attention over a cache has no gradient");
+}
+
 Vals input_gradients(const prim::MatMul&, const NodeTangents& at) {
-  const Val g = tangent_as_factor(at);
-  const Val a = at.inputs[0];
+  const Val g = without_dead_rows(tangent_as_factor(at), at);
+  const Val a = without_dead_rows(at.inputs[0], at);
   const Val b = at.inputs[1];
   const Val da = matrix_product(g, transposed_matrices(b));
   // A linear layer's gradient is made the way round that its weight lies.

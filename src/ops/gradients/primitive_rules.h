@@ -23,6 +23,8 @@ Vals input_gradients(const prim::Sort& sort, const NodeTangents& at);
 Vals input_gradients(const prim::Reduce& reduction, const NodeTangents& at);
 Vals input_gradients(const prim::Scan& scan, const NodeTangents& at);
 Vals input_gradients(const prim::MatMul&, const NodeTangents& at);
+Vals input_gradients(const prim::QuantizedMatMul&, const NodeTangents& at);
+Vals input_gradients(const prim::LiveAttention&, const NodeTangents& at);
 Vals input_gradients(const prim::Conv& conv, const NodeTangents& at);
 Vals input_gradients(const prim::ConvInputGrad& conv, const NodeTangents& at);
 Vals input_gradients(const prim::ConvWeightGrad& conv, const NodeTangents& at);

@@ -10,7 +10,9 @@ void run(const prim::Scan& scan, Tensors in, Tensors out);
 void run(const prim::Sort& sort, Tensors in, Tensors out);
 
 void run(const prim::MatMul& product, Tensors in, Tensors out);
+void run(const prim::QuantizedMatMul& product, Tensors in, Tensors out);
 void run(const prim::Attention& attention, Tensors in, Tensors out);
+void run(const prim::LiveAttention& attention, Tensors in, Tensors out);
 void run(const prim::AttentionBackward& attention, Tensors in, Tensors out);
 
 void run(const prim::Conv& conv, Tensors in, Tensors out);

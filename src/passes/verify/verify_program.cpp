@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "ops/quantization.h"
 #include "passes/verify/footprint.h"
 #include "passes/verify/verify.h"
 
@@ -62,14 +63,26 @@ class NodeVerifier {
   }
 
   void operator()(const prim::MatMul&) const {
-    expect_counts(2, 1);
     const size_t rank = out().size();
-    verify(rank >= 2, "is not a matrix");
-    expect_rank(rank);
+    expect_counts(rank == 2 && has_row_count() ? 3 : 2, 1);
+    verify(rank >= 2 && in(0).size() == rank, "is not a matrix");
     Dims left = out();
     Dims right = out();
     left[rank - 1] = right[rank - 2] = in(0).back();
     verify(in(0) == left && in(1) == right, "has sizes that do not multiply");
+  }
+
+  void operator()(const prim::QuantizedMatMul& product) const {
+    const size_t operands = node_.inputs.size() - (has_row_count() ? 1 : 0);
+    verify(operands == 3 || (operands == 4 && product.activations == prim::Activations::Exact && in(3) == in(2)),
+           "has other operands than codes, scales and offsets");
+    verify(in(0).size() == 2 && in(1).size() == 4 && in(2).size() == 3 && out().size() == 2, "has a wrong rank");
+    const int64_t panels = ceil_div(out()[1], kPanelColumns);
+    const int64_t depth = round_up(in(0)[1], kBlockDepth);
+    verify(size_of(input_type(1).dtype) == 1 && out()[0] == in(0)[0] &&
+               in(1) == Dims{panels, depth / depth_of_quad(input_type(1).dtype), kPanelColumns, kQuad} &&
+               in(2) == Dims{panels, in(2)[1], kPanelColumns} && in(2)[1] > 0 && depth / kBlockDepth % in(2)[1] == 0,
+           "has sizes that do not multiply");
   }
 
   void operator()(const prim::Conv& conv) const {
@@ -88,6 +101,11 @@ class NodeVerifier {
   void operator()(const prim::Attention&) const {
     expect_counts(node_.inputs.size() == 4 ? 4 : 3, 2);
     expect_attention(0, out(0), out(1), 3);
+  }
+  void operator()(const prim::LiveAttention&) const {
+    expect_counts(node_.inputs.size() == 6 ? 6 : 5, 1);
+    verify(is_count(3) && is_count(4) && !out().empty(), "lacks a count");
+    expect_attention(0, out(), Dims(out().begin(), out().end() - 1), 5);
   }
   void operator()(const prim::AttentionBackward&) const {
     expect_counts(node_.inputs.size() == 7 ? 7 : 6, 3);
@@ -124,6 +142,9 @@ class NodeVerifier {
   const TensorType& output_type(size_t i = 0) const { return problem_.program.type(node_.outputs[i]); }
   const Dims& in(size_t i) const { return input_type(i).sizes; }
   const Dims& out(size_t i = 0) const { return output_type(i).sizes; }
+
+  bool is_count(size_t i) const { return input_type(i) == TensorType{DType::I64, {}}; }
+  bool has_row_count() const { return !node_.inputs.empty() && is_count(node_.inputs.size() - 1); }
 
   void expect_counts(size_t inputs, size_t outputs) const {
     verify(node_.inputs.size() == inputs && node_.outputs.size() == outputs, "has ", node_.inputs.size(),

@@ -1,6 +1,7 @@
 // The start of an epilogue, when it is so simple that a kernel can do it while its float32 sums are in registers.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <limits>
 
@@ -16,6 +17,12 @@ struct PostOps {
   int64_t addend_stride = 0;
   float lowest = -std::numeric_limits<float>::infinity();
   float highest = std::numeric_limits<float>::infinity();
+
+  // What a sum of zero becomes in the first row.
+  float of_zero(int64_t column) const {
+    const float sum = (bias != nullptr ? bias[column] : 0) + (addend != nullptr ? addend[column] : 0);
+    return std::min(std::max(sum, lowest), highest);
+  }
 
   // For a block that starts there.
   PostOps from(int64_t row, int64_t column) const {

@@ -6,12 +6,14 @@
 
 namespace weft::cpu::HWY_NAMESPACE {
 
+// QuantizedMatMul, and MatMul by a constant of 16 bits.
+std::unique_ptr<Kernel> make_panel_product(const KernelRequest& request);
 std::unique_ptr<Kernel> make_matmul(const KernelRequest& request);
 // These three are asked in this order for Conv, ConvInputGrad and ConvWeightGrad.
 std::unique_ptr<Kernel> make_depthwise(const KernelRequest& request);  // also takes groups that fit in a vector
 std::unique_ptr<Kernel> make_winograd(const KernelRequest& request);
 std::unique_ptr<Kernel> make_conv(const KernelRequest& request);
-// Attention and AttentionBackward.
+// Attention, LiveAttention and AttentionBackward.
 std::unique_ptr<Kernel> make_attention(const KernelRequest& request);
 // MaxPool, SumPool and their gradients.
 std::unique_ptr<Kernel> make_pool(const KernelRequest& request);

@@ -18,11 +18,12 @@ std::unique_ptr<Kernel> first_to_take(const KernelRequest& request, std::initial
 
 std::unique_ptr<Kernel> choose_kernel(const KernelRequest& request) {
   const Primitive& primitive = request.primitive;
-  if (is_any_of<prim::MatMul>(primitive)) return first_to_take(request, {make_matmul});
+  if (is_matrix_product(primitive)) return first_to_take(request, {make_panel_product, make_matmul});
   if (is_any_of<prim::Conv, prim::ConvInputGrad, prim::ConvWeightGrad>(primitive)) {
     return first_to_take(request, {make_depthwise, make_winograd, make_conv});
   }
-  if (is_any_of<prim::Attention, prim::AttentionBackward>(primitive)) return first_to_take(request, {make_attention});
+  if (is_any_of<prim::Attention, prim::LiveAttention, prim::AttentionBackward>(primitive))
+    return first_to_take(request, {make_attention});
   if (is_any_of<prim::MaxPool, prim::MaxPoolBackward, prim::SumPool, prim::SumPoolBackward>(primitive)) {
     return first_to_take(request, {make_pool});
   }
@@ -33,6 +34,6 @@ std::unique_ptr<Kernel> choose_kernel(const KernelRequest& request) {
 }  // namespace
 
 extern const VectorTarget kTarget;
-const VectorTarget kTarget{choose_kernel, loop_functions, micro_kernels};
+const VectorTarget kTarget{choose_kernel, loop_functions, micro_kernels, panel_kernels};
 
 }  // namespace weft::cpu::HWY_NAMESPACE

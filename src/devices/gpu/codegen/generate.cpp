@@ -42,6 +42,7 @@ void add_step(StepCode& code, const Step& step) {
   std::visit(
       [&]<class P>(const P& primitive) {
         if constexpr (std::is_same_v<P, prim::MatMul>) {
+          if (call.inputs.size() > 2) fail(ErrorKind::Unsupported, "there is no GPU kernel for a row count");
           add_matmul(code, call, step.loop);
         } else if constexpr (std::is_same_v<P, prim::Conv>) {
           add_conv(code, call, primitive.geometry, step.loop);

@@ -9,21 +9,6 @@ HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE {
 namespace {
 
-struct Forward {
-  AttentionProblem problem;
-  HeadTensor out;
-  HeadTensor log_sums;
-};
-
-// A query that has seen nothing but -inf gets zeros, not the NaN of -inf - -inf.
-template <class T>
-HWY_INLINE Vec<T> finite_shift(Vec<T> maximum) {
-  return hn::IfThenZeroElse(hn::Eq(maximum, splat(kMinusInfinity<T>)), maximum);
-}
-template <class T>
-T normaliser(T sum) {
-  return sum == 0 ? 0 : 1 / sum;
-}
 template <class T>
 T log_sum(T maximum, T sum) {
   return sum == 0 ? 0 : maximum + std::log(sum);
@@ -33,8 +18,9 @@ T log_sum(T maximum, T sum) {
 template <class T>
 class PanelWorker {
  public:
-  PanelWorker(const Forward& forward, const Launch& launch, int64_t blocks)
+  PanelWorker(const Forward& forward, const HeadTensor& log_sums, const Launch& launch, int64_t blocks)
       : forward_(forward),
+        log_sums_(log_sums),
         problem_(forward.problem),
         launch_(launch),
         blocks_(blocks),
@@ -49,7 +35,9 @@ class PanelWorker {
 
   void run(int64_t unit) {
     const int64_t head = unit / blocks_;
-    const Range block = share(problem_.queries, blocks_, blocks_ - 1 - unit % blocks_, kPanel<T>);  // dearest first
+    const Range block =
+        share(forward_.live_queries(launch_), blocks_, blocks_ - 1 - unit % blocks_, kPanel<T>);  // dearest first
+    if (block.size() == 0) return;
     const HeadMatrix q = problem_.q.matrix(launch_.inputs[0], head);
     const HeadMatrix k = problem_.k.matrix(launch_.inputs[1], head / problem_.heads_per_key_head);
     const HeadMatrix v = problem_.v.matrix(launch_.inputs[2], head / problem_.heads_per_key_head);
@@ -57,15 +45,21 @@ class PanelWorker {
     std::fill_n(maxima_, most_queries_, kMinusInfinity<T>);
     std::fill_n(sums_, most_queries_, T{});
 
-    const int64_t key_count = problem_.visible_keys(block.end);
-    const int64_t key_blocks = ceil_div(key_count, kBlockKeys);
+    keys_seen_.clear();
+    for (int64_t first = block.begin; first < block.end; first += kPanel<T>) {
+      keys_seen_.push_back(forward_.keys_seen<T>(launch_, head, {first, std::min(first + kPanel<T>, block.end)}));
+      if (keys_seen_.back() == 0)
+        std::fill_n(results_ + (first - block.begin) * problem_.value_width, kPanel<T> * problem_.value_width, T{});
+    }
+    const int64_t key_count = std::ranges::max(keys_seen_);
+    const int64_t key_blocks = std::max<int64_t>(ceil_div(key_count, kBlockKeys), 1);
     for (int64_t key_block = 0; key_block < key_blocks; ++key_block) {
       const Range keys = share(key_count, key_blocks, key_block);
-      k.read(keys, keys_, problem_.width);
-      v.read(keys, values_, problem_.value_width);
+      if (keys.size() > 0) k.read(keys, keys_, problem_.width);
+      if (keys.size() > 0) v.read(keys, values_, problem_.value_width);
       for (int64_t first = 0; first < block.size(); first += kPanel<T>) {
         const Range queries{block.begin + first, std::min(block.begin + first + kPanel<T>, block.end)};
-        const Range seen{keys.begin, std::min(keys.end, problem_.visible_keys(queries.end))};
+        const Range seen{keys.begin, std::min(keys.end, keys_seen_[first / kPanel<T>])};
         T* const query_panel = queries_ + first * problem_.width;
         if (key_block == 0) read_panel(q, queries, static_cast<T>(problem_.scale), query_panel);
         if (seen.size() > 0) {
@@ -122,144 +116,27 @@ class PanelWorker {
     T* const result = results_ + first * problem_.value_width;
     scale(result, lanes);
     forward_.out.matrix(launch_.outputs[0], head).write_transposed(queries, result, kPanel<T>);
-    if (!launch_.outputs[1]) return;
+    if (forward_.is_live || !launch_.outputs[1]) return;
     for (int64_t i = 0; i < queries.size(); ++i) lanes[i] = log_sum(maxima_[first + i], sums_[first + i]);
-    forward_.log_sums.matrix(launch_.outputs[1], head).write_transposed(queries, lanes, kPanel<T>);
+    log_sums_.matrix(launch_.outputs[1], head).write_transposed(queries, lanes, kPanel<T>);
   }
 
   const Forward& forward_;
+  const HeadTensor& log_sums_;
   const AttentionProblem& problem_;
   const Launch& launch_;
   int64_t blocks_;
   int64_t most_queries_;
   T *queries_, *results_, *maxima_, *sums_, *keys_, *values_, *scores_;
   Scratch<T> scratch_;
-};
-
-// For too few queries to fill a panel, as in decoding. A unit is one query, and lanes run along its features, so the
-// keys and values are streamed from where they lie.
-template <class T>
-class RowWorker {
- public:
-  RowWorker(const Forward& forward, const Launch& launch)
-      : forward_(forward),
-        problem_(forward.problem),
-        launch_(launch),
-        width_(round_up(problem_.width, kLanes<T>)),
-        value_width_(round_up(problem_.value_width, kLanes<T>)),
-        scratch_{{&query_, width_},
-                 {&result_, value_width_},
-                 {&keys_, kBlockKeys * width_},
-                 {&values_, kBlockKeys * value_width_},
-                 {&scores_, kBlockKeys}} {
-    std::fill_n(query_, width_, T{});
-    if (width_ != problem_.width) std::fill_n(keys_, kBlockKeys * width_, T{});
-    if (value_width_ != problem_.value_width) std::fill_n(values_, kBlockKeys * value_width_, T{});
-  }
-
-  void run(int64_t unit) {
-    const int64_t head = unit / problem_.queries;
-    const Range query{unit % problem_.queries, unit % problem_.queries + 1};
-    const HeadMatrix k = problem_.k.matrix(launch_.inputs[1], head / problem_.heads_per_key_head);
-    const HeadMatrix v = problem_.v.matrix(launch_.inputs[2], head / problem_.heads_per_key_head);
-    const std::optional<HeadMatrix> mask = problem_.mask_of(launch_, head);
-    problem_.q.matrix(launch_.inputs[0], head).read(query, query_, width_);
-    for (int64_t i = 0; i < problem_.width; ++i) query_[i] *= static_cast<T>(problem_.scale);
-    std::fill_n(result_, value_width_, T{});
-    maximum_ = kMinusInfinity<T>;
-    sum_ = 0;
-
-    for (int64_t first = 0, end = problem_.visible_keys(query.end); first < end; first += kBlockKeys) {
-      const Range keys{first, std::min(first + kBlockKeys, end)};
-      if (mask) {
-        read_block(mask->at(query.begin, first), mask->dtype, mask->strides, scores_, kBlockKeys, 1, keys.size());
-      } else {
-        std::fill_n(scores_, keys.size(), T{});
-      }
-      add_scores(rows_of(k, keys, keys_), keys.size());
-      const T keep = exponentiate(keys.size());
-      add_values(rows_of(v, keys, values_), keys.size(), keep);
-    }
-    const T factor = normaliser(sum_);
-    for (int64_t i = 0; i < value_width_; ++i) result_[i] *= factor;
-    forward_.out.matrix(launch_.outputs[0], head).write(query, result_, value_width_);
-  }
-
- private:
-  // Rows of whole vectors.
-  static Strided<const T> rows_of(const HeadMatrix& matrix, Range rows, T* buffer) {
-    const int64_t padded = round_up(matrix.columns, kLanes<T>);
-    if (matrix.dtype == compute_type(matrix.dtype) && matrix.strides.column == 1 && padded == matrix.columns) {
-      return {reinterpret_cast<const T*>(matrix.at(rows.begin)), matrix.strides.row};
-    }
-    matrix.read(rows, buffer, padded);
-    return {buffer, padded};
-  }
-
-  void add_scores(Strided<const T> keys, int64_t count) const {
-    for (int64_t j = 0; j < count; ++j, keys.data += keys.stride) {
-      Vec<T> dot = splat(T{});
-      for (int64_t i = 0; i < width_; i += kLanes<T>) dot = hn::MulAdd(load(query_ + i), load(keys.data + i), dot);
-      scores_[j] += hn::GetLane(hn::SumOfLanes(Tag<T>(), dot));
-    }
-  }
-
-  T exponentiate(int64_t count) {
-    std::fill(scores_ + count, scores_ + round_up(count, kLanes<T>), kMinusInfinity<T>);
-    Vec<T> top = splat(maximum_);
-    for (int64_t j = 0; j < count; j += kLanes<T>) top = hn::Max(top, load(scores_ + j));
-    top = hn::MaxOfLanes(Tag<T>(), top);
-    const Vec<T> shift = finite_shift<T>(top);
-    Vec<T> added = splat(T{});
-    for (int64_t j = 0; j < count; j += kLanes<T>) {
-      const Vec<T> weight = softmax_exp(hn::Sub(load(scores_ + j), shift));
-      added = hn::Add(added, weight);
-      store(weight, scores_ + j);
-    }
-    const T keep = hn::GetLane(softmax_exp(hn::Sub(splat(maximum_), shift)));
-    maximum_ = hn::GetLane(top);
-    sum_ = sum_ * keep + hn::GetLane(hn::SumOfLanes(Tag<T>(), added));
-    return keep;
-  }
-
-  template <int kVectors>
-  HWY_INLINE void add_value_columns(Strided<const T> values, int64_t count, T keep, int64_t column) const {
-    Vec<T> sums[kVectors];
-    for (auto& sum : sums) sum = splat(T{});
-    for (int64_t j = 0; j < count; ++j) {
-      const T* const row = values.data + j * values.stride + column;
-      for (int i = 0; i < kVectors; ++i) sums[i] = hn::MulAdd(splat(scores_[j]), load(row + i * kLanes<T>), sums[i]);
-    }
-    T* result = result_ + column;
-    for (int i = 0; i < kVectors; ++i, result += kLanes<T>)
-      store(hn::MulAdd(load(result), splat(keep), sums[i]), result);
-  }
-
-  void add_values(Strided<const T> values, int64_t count, T keep) const {
-    int64_t column = 0;
-    for (; column + 4 * kLanes<T> <= value_width_; column += 4 * kLanes<T>) {
-      add_value_columns<4>(values, count, keep, column);
-    }
-    for (; column < value_width_; column += kLanes<T>) add_value_columns<1>(values, count, keep, column);
-  }
-
-  const Forward& forward_;
-  const AttentionProblem& problem_;
-  const Launch& launch_;
-  int64_t width_;
-  int64_t value_width_;
-  T maximum_ = 0;
-  T sum_ = 0;
-  T *query_, *result_, *keys_, *values_, *scores_;
-  Scratch<T> scratch_;
+  Dims keys_seen_;  // by each panel of the block
 };
 
 template <class T>
 class Attention final : public Kernel {
  public:
   Attention(const KernelRequest& request, const prim::AttentionRule& rule)
-      : forward_{{request, rule, 0, 3}, HeadTensor(request.outputs[0]), HeadTensor(request.outputs[1])},
-        wants_log_sums_(request.outputs[1].is_wanted) {
+      : forward_(request, rule), log_sums_(request.outputs.back()) {
     // Large blocks of queries pack the keys less often. They should stay in L2, and be enough to share out.
     const AttentionProblem& problem = forward_.problem;
     const int64_t bytes = problem.queries * (problem.width + problem.value_width) * int64_t{sizeof(T)};
@@ -267,38 +144,80 @@ class Attention final : public Kernel {
     blocks_ = std::min(std::max(ceil_div(bytes, cache_sizes().l2 / 4), to_share), ceil_div(problem.queries, kPanel<T>));
   }
 
-  std::string name() const override { return by_rows() ? "attention by rows" : "attention by panels"; }
+  std::string name() const override { return "attention by panels"; }
 
   void run(const Launch& launch) const override {
     const AttentionProblem& problem = forward_.problem;
-    if (by_rows()) {
-      run_units<RowWorker<T>>(launch.threads, problem.parts, problem.heads * problem.queries, forward_, launch);
-    } else {
-      run_units<PanelWorker<T>>(launch.threads, problem.parts, problem.heads * blocks_, forward_, launch, blocks_);
-    }
+    run_units<PanelWorker<T>>(launch.threads, problem.parts, problem.heads * blocks_, forward_, log_sums_, launch,
+                              blocks_);
+    forward_.zero_dead_queries<T>(launch);
   }
 
  private:
-  // Rows sum a score in another order than the backward pass, which must find the very scores behind the log-sums.
-  bool by_rows() const { return !wants_log_sums_ && forward_.problem.queries <= kPanel<T> / 4; }
-
   Forward forward_;
-  bool wants_log_sums_;
+  HeadTensor log_sums_;
   int64_t blocks_;
 };
 
 }  // namespace
 
+Forward::Forward(const KernelRequest& request, const prim::AttentionRule& rule)
+    : is_live(is_any_of<prim::LiveAttention>(request.primitive)),
+      problem(request, rule, 0, is_live ? 5 : 3),
+      out(request.outputs[0]) {}
+
+template <class T>
+int64_t Forward::keys_seen(const Launch& launch, int64_t head, Range queries) const {
+  const int64_t end = std::min(problem.visible_keys(queries.end), live_keys(launch));
+  const std::optional<HeadMatrix> mask = problem.mask_of(launch, head);
+  if (!is_live || !mask) return end;
+  int64_t seen = 0;
+  // The last query mostly sees the most, which leaves little of the other rows to look through.
+  const int64_t first_query = mask->strides.row == 0 ? queries.end - 1 : queries.begin;
+  for (int64_t query = queries.end - 1; query >= first_query; --query) {
+    for (int64_t last = end; last > seen; last -= kBlockKeys) {
+      T block[kBlockKeys];
+      const int64_t first = std::max(seen, last - kBlockKeys);
+      read_block(mask->at(query, first), mask->dtype, mask->strides, block, kBlockKeys, 1, last - first);
+      int64_t count = last - first;
+      while (count >= kLanes<T> &&
+             hn::AllTrue(Tag<T>(), hn::Eq(load(block + count - kLanes<T>), splat(kMinusInfinity<T>))))
+        count -= kLanes<T>;
+      while (count > 0 && block[count - 1] == kMinusInfinity<T>) --count;
+      if (count > 0) seen = first + count;
+    }
+  }
+  return seen;
+}
+
+template <class T>
+void Forward::zero_dead_queries(const Launch& launch) const {
+  const Range dead{live_queries(launch), problem.queries};
+  if (dead.size() == 0) return;
+  const std::vector<T> zeros(problem.value_width);
+  for (int64_t head = 0; head < problem.heads; ++head) out.matrix(launch.outputs[0], head).write(dead, zeros.data(), 0);
+}
+
+template int64_t Forward::keys_seen<float>(const Launch&, int64_t, Range) const;
+template int64_t Forward::keys_seen<double>(const Launch&, int64_t, Range) const;
+template void Forward::zero_dead_queries<float>(const Launch&) const;
+template void Forward::zero_dead_queries<double>(const Launch&) const;
+
 std::unique_ptr<Kernel> make_attention(const KernelRequest& request) {
   const DType dtype = request.inputs[0].dtype;
   const auto fits = [&](const OperandSpec& input) {
-    return is_float(input.dtype) && compute_type(input.dtype) == compute_type(dtype);
+    return input.access.axes.empty() || (is_float(input.dtype) && compute_type(input.dtype) == compute_type(dtype));
   };
   if (!std::ranges::all_of(request.inputs, fits)) return nullptr;
   if (const auto* backward = std::get_if<prim::AttentionBackward>(&request.primitive)) {
     return make_attention_backward(request, backward->rule);
   }
-  const prim::AttentionRule& rule = std::get<prim::Attention>(request.primitive).rule;
+  const auto* const live = std::get_if<prim::LiveAttention>(&request.primitive);
+  const prim::AttentionRule& rule = live != nullptr ? live->rule : std::get<prim::Attention>(request.primitive).rule;
+  // Rows sum a score in another order than the backward pass, which must find the very scores behind the log-sums.
+  const int64_t panel = dtype == DType::F64 ? kPanel<double> : kPanel<float>;
+  if ((live != nullptr || !request.outputs[1].is_wanted) && request.inputs[0].access.sizes()[2] <= panel / 4)
+    return make_attention_by_rows(request, rule);
   if (dtype == DType::F64) return std::make_unique<Attention<double>>(request, rule);
   return std::make_unique<Attention<float>>(request, rule);
 }

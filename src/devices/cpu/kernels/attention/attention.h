@@ -97,6 +97,40 @@ struct AttentionProblem {
   Dims by_one, by_width, by_value_width;
 };
 
+// What one launch of the forward pass has to do.
+class Forward {
+ public:
+  Forward(const KernelRequest& request, const prim::AttentionRule& rule);
+
+  int64_t live_queries(const Launch& launch) const { return count_at(launch, 3, problem.queries); }
+  int64_t live_keys(const Launch& launch) const { return count_at(launch, 4, problem.keys); }
+  // These queries of one head need only the keys below this.
+  template <class T>
+  int64_t keys_seen(const Launch& launch, int64_t head, Range queries) const;
+  // Of all heads.
+  template <class T>
+  void zero_dead_queries(const Launch& launch) const;
+
+  bool is_live;
+  AttentionProblem problem;
+  HeadTensor out;
+
+ private:
+  int64_t count_at(const Launch& launch, size_t input, int64_t all) const {
+    return is_live ? std::clamp<int64_t>(*static_cast<const int64_t*>(launch.inputs[input]), 0, all) : all;
+  }
+};
+
+// A query that has seen nothing but -inf gets zeros, not the NaN of -inf - -inf.
+template <class T>
+HWY_INLINE Vec<T> finite_shift(Vec<T> maximum) {
+  return hn::IfThenZeroElse(hn::Eq(maximum, splat(kMinusInfinity<T>)), maximum);
+}
+template <class T>
+T normaliser(T sum) {
+  return sum == 0 ? 0 : 1 / sum;
+}
+
 // Points each of one thread's buffers, given with its size, into a single allocation.
 template <class T>
 class Scratch {
@@ -160,6 +194,7 @@ void run_units(const Threads& threads, int thread_count, int64_t units, const Ar
   });
 }
 
+std::unique_ptr<Kernel> make_attention_by_rows(const KernelRequest& request, const prim::AttentionRule& rule);
 std::unique_ptr<Kernel> make_attention_backward(const KernelRequest& request, const prim::AttentionRule& rule);
 
 }  // namespace weft::cpu::HWY_NAMESPACE

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "core/error.h"
@@ -54,11 +55,15 @@ std::vector<Phase> gradient_phases(const Stencil& forward) {
   return phases;
 }
 
+bool has_even_groups(const KernelRequest& request) {
+  return Image(request.inputs[0]).channels / conv_geometry(request.primitive)->groups % 2 == 0;
+}
+
 template <class T>
 class Conv final : public BlockedProduct<T> {
  public:
   explicit Conv(const KernelRequest& request)
-      : BlockedProduct<T>(request), source_(request.inputs[0]), filter_(request.inputs[1]) {
+      : BlockedProduct<T>(request, has_even_groups(request)), source_(request.inputs[0]), filter_(request.inputs[1]) {
     const auto* const gradient = std::get_if<prim::ConvInputGrad>(&request.primitive);
     is_gradient_ = gradient != nullptr;
     const prim::ConvGeometry& geometry =
@@ -74,14 +79,17 @@ class Conv final : public BlockedProduct<T> {
     reads_beyond_edges_ =
         is_gradient_ && std::ranges::any_of(phases_, [&](const Phase& phase) { return leaves_source(phase); });
     taps_ = volume(filter_.taps);
+    if (this->pairs()) source_.pair_channels();
     channels_ = source_.channels / geometry.groups;
     const int64_t columns = result[1] / geometry.groups;
     group_stride_ = filter_.outputs / geometry.groups * filter_.output_stride;
     weight_strides_ = is_gradient_ ? BlockStrides{filter_.output_stride, filter_.input_stride}
                                    : BlockStrides{filter_.input_stride, filter_.output_stride};
-    taps_are_inner_ =
-        !is_gradient_ && taps_ > 1 && filter_.has_dense_taps() && (channels_ == 1 || filter_.input_stride == taps_);
-    const bool has_planes = source_.channel_stride != 1 && source_.strides[3] == 1;
+    if (this->pairs())
+      weight_pairing_ = {Pairing::Kind::Both, std::exchange(weight_strides_.row, 2 * weight_strides_.row)};
+    taps_are_inner_ = !is_gradient_ && !this->pairs() && taps_ > 1 && filter_.has_dense_taps() &&
+                      (channels_ == 1 || filter_.input_stride == taps_);
+    const bool has_planes = !source_.has_dense_channels() && source_.strides[3] == 1;
     order_ =
         has_planes && (taps_ > 1 || channels_ < kLanes<T>) ? WindowOrder::ChannelsFirst : WindowOrder::ChannelsLast;
 
@@ -97,11 +105,11 @@ class Conv final : public BlockedProduct<T> {
     plan_blocks();
   }
 
-  std::string name() const override { return "direct convolution"; }
+  std::string name() const override { return this->pairs() ? "direct convolution in bfloat16" : "direct convolution"; }
 
   std::string packed_format() const override {
     std::string format = text(is_gradient_ ? "gradient" : "filter", " panels of ", this->nr(), " by ", slice_channels_,
-                              " in ", this->shape().groups, " groups");
+                              this->pairs() ? " pairs in " : " in ", this->shape().groups, " groups");
     for (const Phase& phase : phases_) format += text(", from ", Dims(phase.first_tap.begin(), phase.first_tap.end()));
     return format;
   }
@@ -185,15 +193,15 @@ class Conv final : public BlockedProduct<T> {
     const int64_t columns = block.columns.size();
     const int64_t stride = this->panel_stride();
     if (taps_are_inner_) {
-      this->micro_kernel().pack(first, 1, weight_strides_.column, staging, stride, channels * taps_, columns);
+      this->micro_kernel().pack(first, 1, weight_strides_.column, {}, staging, stride, channels * taps_, columns);
     } else if (taps_ > 1 && filter_.has_dense_taps()) {
       for (int64_t c = 0; c < channels; ++c) {  // transposes a channel's [column][tap], and deals out the taps
-        read_block(element_at(first, dtype, c * weight_strides_.row), dtype, {1, weight_strides_.column},
-                   scratch.values, columns, taps_, columns);
+        read_block(element_at(first, dtype, c * weight_strides_.row), dtype, weight_pairing_,
+                   {1, weight_strides_.column}, scratch.values, columns, taps_, columns);
         int64_t row = c;
         for_each_tap([&](int64_t tap) {
           micro_kernel_for(compute_type(dtype))
-              .pack(scratch.values + tap * columns, 0, 1, staging + row * this->nr(), stride, 1, columns);
+              .pack(scratch.values + tap * columns, 0, 1, {}, staging + row * this->nr(), stride, 1, columns);
           row += channels;
         });
       }
@@ -201,7 +209,7 @@ class Conv final : public BlockedProduct<T> {
       int64_t row = 0;
       for_each_tap([&](int64_t tap) {
         this->micro_kernel().pack(element_at(first, dtype, tap), weight_strides_.row, weight_strides_.column,
-                                  staging + row * this->nr(), stride, channels, columns);
+                                  weight_pairing_, staging + row * this->nr(), stride, channels, columns);
         row += channels;
       });
     }
@@ -299,7 +307,12 @@ class Conv final : public BlockedProduct<T> {
       const int64_t width = std::min(this->nr(), block.columns.size() - column);
       const T* row = static_cast<const T*>(panels.data) + column / this->nr() * panels.panel_stride;
       for (int64_t k = 0; k < depth; ++k, row += panels.step) {
-        for (int64_t i = 0; i < width; i += kLanes<T>) bits = hn::Or(bits, hn::Mul(load(row + i), splat(T{0})));
+        for (int64_t i = 0; i < width; i += kLanes<T>) {
+          bits = hn::Or(bits, hn::Mul(load(row + i), splat(T{0})));
+          if (!this->pairs()) continue;
+          const auto first = hn::ShiftLeft<16>(hn::BitCast(Tag<uint32_t>(), load(row + i)));
+          bits = hn::Or(bits, hn::Mul(hn::BitCast(Tag<T>(), first), splat(T{0})));
+        }
       }
     }
     scratch.checked_block = key;
@@ -392,7 +405,7 @@ class Conv final : public BlockedProduct<T> {
   void prefetch_b(const void* weight, const BlockOfB& block, Prefetcher& prefetcher) const override {
     if (!filter_.has_dense_taps() || filter_.input_stride != taps_) return;
     const int64_t size = size_of(source_.dtype);
-    const int64_t channels = channels_of(block).size();
+    const int64_t channels = channels_of(block).size() * this->micro_kernel().k_step;
     const int64_t columns = block.columns.size();
     prefetcher.add({first_weight(weight, block), is_gradient_ ? channels : columns,
                     (is_gradient_ ? columns : channels) * taps_ * size, filter_.output_stride * size});
@@ -412,6 +425,7 @@ class Conv final : public BlockedProduct<T> {
   int64_t slice_channels_;
   int64_t group_stride_;
   BlockStrides weight_strides_{};  // along the source's channels and the result's
+  Pairing weight_pairing_{};
   bool taps_are_inner_;
   WindowOrder order_;
   Position largest_box_{};

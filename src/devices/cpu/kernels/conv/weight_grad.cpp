@@ -53,18 +53,42 @@ class FilterSink final : public Sink {
   bool outputs_are_rows_;
 };
 
+// The innermost axis of even size, whose positions go in pairs, or -1.
+int even_axis(const Position& sizes) {
+  int axis = kImageAxes - 1;
+  while (axis >= 0 && sizes[axis] % 2 != 0) --axis;
+  return axis;
+}
+
+// Each of a window's floats, which came from bfloat16, becomes the pair of itself and the one `apart` further on.
+void pair_in_place(float* window, int64_t count, int64_t apart) {
+  for (int64_t i = 0; i < count; i += kLanes<float>) {
+    const auto first = hn::ShiftRight<16>(hn::BitCast(Tag<uint32_t>(), load(window + i)));
+    store(hn::Or(hn::BitCast(Tag<float>(), first), load(window + i + apart)), window + i);
+  }
+}
+
 // The rows of A are channels and taps, read from a window of x. B is dy, and a slice is a box of it.
 template <class T>
 class PatchProduct final : public BlockedProduct<T> {
  public:
   explicit PatchProduct(const KernelRequest& request)
-      : BlockedProduct<T>(request), x_(request.inputs[0]), dy_(request.inputs[1]) {
+      : BlockedProduct<T>(request, even_axis(Image(request.inputs[1]).sizes) >= 0),
+        x_(request.inputs[0]),
+        dy_(request.inputs[1]),
+        whole_dy_(dy_) {
     const prim::ConvGeometry& geometry = std::get<prim::ConvWeightGrad>(request.primitive).geometry;
     const Filter filter(request.outputs[0]);
     stencil_ = Stencil::of(geometry, filter.taps);
     taps_ = volume(filter.taps);
     channels_ = filter.inputs;
     const int64_t columns = filter.outputs / geometry.groups;
+    if (this->pairs()) {
+      paired_axis_ = even_axis(dy_.sizes);
+      dy_.pairing = {Pairing::Kind::Both, dy_.strides[paired_axis_]};
+      dy_.sizes[paired_axis_] /= 2;
+      dy_.strides[paired_axis_] *= 2;
+    }
     box_ = box_sizes(dy_.sizes, this->best_kc(columns));
     for (int axis = 0; axis < kImageAxes; ++axis) boxes_[axis] = ceil_div(dy_.sizes[axis], box_[axis]);
     this->plan({geometry.groups, channels_ * taps_, columns, volume(boxes_), volume(box_), true,
@@ -73,10 +97,11 @@ class PatchProduct final : public BlockedProduct<T> {
     // Whole cache lines of each pixel, unless so many taps would make the block too tall.
     block_channels_ = taps_ > kLine * kLine ? 1 : round_up(ceil_div(this->block_rows(), taps_), kLine);
     block_channels_ = std::min(block_channels_, channels_);
-    this->reserve(window_size(stencil_, box_, block_channels_), block_channels_ * taps_ + volume(box_));
+    this->reserve(window_size(stencil_, unpaired({{}, box_}).sizes, block_channels_) + kLanes<T>,
+                  block_channels_ * taps_ + volume(box_));
   }
 
-  std::string name() const override { return "direct convolution"; }
+  std::string name() const override { return this->pairs() ? "direct convolution in bfloat16" : "direct convolution"; }
 
  private:
   static constexpr int64_t kLine = kCacheLine / sizeof(float);
@@ -87,6 +112,13 @@ class PatchProduct final : public BlockedProduct<T> {
       box.first[axis] *= box_[axis];
       box.sizes[axis] = std::min(box_[axis], dy_.sizes[axis] - box.first[axis]);
     }
+    return box;
+  }
+
+  Box unpaired(Box box) const {
+    if (!this->pairs()) return box;
+    box.first[paired_axis_] *= 2;
+    box.sizes[paired_axis_] *= 2;
     return box;
   }
 
@@ -109,7 +141,7 @@ class PatchProduct final : public BlockedProduct<T> {
     }
     for (int64_t line = 0; line < volume(lines); ++line) {
       this->micro_kernel().pack(element_at(dy, dy_.dtype, first + dot(position_of(line, lines), dy_.strides)),
-                                dy_.strides[3], dy_.channel_stride, staging + line * length * this->nr(),
+                                dy_.strides[3], dy_.channel_stride, dy_.pairing, staging + line * length * this->nr(),
                                 this->panel_stride(), length, block.columns.size());
     }
     return {staging, this->nr(), this->panel_stride()};
@@ -122,16 +154,22 @@ class PatchProduct final : public BlockedProduct<T> {
     const Box box = box_of(block);
     const Range channels = channels_of(rows, block);
     const bool has_few_dense_channels = x_.channel_stride == 1 && x_.strides[3] == channels.size() && channels_ <= 4;
-    const Window<T> window =
-        open_window(x_, x, stencil_, box, channels,
+    Window<T> window =
+        open_window(x_, x, stencil_, unpaired(box), channels,
                     has_few_dense_channels ? WindowOrder::ChannelsLast : WindowOrder::ChannelsFirst, scratch.values);
     Position sizes = stencil_.taps;
     Position strides = window.tap_strides;
     sizes[0] = channels.size();
     strides[0] = window.channel_stride;
     int64_t* const steps = scratch.offsets + rows.size();
+    const int64_t apart = window.strides[paired_axis_];
+    window.strides[paired_axis_] *= this->micro_kernel().k_step;
     list_offsets(sizes, strides, 0, scratch.offsets);
     list_offsets(box.sizes, window.strides, 0, steps);
+    if constexpr (std::is_same_v<T, float>) {
+      if (this->pairs())
+        pair_in_place(scratch.values, scratch.offsets[rows.size() - 1] + steps[volume(box.sizes) - 1] + 1, apart);
+    }
     this->micro_kernel().run({{window.data, scratch.offsets, steps},
                               panels,
                               sums,
@@ -142,16 +180,18 @@ class PatchProduct final : public BlockedProduct<T> {
   }
 
   void prefetch_a(const void* x, Range rows, const BlockOfB& block, Prefetcher& prefetcher) const override {
-    prefetch_window(x_, x, stencil_, box_of(block), channels_of(rows, block), prefetcher);
+    prefetch_window(x_, x, stencil_, unpaired(box_of(block)), channels_of(rows, block), prefetcher);
   }
 
   void prefetch_b(const void* dy, const BlockOfB& block, Prefetcher& prefetcher) const override {
     constexpr Position kOnes{1, 1, 1, 1};
-    prefetch_window(dy_, dy, {{}, kOnes, kOnes, kOnes}, box_of(block), outputs_of(block), prefetcher);
+    prefetch_window(whole_dy_, dy, {{}, kOnes, kOnes, kOnes}, unpaired(box_of(block)), outputs_of(block), prefetcher);
   }
 
   Image x_;
-  Image dy_;
+  Image dy_;  // with pairs, half as long
+  Image whole_dy_;
+  int paired_axis_ = 0;
   Stencil stencil_{};
   int64_t taps_;
   int64_t channels_;  // of one group of x

@@ -76,9 +76,11 @@ struct LineReader {
       const int64_t stride = inside.size() > 1 ? slots.step * image.strides[3] : 0;
       T* const target = to + inside.begin * slot_stride;
       if (channels_last) {
-        read_block(from, image.dtype, {stride, image.channel_stride}, target, pitch, inside.size(), channels);
+        read_block(from, image.dtype, image.pairing, {stride, image.channel_stride}, target, pitch, inside.size(),
+                   channels);
       } else {
-        read_block(from, image.dtype, {image.channel_stride, stride}, target, pitch, channels, inside.size());
+        read_block(from, image.dtype, image.pairing, {image.channel_stride, stride}, target, pitch, channels,
+                   inside.size());
       }
     }
   }
@@ -114,6 +116,12 @@ Image::Image(const OperandSpec& spec) : dtype(spec.dtype) {
   strides = {layout.strides[0], layout.strides[2], layout.strides[3], layout.strides[4]};
   channels = layout.sizes[1];
   channel_stride = layout.strides[1];
+}
+
+void Image::pair_channels() {
+  pairing = {Pairing::Kind::Both, channel_stride};
+  channels /= 2;
+  channel_stride *= 2;
 }
 
 Filter::Filter(const OperandSpec& spec) {
@@ -166,20 +174,22 @@ Window<T> open_window(const Image& image, const void* data, const Stencil& stenc
                       WindowOrder order, T* staging) {
   const bool channels_last = order == WindowOrder::ChannelsLast;
   data = element_at(data, image.dtype, channels.begin * image.channel_stride);
-  bool in_place = size_of(image.dtype) == sizeof(T) && channels_last && image.channel_stride == 1;
+  const int64_t in_word = image.pairing ? 2 : 1;
+  bool in_place = size_of(image.dtype) * in_word == sizeof(T) && channels_last && image.has_dense_channels();
   // Many taps of pixels that lie far apart would crowd a few sets of L1.
-  in_place = in_place && (volume(stencil.taps) == 1 || image.strides[3] == channels.size());
+  in_place = in_place && (volume(stencil.taps) == 1 || image.strides[3] == channels.size() * in_word);
   Position first{};
   for (int axis = 0; axis < kImageAxes && in_place; ++axis) {
     first[axis] = first_input(stencil, box, axis);
-    in_place = first[axis] >= 0 && first[axis] + span_of(stencil, axis, box.sizes[axis]) <= image.sizes[axis];
+    in_place = image.strides[axis] % in_word == 0 && first[axis] >= 0 &&
+               first[axis] + span_of(stencil, axis, box.sizes[axis]) <= image.sizes[axis];
   }
   Window<T> window{staging, {}, {}, 1};
   if (in_place) {
-    window.data = static_cast<const T*>(data) + dot(first, image.strides);
+    window.data = static_cast<const T*>(data) + dot(first, image.strides) / in_word;
     for (int axis = 0; axis < kImageAxes; ++axis) {
-      if (box.sizes[axis] > 1) window.strides[axis] = stencil.stride[axis] * image.strides[axis];
-      window.tap_strides[axis] = stencil.dilation[axis] * image.strides[axis];
+      if (box.sizes[axis] > 1) window.strides[axis] = stencil.stride[axis] * image.strides[axis] / in_word;
+      window.tap_strides[axis] = stencil.dilation[axis] * image.strides[axis] / in_word;
     }
     return window;
   }
@@ -225,10 +235,11 @@ void prefetch_window(const Image& image, const void* data, const Stencil& stenci
   if (pixels <= 0 || pixels > 2 * needed) return;
   const int64_t size = size_of(image.dtype);
   data = element_at(data, image.dtype, dot(first, image.strides) + channels.begin * image.channel_stride);
-  if (image.channel_stride == 1) {
-    prefetcher.add({data, pixels, channels.size() * size, pixel * size});
+  const int64_t in_word = image.pairing ? 2 : 1;
+  if (image.has_dense_channels()) {
+    prefetcher.add({data, pixels, channels.size() * in_word * size, pixel * size});
   } else if (pixel == 1) {
-    prefetcher.add({data, channels.size(), pixels * size, image.channel_stride * size});
+    prefetcher.add({data, channels.size() * in_word, pixels * size, image.channel_stride / in_word * size});
   }
 }
 

@@ -30,11 +30,16 @@ void list_offsets(const Position& sizes, const Position& strides, int64_t first,
 struct Image {
   explicit Image(const OperandSpec& spec);
 
+  // From here on a channel is two of the operand's.
+  void pair_channels();
+  bool has_dense_channels() const { return pairing ? pairing.is_adjacent() : channel_stride == 1; }
+
   DType dtype;
   Position sizes{};
   Position strides{};
   int64_t channels;
   int64_t channel_stride;
+  Pairing pairing{};
 };
 
 // A [K, C / groups, D, H, W] operand. Its batch axis has one tap.

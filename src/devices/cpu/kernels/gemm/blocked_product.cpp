@@ -34,7 +34,7 @@ Range shifted(Range range, int64_t by) { return {range.begin + by, range.end + b
 template <class T>
 int64_t BlockedProduct<T>::best_kc(int64_t columns) const {
   // A strip of A stays in L1 while the panels stream past it.
-  const int64_t deepest = cache_sizes().l1 / 2 / (mr() * size_of(micro_kernel_.a));
+  const int64_t deepest = cache_sizes().l1 / 2 / (mr() * int64_t{sizeof(T)});
   return std::clamp(b_block_size<T>() / round_up(columns, nr()), deepest * 3 / 5, deepest);
 }
 
@@ -47,7 +47,7 @@ class BlockedProduct<T>::Part {
     const Split& split = product.split_;
     const int slice_part = index / (split.columns * split.rows * split.bundles);
     columns_ = share(shape_.columns, split.columns, index % split.columns, product_.nr());
-    rows_ = share(shape_.rows, split.rows, index / split.columns % split.rows, shape_.row_quantum);
+    rows_ = share(launch.live_rows(shape_.rows), split.rows, index / split.columns % split.rows, shape_.row_quantum);
     bundles_ = share(product.bundles(), split.bundles, index / (split.columns * split.rows) % split.bundles);
     slices_ = share(shape_.slices, split.slices, slice_part);
     is_partial_ = partials != nullptr;
@@ -315,7 +315,9 @@ void BlockedProduct<T>::run(const Launch& launch) const {
       split_.slices > 1 ? allocate(split_.slices * result_rows_ * result_columns_ * int64_t{sizeof(T)}) : nullptr;
   launch.run_parts(split_.parts(),
                    [&](int part) HWY_ATTR { Part(*this, launch, part, static_cast<T*>(partials.get())).run(); });
-  if (partials) add_partial_results(launch, static_cast<T*>(partials.get()));
+  const int64_t rows = launch.live_rows(result_rows_);
+  if (partials) add_partial_results(launch, static_cast<T*>(partials.get()), rows);
+  if (rows < result_rows_) hand_over_zeros<T>(launch, {rows, result_rows_}, result_columns_, split_.parts());
 }
 
 template <class T>
@@ -325,12 +327,12 @@ PostOpSupport BlockedProduct<T>::post_op_support() const {
 }
 
 template <class T>
-void BlockedProduct<T>::add_partial_results(const Launch& launch, T* partials) const {
+void BlockedProduct<T>::add_partial_results(const Launch& launch, T* partials, int64_t live_rows) const {
   const int64_t size = result_rows_ * result_columns_;
   const int64_t step = ceil_div(cache_sizes().l1 / 2, result_columns_ * int64_t{sizeof(T)});
   const int parts = parts_for(kPartialCost * static_cast<double>(size * split_.slices) / 4, split_.parts());
   launch.run_parts(parts, [&](int part) HWY_ATTR {
-    const Range mine = share(result_rows_, parts, part);
+    const Range mine = share(live_rows, parts, part);
     for (int64_t row = mine.begin; row < mine.end; row += step) {
       const Range rows{row, std::min(mine.end, row + step)};
       T* const total = partials + row * result_columns_;
@@ -373,6 +375,28 @@ void BlockedProduct<T>::pack(const void* weight, void* packed, const Threads& th
   });
 }
 
+template <class T>
+void hand_over_zeros(const Launch& launch, Range rows, int64_t columns, int most_parts) {
+  const int64_t step = ceil_div(cache_sizes().l1 / 2, columns * int64_t{sizeof(T)});
+  const int parts = parts_for(4 * static_cast<double>(rows.size() * columns), most_parts);
+  Sink& sink = *launch.sink;
+  launch.run_parts(parts, [&](int part) HWY_ATTR {
+    const Storage storage = allocate_scratch(step * columns * int64_t{sizeof(T)});
+    T* const block = static_cast<T*>(storage.get());
+    const Range mine = shifted(share(rows.size(), parts, part), rows.begin);
+    for (int64_t row = mine.begin; row < mine.end; row += step) {
+      const int64_t height = std::min(step, mine.end - row);
+      std::fill_n(block, height * columns, T{0});
+      for (int64_t r = 0; sink.post_ops && r < height; ++r) {
+        const PostOps post_ops = sink.post_ops->from(row + r, 0);
+        for (int64_t c = 0; c < columns; ++c) block[r * columns + c] = post_ops.of_zero(c);
+      }
+      sink.accept(part, block, columns, {row, row + height}, {0, columns});
+    }
+  });
+}
+
+template void hand_over_zeros<float>(const Launch&, Range, int64_t, int);
 template class BlockedProduct<float>;
 template class BlockedProduct<double>;
 

@@ -52,9 +52,11 @@ class BlockedProduct : public Kernel {
   void pack(const void* weight, void* packed, const Threads& threads) const override;
 
  protected:
-  explicit BlockedProduct(const KernelRequest& request) : micro_kernel_(micro_kernel_for(request.inputs[1].dtype)) {}
+  BlockedProduct(const KernelRequest& request, bool can_pair)
+      : micro_kernel_(micro_kernel_for(request.inputs[1].dtype, can_pair)) {}
 
   const MicroKernel& micro_kernel() const { return micro_kernel_; }
+  bool pairs() const { return micro_kernel_.k_step == 2; }
   int64_t mr() const { return micro_kernel_.mr; }
   int64_t nr() const { return micro_kernel_.nr; }
   // The deepest slice worth taking of a product with so many columns.
@@ -65,7 +67,7 @@ class BlockedProduct : public Kernel {
   void reserve(int64_t values, int64_t offsets);
 
   const ProductShape& shape() const { return shape_; }
-  int64_t panel_stride() const { return round_up(shape_.kc, micro_kernel_.k_step) * nr(); }
+  int64_t panel_stride() const { return shape_.kc * nr(); }
   int64_t block_columns() const { return block_columns_; }
   // How many groups are taken together with this one, the first of them.
   int64_t members_from(int64_t group) const { return std::min(bundle_, shape_.groups - group); }
@@ -100,7 +102,7 @@ class BlockedProduct : public Kernel {
   int64_t panels_size(int64_t columns) const { return ceil_div(columns, nr()) * panel_stride(); }
   int64_t packed_offset(const BlockOfB& block) const;
   double cost(const Split& split) const;
-  void add_partial_results(const Launch& launch, T* partials) const;
+  void add_partial_results(const Launch& launch, T* partials, int64_t live_rows) const;
 
   const MicroKernel& micro_kernel_;
   ProductShape shape_{};
@@ -113,6 +115,10 @@ class BlockedProduct : public Kernel {
   int64_t scratch_values_ = 0;
   int64_t scratch_offsets_ = 0;
 };
+
+// For the rows that lie past a product's row count.
+template <class T>
+void hand_over_zeros(const Launch& launch, Range rows, int64_t columns, int most_parts);
 
 // Null unless the operands are floats.
 template <template <class> class Product>

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "devices/cpu/kernels/factories.h"
 #include "devices/cpu/kernels/gemm/blocked_product.h"
+#include "devices/cpu/kernels/gemm/matrix_operand.h"
 #include "devices/cpu/kernels/simd/simd.h"
 #include "devices/cpu/machine.h"
 
@@ -12,73 +13,22 @@ HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE {
 namespace {
 
-int64_t inner_stride(const Axis& axis) { return axis.empty() ? 1 : axis.back().stride; }
-bool is_dense(const Axis& axis) { return axis.size() <= 1 && inner_stride(axis) == 1; }
-
-// Cuts `range` where the axis's stride changes, and calls visit(piece, the offset of its first position).
-template <class Visit>
-void for_each_run(const Axis& axis, Range range, const Visit& visit) {
-  if (axis.size() <= 1) return visit(range, range.begin * inner_stride(axis));
-  for (int64_t first = range.begin; first < range.end;) {
-    const int64_t end = std::min(range.end, round_up(first + 1, axis.back().size));
-    visit(Range{first, end}, axis_offset(axis, first));
-    first = end;
-  }
-}
-
-void list_offsets(const Axis& axis, Range range, int64_t* offsets) {
-  const int64_t stride = inner_stride(axis);
-  for_each_run(axis, range, [&](Range piece, int64_t offset) {
-    for (int64_t i = 0; i < piece.size(); ++i) offsets[piece.begin - range.begin + i] = offset + i * stride;
-  });
-}
-
-// A batch of matrices. `outer` is the rows of A, or the columns of B.
-struct Operand {
-  Axis batch;
-  Axis outer;
-  Axis depth;
-
-  // Copies a block as [outer][depth].
-  template <class T>
-  void read(const void* matrix, DType dtype, Range outers, Range depths, T* to, int64_t pitch) const {
-    for_each_run(outer, outers, [&](Range o, int64_t outer_offset) {
-      for_each_run(depth, depths, [&](Range d, int64_t depth_offset) {
-        read_block(element_at(matrix, dtype, outer_offset + depth_offset), dtype,
-                   {inner_stride(outer), inner_stride(depth)},
-                   to + (o.begin - outers.begin) * pitch + d.begin - depths.begin, pitch, o.size(), d.size());
-      });
-    });
-  }
-
-  void prefetch(const void* data, DType dtype, int64_t group, Range outers, Range depths,
-                Prefetcher& prefetcher) const {
-    if (outer.size() > 1 || depth.size() > 1) return;
-    const int64_t offset =
-        axis_offset(batch, group) + outers.begin * inner_stride(outer) + depths.begin * inner_stride(depth);
-    const void* const first = element_at(data, dtype, offset);
-    const int64_t size = size_of(dtype);
-    if (is_dense(depth)) {
-      prefetcher.add({first, outers.size(), depths.size() * size, inner_stride(outer) * size});
-    } else if (is_dense(outer)) {
-      prefetcher.add({first, depths.size(), outers.size() * size, inner_stride(depth) * size});
-    }
-  }
-};
+using Operands = std::pair<MatrixOperand, MatrixOperand>;
 
 template <class T>
 class MatMul final : public BlockedProduct<T> {
  public:
-  explicit MatMul(const KernelRequest& request) : BlockedProduct<T>(request), dtype_(request.inputs[0].dtype) {
-    const Access& a = request.inputs[0].access;
-    const Access& b = request.inputs[1].access;
-    const size_t rank = a.axes.size();
-    a_ = {a.joined(0, rank - 2), a.axes[rank - 2], a.axes[rank - 1]};
-    b_ = {b.joined(0, rank - 2), b.axes[rank - 1], b.axes[rank - 2]};
-    if (std::ranges::all_of(b_.batch, [](const Run& run) { return run.stride == 0; })) {
-      a_ = {{}, a.joined(0, rank - 1), a_.depth};  // one matrix serves the whole batch
-      b_.batch.clear();
-    }
+  explicit MatMul(const KernelRequest& request)
+      : MatMul(request,
+               MatrixOperand::of(request.inputs[0].dtype, request.inputs[0].access, request.inputs[1].access)) {}
+
+  MatMul(const KernelRequest& request, Operands operands)
+      : BlockedProduct<T>(request, operands.first.can_pair() && operands.second.can_pair()),
+        dtype_(request.inputs[0].dtype),
+        a_(std::move(operands.first)),
+        b_(std::move(operands.second)) {
+    if (this->pairs()) a_.pair();
+    if (this->pairs()) b_.pair();
     const int64_t rows = axis_size(a_.outer);
     const int64_t columns = axis_size(b_.outer);
     depth_ = axis_size(a_.depth);
@@ -94,9 +44,13 @@ class MatMul final : public BlockedProduct<T> {
     this->reserve(reads_a_in_place_ ? 0 : block_rows_ * odd_pitch<T>(kc), block_rows_ + kc);
   }
 
-  std::string name() const override { return method_ == Method::Dots ? "matmul (dots)" : "matmul"; }
+  std::string name() const override {
+    return text(method_ == Method::Dots ? "matmul (dots)" : "matmul", this->pairs() ? " in bfloat16" : "");
+  }
 
-  std::string packed_format() const override { return text("panels of ", this->nr(), " by ", this->shape().kc); }
+  std::string packed_format() const override {
+    return text("panels of ", this->nr(), " by ", this->shape().kc, this->pairs() ? " pairs" : "");
+  }
 
  private:
   enum class Method : uint8_t {
@@ -107,21 +61,20 @@ class MatMul final : public BlockedProduct<T> {
 
   // Gives the deepest slice for the method.
   int64_t choose_method(int64_t rows, int64_t columns, bool is_constant) {
-    const bool is_native = size_of(dtype_) == sizeof(T);
-    const auto row_bytes = [](const Operand& operand) {
-      return std::abs(inner_stride(operand.depth)) * int64_t{sizeof(T)};
+    const auto row_bytes = [](const MatrixOperand& operand) {
+      return std::abs(inner_stride(operand.depth)) * size_of(operand.dtype);
     };
-    const bool has_plain_columns = is_native && is_dense(b_.depth) && b_.outer.size() <= 1;
-    const bool has_plain_rows = is_native && is_dense(b_.outer) && b_.depth.size() <= 1;
+    const bool has_plain_columns = b_.is_native() && b_.has_dense_depth() && b_.outer.size() <= 1;
+    const bool has_plain_rows = b_.is_native() && !b_.pairing && b_.has_dense_outer() && b_.depth.size() <= 1;
     const int64_t l1 = cache_sizes().l1;
     const int64_t most_dot_rows = is_constant ? 3 : 3 * this->mr();
     if (depth_ >= 8 * kLanes<T> && (columns <= kLanes<T> / 2 || (has_plain_columns && rows <= most_dot_rows))) {
       method_ = Method::Dots;
-      reads_a_in_place_ = is_native && is_dense(a_.depth);
+      reads_a_in_place_ = a_.is_native() && a_.has_dense_depth();
       reads_columns_in_place_ = has_plain_columns;
       return l1 / (reads_a_in_place_ ? 8 : 32) / int64_t{sizeof(T)};
     }
-    reads_a_in_place_ = is_native && row_bytes(a_) <= int64_t{sizeof(T)};
+    reads_a_in_place_ = a_.is_native() && row_bytes(a_) <= int64_t{sizeof(T)};
     constexpr int64_t kShallowest = 32;
     if (has_plain_rows && !is_constant) {
       // Two narrow matrices stacked along the depth, as in a weight gradient: a slice of both fits in L1 as it lies.
@@ -149,24 +102,24 @@ class MatMul final : public BlockedProduct<T> {
     const Range depths = depths_of(block);
     const BlockStrides strides{inner_stride(b_.depth), inner_stride(b_.outer)};
     const auto in_place = [&] {
-      return static_cast<const T*>(matrix) + depths.begin * strides.row + block.columns.begin * strides.column;
+      return element_at(matrix, dtype_, depths.begin * strides.row + block.columns.begin * strides.column);
     };
     if (method_ == Method::Dots) {  // each column is a panel
-      if (reads_columns_in_place_) return {in_place(), 1, strides.column};
-      b_.read(matrix, dtype_, block.columns, depths, staging, depths.size());
+      if (reads_columns_in_place_) return {in_place(), 1, strides.column / b_.elements_in_word()};
+      b_.read(matrix, block.columns, depths, staging, depths.size());
       return {staging, 1, depths.size()};
     }
     if (method_ == Method::Unpacked && block.columns.size() % kLanes<T> == 0) {
       return {in_place(), strides.row, this->nr()};
     }
-    for_each_run(b_.depth, depths, [&](Range d, int64_t offset) {
-      pack_rows(element_at(matrix, dtype_, offset), d.size(), block.columns,
+    b_.for_each_depth(depths, [&](Range d, int64_t offset, Pairing pairing) {
+      pack_rows(element_at(matrix, dtype_, offset), pairing, d.size(), block.columns,
                 staging + (d.begin - depths.begin) * this->nr());
     });
     return {staging, this->nr(), this->panel_stride()};
   }
 
-  void pack_rows(const void* first_row, int64_t depth, Range columns, T* staging) const {
+  void pack_rows(const void* first_row, Pairing pairing, int64_t depth, Range columns, T* staging) const {
     const BlockStrides strides{inner_stride(b_.depth), inner_stride(b_.outer)};
     for_each_run(b_.outer, columns, [&](Range run, int64_t offset) {
       int64_t column = run.begin - columns.begin;
@@ -177,12 +130,12 @@ class MatMul final : public BlockedProduct<T> {
         if (const int64_t spare = round_up(column + head, kLanes<T>) - column - head; spare > 0) {
           for (int64_t k = 0; k < depth; ++k) std::fill_n(target + k * this->nr() + head, spare, T{0});
         }
-        read_block(element_at(first_row, dtype_, offset), dtype_, strides, target, this->nr(), depth, head);
+        read_block(element_at(first_row, dtype_, offset), dtype_, pairing, strides, target, this->nr(), depth, head);
         column += head;
       }
       if (head == run.size()) return;
       this->micro_kernel().pack(element_at(first_row, dtype_, offset + head * strides.column), strides.row,
-                                strides.column, staging + column / this->nr() * this->panel_stride(),
+                                strides.column, pairing, staging + column / this->nr() * this->panel_stride(),
                                 this->panel_stride(), depth, run.size() - head);
     });
   }
@@ -200,10 +153,10 @@ class MatMul final : public BlockedProduct<T> {
     const T* data = scratch.values;
     if (reads_a_in_place_) {
       data = static_cast<const T*>(matrix);
-      list_offsets(a_.outer, rows, scratch.offsets);
+      a_.list_offsets(a_.outer, rows, scratch.offsets);
     } else {
       const int64_t pitch = odd_pitch<T>(depths.size());
-      a_.read(matrix, dtype_, rows, depths, scratch.values, pitch);
+      a_.read(matrix, rows, depths, scratch.values, pitch);
       fill_offsets(scratch.offsets, rows.size(), pitch);
     }
     const Gemm gemm{{data + (method_ == Method::Dots && reads_a_in_place_ ? depths.begin : 0), scratch.offsets, steps},
@@ -215,7 +168,7 @@ class MatMul final : public BlockedProduct<T> {
                     scratch.prefetchers};
     if (method_ == Method::Dots) return this->micro_kernel().run_dots(gemm);
     if (reads_a_in_place_) {
-      list_offsets(a_.depth, depths, steps);
+      a_.list_offsets(a_.depth, depths, steps);
     } else {
       fill_offsets(steps, depths.size(), 1);
     }
@@ -225,16 +178,16 @@ class MatMul final : public BlockedProduct<T> {
   bool applies_post_ops() const override { return method_ != Method::Dots; }
 
   void prefetch_a(const void* a, Range rows, const BlockOfB& block, Prefetcher& prefetcher) const override {
-    a_.prefetch(a, dtype_, block.group, rows, depths_of(block), prefetcher);
+    a_.prefetch(a, block.group, rows, depths_of(block), prefetcher);
   }
 
   void prefetch_b(const void* b, const BlockOfB& block, Prefetcher& prefetcher) const override {
-    b_.prefetch(b, dtype_, block.group, block.columns, depths_of(block), prefetcher);
+    b_.prefetch(b, block.group, block.columns, depths_of(block), prefetcher);
   }
 
   DType dtype_;
-  Operand a_;
-  Operand b_;
+  MatrixOperand a_;
+  MatrixOperand b_;
   int64_t depth_;
   Method method_ = Method::Packed;
   bool reads_a_in_place_ = false;

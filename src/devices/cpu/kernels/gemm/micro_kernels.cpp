@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "devices/cpu/kernels/simd/dot_products.h"
 #include "devices/cpu/kernels/simd/vector_math.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -17,22 +18,6 @@ constexpr int64_t kRoundSteps = HWY_MAX_BYTES < kCacheLine ? 4 : 1;
 // A step of AVX2's small tile is so short that the loop around it costs time, most of all on a core that is shared.
 constexpr bool kUnrollsSteps = HWY_TARGET == HWY_AVX2;
 
-// sum += a * b. Across unrolled steps GCC would move the sums between registers, and AVX2 has none to spare.
-template <class V>
-HWY_INLINE void add_product(V& sum, V a, V b) {
-#if HWY_TARGET == HWY_AVX2
-  auto raw = sum.raw;  // a member as the operand would keep the whole tile in memory
-  if constexpr (std::is_same_v<V, Vec<float>>) {
-    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(raw) : "x"(a.raw), "x"(b.raw));
-  } else {
-    asm volatile("vfmadd231pd %2, %1, %0" : "+x"(raw) : "x"(a.raw), "x"(b.raw));
-  }
-  sum.raw = raw;
-#else
-  sum = hn::MulAdd(a, b, sum);
-#endif
-}
-
 // Hides how a position moves. GCC would keep a copy for each unrolled step, and unroll the loop around them too.
 template <class T>
 HWY_INLINE void make_opaque([[maybe_unused]] T& position) {
@@ -40,6 +25,26 @@ HWY_INLINE void make_opaque([[maybe_unused]] T& position) {
   asm volatile("" : "+r"(position));
 #endif
 }
+
+// How a tile's elements are multiplied.
+template <class T>
+struct Singly {
+  using Sum = T;
+  static HWY_INLINE Vec<T> spread(const T* from) { return splat(*from); }
+  static HWY_INLINE void add(Vec<T>& sum, Vec<T> a, Vec<T> b) { add_product(sum, a, b); }
+};
+
+#ifdef WEFT_HAS_PAIR_DOTS
+struct InPairs {
+  using Sum = float;
+  static HWY_INLINE Vec<float> spread(const float* from) {
+    return hn::BitCast(Tag<float>(), splat_word(reinterpret_cast<const char*>(from)));  // it may not be aligned
+  }
+  static HWY_INLINE void add(Vec<float>& sum, Vec<float> a, Vec<float> b) {
+    add_pair_products(sum, hn::BitCast(Tag<int32_t>(), a), hn::BitCast(Tag<int32_t>(), b));
+  }
+};
+#endif
 
 // A tile's first element.
 struct TilePlace {
@@ -94,7 +99,7 @@ HWY_NOINLINE void store_ragged(const T* sums, int64_t rows, int64_t columns, con
   }
 }
 
-template <class T, int kRows, int kVectors>
+template <class Terms, class T, int kRows, int kVectors>
 HWY_INLINE void sum_tile(Vec<T> (&sums)[kRows][kVectors], const Gemm& gemm, int64_t row, const T* b,
                          PrefetchList& list) {
   PrefetchList::Cursor lines;
@@ -112,8 +117,8 @@ HWY_INLINE void sum_tile(Vec<T> (&sums)[kRows][kVectors], const Gemm& gemm, int6
     Vec<T> columns[kVectors];
     WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) columns[v] = load(b + v * kLanes<T>);
     WEFT_UNROLLED for (int r = 0; r < kRows; ++r) {
-      const Vec<T> factor = splat(a[r][*step]);
-      WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) add_product(sums[r][v], factor, columns[v]);
+      const Vec<T> factor = Terms::spread(a[r] + *step);
+      WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) Terms::add(sums[r][v], factor, columns[v]);
     }
     b += b_step;
     make_opaque(b);
@@ -170,15 +175,16 @@ HWY_INLINE void store_tile(Vec<T> (&sums)[kRows][kVectors], const MatrixC& c, Ti
 }
 
 // All the tiles of one size in a product. A call for each would cost a shallow product a twentieth of its time.
-template <class T, int kRows, int kVectors>
+template <class Terms, int kRows, int kVectors>
 HWY_NOINLINE void multiply_tiles(const Gemm& gemm, Range rows, Range columns, PrefetchList& list) {
+  using T = typename Terms::Sum;
   const T* const panels = static_cast<const T*>(gemm.b.data) + columns.begin / kNr<T> * gemm.b.panel_stride;
   const T* b = panels;
   for (TilePlace place{rows.begin, columns.begin}; place.row < rows.end;) {
     make_opaque(place.row);
     make_opaque(place.column);
     Vec<T> sums[kRows][kVectors];
-    sum_tile<T>(sums, gemm, place.row, b, list);
+    sum_tile<Terms, T>(sums, gemm, place.row, b, list);
     store_tile<T>(sums, gemm.c, place, columns.end - place.column);
     b += gemm.b.panel_stride;
     if (place.column += kNr<T>; place.column < columns.end) continue;
@@ -187,14 +193,15 @@ HWY_NOINLINE void multiply_tiles(const Gemm& gemm, Range rows, Range columns, Pr
   }
 }
 
-template <class T, int... kIndex>
+template <class Terms, int... kIndex>
 constexpr auto tiles_of_each_size(std::integer_sequence<int, kIndex...> /*all*/) {
-  return std::array{multiply_tiles<T, kIndex / kNrVectors + 1, kIndex % kNrVectors + 1>...};
+  return std::array{multiply_tiles<Terms, kIndex / kNrVectors + 1, kIndex % kNrVectors + 1>...};
 }
 
-template <class T>
+template <class Terms>
 void multiply(const Gemm& gemm) {
-  static constexpr auto kTiles = tiles_of_each_size<T>(std::make_integer_sequence<int, kMr * kNrVectors>());
+  using T = typename Terms::Sum;
+  static constexpr auto kTiles = tiles_of_each_size<Terms>(std::make_integer_sequence<int, kMr * kNrVectors>());
   const int64_t vectors = ceil_div(gemm.n, kLanes<T>);
   PrefetchList list(gemm.prefetchers, gemm.m * gemm.k * vectors, ceil_div(gemm.m, kMr) * ceil_div(vectors, kNrVectors));
   const int64_t wide = std::min(vectors / kNrVectors * kNr<T>, gemm.n);
@@ -216,8 +223,9 @@ void multiply(const Gemm& gemm) {
 constexpr int64_t kDotRows = 3;
 constexpr int64_t kDotColumns = 4;
 
-template <class T, int kRows, int kColumns>
+template <class Terms, int kRows, int kColumns>
 HWY_NOINLINE void dot_tile(const Gemm& gemm, int64_t first_row, int64_t first_column) {
+  using T = typename Terms::Sum;
   const int64_t depth = gemm.k;
   const int64_t b_stride = gemm.b.panel_stride;
   const T* const b = static_cast<const T*>(gemm.b.data) + first_column * b_stride;
@@ -227,34 +235,34 @@ HWY_NOINLINE void dot_tile(const Gemm& gemm, int64_t first_row, int64_t first_co
     a[r] = static_cast<const T*>(gemm.a.data) + gemm.a.rows[first_row + r];
     WEFT_UNROLLED for (int c = 0; c < kColumns; ++c) sums[r][c] = hn::Zero(Tag<T>());
   }
-  int64_t k = 0;
-  for (; k + kLanes<T> <= depth; k += kLanes<T>) {
+  const auto take_step = [&](const auto& read) __attribute__((always_inline)) HWY_ATTR {
     Vec<T> rows[kRows];
-    WEFT_UNROLLED for (int r = 0; r < kRows; ++r) rows[r] = load(a[r] + k);
+    WEFT_UNROLLED for (int r = 0; r < kRows; ++r) rows[r] = read(a[r]);
     WEFT_UNROLLED for (int c = 0; c < kColumns; ++c) {
-      const Vec<T> column = load(b + c * b_stride + k);
-      WEFT_UNROLLED for (int r = 0; r < kRows; ++r) sums[r][c] = hn::MulAdd(rows[r], column, sums[r][c]);
+      const Vec<T> column = read(b + c * b_stride);
+      WEFT_UNROLLED for (int r = 0; r < kRows; ++r) Terms::add(sums[r][c], rows[r], column);
     }
-  }
+  };
+  int64_t k = 0;
+  for (; k + kLanes<T> <= depth; k += kLanes<T>) take_step([&](const T* from) HWY_ATTR { return load(from + k); });
+  if (k < depth) take_step([&](const T* from) HWY_ATTR { return load_first(from + k, depth - k); });
   T dots[kRows][kColumns];
   WEFT_UNROLLED for (int r = 0; r < kRows; ++r) {
     WEFT_UNROLLED for (int c = 0; c < kColumns; ++c) dots[r][c] = hn::GetLane(hn::SumOfLanes(Tag<T>(), sums[r][c]));
   }
   for (int r = 0; r < kRows; ++r) {
     for (int c = 0; c < kColumns; ++c) {
-      T dot = dots[r][c];
-      for (int64_t rest = k; rest < depth; ++rest) dot += a[r][rest] * b[c * b_stride + rest];
       T& sum = static_cast<T*>(gemm.c.data)[(first_row + r) * gemm.c.stride + first_column + c];
-      sum = gemm.c.accumulate ? sum + dot : dot;
+      sum = gemm.c.accumulate ? sum + dots[r][c] : dots[r][c];
     }
   }
 }
 
-template <class T>
+template <class Terms>
 void multiply_dots(const Gemm& gemm) {
-  static constexpr std::array kWide{dot_tile<T, 1, kDotColumns>, dot_tile<T, 2, kDotColumns>,
-                                    dot_tile<T, kDotRows, kDotColumns>};
-  static constexpr std::array kNarrow{dot_tile<T, 1, 1>, dot_tile<T, 2, 1>, dot_tile<T, kDotRows, 1>};
+  static constexpr std::array kWide{dot_tile<Terms, 1, kDotColumns>, dot_tile<Terms, 2, kDotColumns>,
+                                    dot_tile<Terms, kDotRows, kDotColumns>};
+  static constexpr std::array kNarrow{dot_tile<Terms, 1, 1>, dot_tile<Terms, 2, 1>, dot_tile<Terms, kDotRows, 1>};
   for (int64_t c = 0; c < gemm.n;) {
     const bool wide = c + kDotColumns <= gemm.n;
     for (int64_t r = 0; r < gemm.m; r += kDotRows)
@@ -263,10 +271,10 @@ void multiply_dots(const Gemm& gemm) {
   }
 }
 
-// Widens a B of kDType to T.
+// Widens or pairs a B of kDType to T.
 template <class T, DType kDType>
-void pack_panels(const void* from, int64_t row_stride, int64_t column_stride, void* panels, int64_t panel_stride,
-                 int64_t depth, int64_t columns) {
+void pack_panels(const void* from, int64_t row_stride, int64_t column_stride, Pairing pairing, void* panels,
+                 int64_t panel_stride, int64_t depth, int64_t columns) {
   T* const to = static_cast<T*>(panels);
   int64_t panel = 0;
   if (column_stride == 1 && size_of(kDType) == sizeof(T)) {
@@ -290,27 +298,36 @@ void pack_panels(const void* from, int64_t row_stride, int64_t column_stride, vo
     if (width % kLanes<T> != 0) {
       for (int64_t k = 0; k < depth; ++k) store(hn::Zero(Tag<T>()), target + k * kNr<T> + width - width % kLanes<T>);
     }
-    read_block(element_at(from, kDType, panel * kNr<T> * column_stride), kDType, {row_stride, column_stride}, target,
-               kNr<T>, depth, width);
+    read_block(element_at(from, kDType, panel * kNr<T> * column_stride), kDType, pairing, {row_stride, column_stride},
+               target, kNr<T>, depth, width);
   }
 }
 
 template <class T, DType kB>
 constexpr MicroKernel widening_to() {
   constexpr DType kWide = compute_type(kB);
-  return {kWide, kB, kWide, kWide, kMr, kNr<T>, 1, pack_panels<T, kB>, multiply<T>, multiply_dots<T>};
+  return {Extension::None,         kWide, kB, kWide, kWide, kMr, kNr<T>, 1, pack_panels<T, kB>, multiply<Singly<T>>,
+          multiply_dots<Singly<T>>};
 }
 
-constexpr std::array kMicroKernels{widening_to<float, DType::F32>(), widening_to<float, DType::BF16>(),
-                                   widening_to<float, DType::F16>(), widening_to<double, DType::F64>()};
+constexpr std::array kMicroKernels{
+#ifdef WEFT_HAS_PAIR_DOTS
+    MicroKernel{kPairDots, DType::BF16, DType::BF16, DType::BF16, DType::F32, kMr, kNr<float>, 2,
+                pack_panels<float, DType::BF16>, multiply<InPairs>, multiply_dots<InPairs>},
+#endif
+    widening_to<float, DType::F32>(), widening_to<float, DType::BF16>(), widening_to<float, DType::F16>(),
+    widening_to<double, DType::F64>()};
 
 }  // namespace
 
-std::span<const MicroKernel> micro_kernels() { return kMicroKernels; }
+std::span<const MicroKernel> micro_kernels() {
+  static const std::vector<MicroKernel> runnable = those_that_run(kMicroKernels);
+  return runnable;
+}
 
-const MicroKernel& micro_kernel_for(DType b) {
-  for (const MicroKernel& kernel : kMicroKernels) {
-    if (kernel.b == b && kernel.a == compute_type(b)) return kernel;
+const MicroKernel& micro_kernel_for(DType b, bool can_pair) {
+  for (const MicroKernel& kernel : micro_kernels()) {
+    if (kernel.b == b && (can_pair || kernel.k_step == 1)) return kernel;
   }
   fail(ErrorKind::Unsupported, "no micro-kernel multiplies ", b);
 }

@@ -20,9 +20,18 @@ inline constexpr int64_t kNrVectors = kVectorRegisters / 8;
 template <class T>
 inline constexpr int64_t kNr = kNrVectors* kLanes<T>;
 
+// Those that this processor runs, the fastest first.
 std::span<const MicroKernel> micro_kernels();
-// For a B of this dtype, and an A that has been widened to its compute type. Raises Unsupported if there is none.
-const MicroKernel& micro_kernel_for(DType b);
+std::span<const PanelKernel> panel_kernels();
+// For a B of this dtype. Raises Unsupported if there is none.
+const MicroKernel& micro_kernel_for(DType b, bool can_pair = false);
+
+template <class Row, size_t kCount>
+std::vector<Row> those_that_run(const std::array<Row, kCount>& table) {
+  std::vector<Row> rows(table.begin(), table.end());
+  std::erase_if(rows, [](const Row& row) { return !has_extension(row.extension); });
+  return rows;
+}
 
 inline const void* element_at(const void* data, DType dtype, int64_t offset) {
   return static_cast<const char*>(data) + offset * size_of(dtype);

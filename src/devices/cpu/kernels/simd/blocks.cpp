@@ -1,6 +1,7 @@
 #include "devices/cpu/kernels/simd/blocks.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstdlib>
 
 #include "core/element.h"
@@ -146,7 +147,58 @@ void move_block(const From* from, BlockStrides in, To* to, BlockStrides out, int
   }
 }
 
+// `second` is null for zeros.
+HWY_INLINE void zip_row(const BFloat16* first, const BFloat16* second, int64_t stride, float* to, int64_t count) {
+  if (stride != 1 || second == nullptr || count < kLanes<float>) {
+    for (int64_t i = 0; i < count; ++i) {
+      const uint32_t high = second != nullptr ? second[i * stride].bits : 0;
+      to[i] = std::bit_cast<float>(high << 16 | first[i * stride].bits);
+    }
+    return;
+  }
+  for (int64_t next = 0; next < count; next += kLanes<float>) {
+    const int64_t i = std::min(next, count - kLanes<float>);
+    const auto low = hn::PromoteTo(Tag<uint32_t>(), hn::LoadU(Narrow<uint16_t>(), &first[i].bits));
+    store(hn::Or(hn::BitCast(Tag<float>(), low), load_widened(second + i)), to + i);
+  }
+}
+
+void read_pairs(const BFloat16* from, Pairing pairing, BlockStrides in, float* to, int64_t to_stride, int64_t rows,
+                int64_t columns) {
+  if (pairing.is_adjacent() && (in.row | in.column) % 2 == 0 && reinterpret_cast<uintptr_t>(from) % sizeof *to == 0) {
+    return move_block(reinterpret_cast<const float*>(from), {in.row / 2, in.column / 2}, to, {to_stride, 1}, rows,
+                      columns);
+  }
+  if (in.row == 1 && in.column != 1 && rows >= 4) {
+    constexpr int64_t kRows = 64;
+    constexpr int64_t kColumns = 16;
+    HWY_ALIGN float staged[kColumns * kRows];
+    for (int64_t c = 0; c < columns; c += kColumns) {
+      for (int64_t r = 0; r < rows; r += kRows) {
+        const int64_t height = std::min(kRows, rows - r);
+        const int64_t width = std::min(kColumns, columns - c);
+        read_pairs(from + r + c * in.column, pairing, {in.column, 1}, staged, kRows, width, height);
+        move_block<float>(staged, {1, kRows}, to + r * to_stride + c, {to_stride, 1}, height, width);
+      }
+    }
+    return;
+  }
+  for (int64_t r = 0; r < rows; ++r, from += in.row) {
+    zip_row(from, pairing.kind == Pairing::Kind::Both ? from + pairing.partner : nullptr, in.column, to + r * to_stride,
+            columns);
+  }
+}
+
 }  // namespace
+
+template <class T>
+void read_block(const void* from, DType dtype, Pairing pairing, BlockStrides strides, T* to, int64_t to_stride,
+                int64_t rows, int64_t columns) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (pairing) return read_pairs(static_cast<const BFloat16*>(from), pairing, strides, to, to_stride, rows, columns);
+  }
+  read_block(from, dtype, strides, to, to_stride, rows, columns);
+}
 
 template <class T>
 void read_block(const void* from, DType dtype, BlockStrides strides, T* to, int64_t to_stride, int64_t rows,
@@ -175,6 +227,8 @@ void write_block(const T* from, int64_t from_stride, void* to, DType dtype, Bloc
 template void read_block(const void*, DType, BlockStrides, float*, int64_t, int64_t, int64_t);
 template void read_block(const void*, DType, BlockStrides, double*, int64_t, int64_t, int64_t);
 template void read_block(const void*, DType, BlockStrides, int64_t*, int64_t, int64_t, int64_t);
+template void read_block(const void*, DType, Pairing, BlockStrides, float*, int64_t, int64_t, int64_t);
+template void read_block(const void*, DType, Pairing, BlockStrides, double*, int64_t, int64_t, int64_t);
 template void write_block(const float*, int64_t, void*, DType, BlockStrides, int64_t, int64_t);
 template void write_block(const double*, int64_t, void*, DType, BlockStrides, int64_t, int64_t);
 template void write_block(const int64_t*, int64_t, void*, DType, BlockStrides, int64_t, int64_t);

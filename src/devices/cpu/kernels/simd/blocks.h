@@ -3,6 +3,7 @@
 
 #include "core/dtype.h"
 #include "devices/cpu/kernels/simd/simd.h"
+#include "devices/cpu/micro_kernel.h"
 
 namespace weft::cpu::HWY_NAMESPACE {
 
@@ -18,7 +19,12 @@ template <class T>
 void read_block(const void* from, DType dtype, BlockStrides strides, T* to, int64_t to_stride, int64_t rows,
                 int64_t columns);
 
-// The reverse.
+// The same, or with a pairing words of two bfloat16.
+template <class T>
+void read_block(const void* from, DType dtype, Pairing pairing, BlockStrides strides, T* to, int64_t to_stride,
+                int64_t rows, int64_t columns);
+
+// The reverse of the first.
 template <class T>
 void write_block(const T* from, int64_t from_stride, void* to, DType dtype, BlockStrides strides, int64_t rows,
                  int64_t columns);

@@ -1,0 +1,41 @@
+// Tells in microseconds whether any of thousands of Python objects has changed.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <span>
+#include <vector>
+
+namespace weft::python {
+
+namespace nb = nanobind;
+
+// It holds no references, so that it is in no cycle that the collector cannot see. The caller keeps each container
+// alive, and each object that was in a watched place.
+class Watch {
+ public:
+  // A dict, a list or a cell. Of a dict it watches which keys there are, and the values of `keys`, or of all if None.
+  void add(nb::handle container, nb::handle keys);
+  // The number of the first container that may have changed, or -1.
+  int64_t first_change() const;
+
+ private:
+  struct Item {
+    Py_ssize_t position;  // where PyDict_Next finds it
+    PyObject* key;
+    PyObject* value;  // null if any will do
+  };
+
+  struct Container {
+    PyObject* object;
+    Py_ssize_t size;
+    size_t end;  // of its items
+  };
+
+  static bool is_unchanged(const Container& container, std::span<const Item> items);
+
+  std::vector<Container> containers_;
+  std::vector<Item> items_;
+};
+
+}  // namespace weft::python

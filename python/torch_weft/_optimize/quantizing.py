@@ -1,0 +1,75 @@
+"""Chooses the weights to quantise, and puts quantised ones in their places."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._compat import weight_tables
+from .._quantized import QuantizedWeight
+
+_BITS = {"int8": 8, "int4": 4}
+# A smaller side would be mostly padding, and such weights, routers and classifiers among them, are few bytes.
+_SMALLEST_SIDE = 16
+
+Places = list[tuple[torch.nn.Module, str]]
+
+
+def read_bits(quantize: Any) -> int | None:
+    if quantize is not None and (not isinstance(quantize, str) or quantize.strip().lower() not in _BITS):
+        raise ValueError(f"optimize: got quantize={quantize!r}, expected 'int8', 'int4' or None")
+    return None if quantize is None else _BITS[quantize.strip().lower()]
+
+
+def quantize_layers(model: torch.nn.Module, bits: int) -> None:
+    """Those of linear layers and embeddings, whose rows are known to be their outputs."""
+    for name, parameter in model.named_parameters():
+        if parameter.device.type != "cpu":
+            raise ValueError(f"optimize: got {name!r} on {parameter.device}, expected a model on the CPU to quantise")
+    known = [each.weight for each in model.modules() if isinstance(each, torch.nn.Linear)]
+    done = {weight.bits for weight in known if isinstance(weight, QuantizedWeight)}
+    if done and min(done) != bits:
+        raise ValueError(f"optimize: got a model in {min(done)} bits to quantise to {bits}, expected one in floats")
+    model.requires_grad_(False)
+    for places in _places(model).values():
+        modules = [module for module, name in places if name == "weight"]
+        tables = [module for module in modules if isinstance(module, torch.nn.Embedding)]
+        is_known = tables or any(isinstance(module, torch.nn.Linear) for module in modules)
+        if is_known and all(table.max_norm is None for table in tables):
+            # An error in an embedding is in the activations from the start, and is not averaged away in any sum.
+            _replace(places, 8 if tables else bits, False)
+
+
+def quantize_factors(model: torch.nn.Module, factors: Sequence[tuple[torch.Tensor, bool]], bits: int) -> bool:
+    """Other parameters show only in use that they are a product's weight, and which way round. True if there were any."""
+    places = _places(model) if factors else {}
+    return sum(_replace(places.pop(id(weight)), bits, is_transposed) for weight, is_transposed in factors if id(weight) in places) > 0
+
+
+def _places(model: torch.nn.Module) -> dict[int, Places]:
+    found = collections.defaultdict(list)
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            found[id(parameter)].append((module, name))
+    return found
+
+
+def _replace(places: Places, bits: int, is_transposed: bool) -> bool:
+    weight = getattr(*places[0])
+    is_float = type(weight) is torch.nn.Parameter and weight.dtype in (torch.float32, torch.bfloat16, torch.float16)
+    if not is_float or weight.dim() != 2 or min(weight.shape) < _SMALLEST_SIDE or weight.requires_grad:
+        return False
+    with torch.inference_mode(False):
+        quantized = torch.nn.Parameter(QuantizedWeight.of(weight, bits, is_transposed), requires_grad=False)
+    for module, name in places:
+        weight_tables(module)[0][name] = quantized
+        module.register_state_dict_post_hook(dequantize_state)
+    return True
+
+
+def dequantize_state(module: torch.nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """A state dict holds plain tensors, so that whatever saves or loads one goes on working."""
+    for name, _ in module.named_parameters(recurse=False, remove_duplicate=False):
+        if isinstance(weight := state.get(prefix + name), QuantizedWeight):
+            state[prefix + name] = weight.dequantized()

@@ -1,0 +1,61 @@
+"""Brings a traced graph into the forms that the rest looks for, once its symbols' equations are solved."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from .graph import Meta, Node, mapped, rewritten
+from .sizes import Polynomial, Size, evaluated
+
+_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+_KEEP_VALUES = ("alias", "detach", "clone", "lift_fresh", "lift_fresh_copy")
+_KEEP_VALUES_IF_SIZES = ("slice.Tensor", "view", "_unsafe_view", "expand")
+
+
+def simplified(roots: Sequence[Node], symbols: Sequence[Size]) -> list[Node]:
+    @functools.cache
+    def size(old: Size) -> Size:
+        return evaluated(old, symbols)  # type: ignore[no-any-return]
+
+    @functools.cache
+    def meta(old: Meta | None) -> Meta | None:
+        return old and Meta(old.dtype, tuple(map(size, old.sizes)))
+
+    def solved(value: Any) -> Any:
+        return size(value) if type(value) is Polynomial else value
+
+    def rewrite(_: Node, node: Node) -> Node:
+        node.meta = list(map(meta, node.meta)) if type(node.meta) is list else meta(node.meta)
+        node.arguments = mapped(node.arguments, solved)
+        return _simplest(node)
+
+    return rewritten(roots, rewrite)
+
+
+def _simplest(node: Node) -> Node:
+    arguments = node.arguments
+    if node.op in _KEEP_VALUES or (node.op in _KEEP_VALUES_IF_SIZES and arguments["self"].meta == node.meta):
+        return arguments["self"]  # type: ignore[no-any-return]
+    if node.op == "cat":
+        parts = [part for part in arguments["tensors"] if 0 not in part.sizes or part.meta.dtype != node.meta.dtype]
+        arguments["tensors"] = parts or arguments["tensors"]
+        return parts[0] if [part.meta for part in parts] == [node.meta] else node
+    if node.op == "getitem" and arguments["self"].op == _ATTENTION and arguments["index"] == 0:
+        given = arguments["self"].arguments
+        shared = {name: _before_repeating(given[name]) for name in ("key", "value")}
+        are_alike = shared["key"].sizes[1] == shared["value"].sizes[1]
+        return Node("weft.attention", given | (shared if are_alike else {}) | {"queries": None, "keys": None}, node.meta)
+    return node
+
+
+def _before_repeating(heads: Node) -> Node:
+    """Attention itself shares a head between several, so one that was repeated for it is taken as it was."""
+    if heads.op not in ("view", "_unsafe_view") or (expanded := heads.arguments["self"]).op != "expand":
+        return heads
+    once: Node = expanded.arguments["self"]
+    if len(once.sizes) != 5 or once.sizes[2] != 1 or len(expanded.sizes) != 5:
+        return heads
+    sizes = (*once.sizes[:2], *once.sizes[3:])
+    if sizes != (*expanded.sizes[:2], *expanded.sizes[3:]) or (sizes[0], *sizes[2:]) != (heads.sizes[0], *heads.sizes[2:]):
+        return heads
+    return Node("view", {"self": once, "size": list(sizes)}, Meta(once.meta.dtype, sizes))
