@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "core/error.h"
+#include "core/platform.h"
 #include "devices/cpu/machine.h"
 #include "devices/devices.h"
 #include "devices/gpu/gpu_device.h"
@@ -212,6 +213,10 @@ void bind_capture(nb::module_& module) {
   nb::class_<TensorPatterns>(module, "TensorPatterns")
       .def(nb::init<std::vector<TensorPattern>, size_t>())
       .def("match", &TensorPatterns::match);
+  module.def("identity", [](const std::vector<nb::object>& tensors, bool versions, bool samples) {
+    const std::string identity = identity_of(tensors, versions, samples);
+    return nb::bytes(identity.data(), identity.size());
+  });
   module.def("has_room", [](nb::handle tensor) { return has_room(borrow_tensor(tensor).data); });
   module.def("shares_room", shares_room);
   module.def("quantize", [](nb::handle weight, int bits) {
@@ -221,6 +226,9 @@ void bind_capture(nb::module_& module) {
     {
       const nb::gil_scoped_release no_gil;
       made = quantize_weight(given, bits, *threads);
+      // A checkpoint is mostly one mapping, whose pages stay while any of its tensors does.
+      if (given.layout == Layout::dense(given.sizes(), order_of(given.layout)))
+        platform::drop_file_pages(given.data, byte_count(given.sizes(), given.dtype));
     }
     return std::pair(to_python(made.codes, {}), to_python(made.scales, {}));
   });

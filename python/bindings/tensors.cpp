@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <complex>
 #include <memory>
 #include <mutex>
@@ -174,7 +175,7 @@ Storage exported_storage(const void* data) { return Exports::get().find(data); }
 
 uint64_t fingerprint_of(nb::handle object) { return fingerprint_if_on_host(view_of(object)); }
 
-std::string identity_of(std::span<const nb::object> tensors, bool versions) {
+std::string identity_of(std::span<const nb::object> tensors, bool versions, bool samples) {
   std::string bytes;
   bytes.reserve(tensors.size() * 96);
   const auto append = [&](const auto* words, size_t count) {
@@ -189,13 +190,13 @@ std::string identity_of(std::span<const nb::object> tensors, bool versions) {
   views.reserve(tensors.size());
   for (const nb::object& tensor : tensors) {
     views.push_back(view_of(tensor));
-    if (is_on_host(views.back())) prefetch_samples(views.back());
+    if (samples && is_on_host(views.back())) prefetch_samples(views.back());
   }
   for (size_t i = 0; i < views.size(); ++i) {
     const dlpack::View& view = views[i];
-    const std::array<uint64_t, 3> words{reinterpret_cast<uintptr_t>(tensors[i].ptr()),
-                                        reinterpret_cast<uintptr_t>(view.data) + view.byte_offset,
-                                        fingerprint_if_on_host(view)};
+    const std::array<uint64_t, 4> words{
+        reinterpret_cast<uintptr_t>(tensors[i].ptr()), std::bit_cast<uint32_t>(view.dtype),
+        reinterpret_cast<uintptr_t>(view.data) + view.byte_offset, samples ? fingerprint_if_on_host(view) : 0};
     append(words.data(), words.size());
     if (view.rank == 0) continue;
     append(view.sizes, view.rank);

@@ -59,9 +59,9 @@ Storage exported_storage(const void* data);
 // A hash of samples of its bytes, or 0 if they are not in the host's memory.
 uint64_t fingerprint_of(nb::handle object);
 
-// Bytes that differ when a tensor is another object, lies elsewhere or otherwise in memory, or has another fingerprint.
-// With `versions`, also when PyTorch has counted a write to it.
-std::string identity_of(std::span<const nb::object> tensors, bool versions);
+// Bytes that differ when a tensor is another object, has another dtype, or lies elsewhere or otherwise in memory. With
+// `versions`, also when PyTorch has counted a write to it, and with `samples` when it has another fingerprint.
+std::string identity_of(std::span<const nb::object> tensors, bool versions, bool samples = true);
 
 // Empty unless `object` is a bool, an int or a float.
 std::optional<Scalar> as_scalar(nb::handle object);

@@ -5,6 +5,17 @@
 #include "core/error.h"
 
 namespace weft::python {
+namespace {
+
+// Changes with each write to a dict, in the Pythons that count those. Otherwise it is 0.
+uint64_t version_of([[maybe_unused]] PyObject* container) {
+#if PY_VERSION_HEX < 0x030C0000
+  if (PyDict_Check(container)) return reinterpret_cast<PyDictObject*>(container)->ma_version_tag;
+#endif
+  return 0;
+}
+
+}  // namespace
 
 void Watch::add(nb::handle container, nb::handle keys) {
   PyObject* const object = container.ptr();
@@ -25,11 +36,12 @@ void Watch::add(nb::handle container, nb::handle keys) {
     check(PyCell_Check(object), "got a ", nb::inst_name(container).c_str(), ", expected a dict, a list or a cell");
     items_.push_back({0, nullptr, PyCell_GET(object)});
   }
-  containers_.push_back({object, size, items_.size()});
+  containers_.push_back({object, size, items_.size(), version_of(object)});
 }
 
 bool Watch::is_unchanged(const Container& container, std::span<const Item> items) {
   PyObject* const object = container.object;
+  if (container.version != 0 && container.version == version_of(object)) return true;
   if (PyList_Check(object)) {
     return PyList_GET_SIZE(object) == container.size && std::ranges::all_of(items, [&](const Item& item) {
              return PyList_GET_ITEM(object, item.position) == item.value;

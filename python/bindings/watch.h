@@ -30,6 +30,7 @@ class Watch {
     PyObject* object;
     Py_ssize_t size;
     size_t end;  // of its items
+    uint64_t version;
   };
 
   static bool is_unchanged(const Container& container, std::span<const Item> items);

@@ -108,6 +108,9 @@ class TensorPatterns:
     def __init__(self, patterns: Sequence[TensorPattern], symbols: int, /) -> None: ...
     def match(self, tensors: list[Any], /) -> list[int] | None: ...
 
+def identity(tensors: Sequence[Any], versions: bool, samples: bool, /) -> bytes:
+    """python/bindings/tensors.h describes it."""
+
 def has_room(tensor: Any, /) -> bool:
     """python/bindings/room.h describes these two."""
 

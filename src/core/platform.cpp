@@ -2,6 +2,7 @@
 #include "core/platform.h"
 
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
 #include <sys/auxv.h>
@@ -9,10 +10,12 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <fstream>
 #include <future>
+#include <vector>
 
 #ifdef __GLIBC__
 #include <malloc.h>
@@ -94,6 +97,23 @@ bool unmap_pages(void* first, int64_t bytes) { return munmap(first, bytes) == 0;
 void prefer_huge_pages(void* first, int64_t bytes) { advise_huge_pages(first, bytes, MADV_HUGEPAGE); }
 
 void drop_pages(void* first, int64_t bytes) { advise_huge_pages(first, bytes, MADV_DONTNEED); }
+
+void drop_file_pages(const void* first, int64_t bytes) {
+  constexpr uint64_t kIsFilePage = uint64_t{1} << 61;
+  const auto page = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));
+  const uintptr_t begin = (reinterpret_cast<uintptr_t>(first) + page - 1) / page;
+  const uintptr_t end = std::max(begin, (reinterpret_cast<uintptr_t>(first) + bytes) / page);
+  std::vector<uint64_t> entries(end - begin);
+  const int map = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
+  if (map < 0) return;
+  const ssize_t got =
+      pread(map, entries.data(), entries.size() * sizeof(uint64_t), static_cast<off_t>(begin * sizeof(uint64_t)));
+  close(map);
+  const auto is_file_page = [](uint64_t entry) { return (entry & kIsFilePage) != 0; };
+  if (got > 0 && std::ranges::all_of(entries, is_file_page))
+    madvise(reinterpret_cast<void*>(begin * page), entries.size() * page,
+            MADV_DONTNEED);  // NOLINT(performance-no-int-to-ptr)
+}
 
 bool is_address_space_limited() {
   for (const auto resource : {RLIMIT_AS, RLIMIT_DATA}) {

@@ -36,6 +36,8 @@ bool unmap_pages(void* first, int64_t bytes);
 // These two act on the whole huge pages within the range. Dropped pages stay mapped, and lose their contents.
 void prefer_huge_pages(void* first, int64_t bytes);
 void drop_pages(void* first, int64_t bytes);
+// Gives up the range's pages if all are a mapped file's own. Nothing is lost: a read brings them back.
+void drop_file_pages(const void* first, int64_t bytes);
 // Whether mapped pages count against a limit before they are touched: ulimit -v or -d, or strict overcommit.
 bool is_address_space_limited();
 

@@ -103,6 +103,8 @@ class Integer(torch.SymInt):
         return min(self, other)
 
     def __getattr__(self, name: str) -> Any:
+        if name not in vars(int):
+            raise AttributeError(f"'int' object has no attribute {name!r}")
         return getattr(int(self), name)
 
     __index__ = __int__

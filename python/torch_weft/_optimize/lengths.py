@@ -21,7 +21,7 @@ _REORDERING = "permute transpose.int t unsqueeze squeeze squeeze.dim squeeze.dim
 _REORDERING += "native_layer_norm _fused_rms_norm cumsum"
 _SIZED = "view _unsafe_view expand zeros ones full empty.memory_format new_zeros new_ones new_full new_empty"
 _ALONG_DIM = "split.Tensor split_with_sizes unbind.int max.dim min.dim argmax argmin var.correction var_mean.correction "
-_ALONG_DIM += "std.correction linalg_vector_norm topk sort sort.stable glu slice_scatter select_scatter logsumexp"
+_ALONG_DIM += "std.correction linalg_vector_norm topk sort sort.stable glu slice_scatter select_scatter logsumexp flip"
 _IDENTITIES: dict[str, Any] = dict.fromkeys(["sum", "sum.dim_IntList", "any", "any.dim", "any.dims"], 0)
 _IDENTITIES |= dict.fromkeys(["all", "all.dim", "all.dims"], 1) | {"amin": math.inf}
 _IDENTITIES |= dict.fromkeys(["amax", "_softmax", "_log_softmax", "_safe_softmax"], -math.inf)
@@ -65,7 +65,7 @@ class Padding:
 
     def __init__(self, symbols: frozenset[int], first: int, pointwise: Collection[str]) -> None:
         self._symbols, self._first = symbols, first
-        self._unmixed = {*pointwise, *_SAME_PLACE.split()}
+        self._unmixed = {*pointwise, "mul.Tensor", *_SAME_PLACE.split()}
         # For each axis that is not static: the lengths and static sizes that it is made of, outermost first.
         self._factors: dict[Size, tuple[Size, ...]] = {}
         self.lengths: list[Size] = []
@@ -183,7 +183,7 @@ class Padding:
         return node if own <= theirs and theirs <= own.union(lost) else None
 
     def _axes(self, node: Node) -> list[int]:
-        rank, dim = len(node.arguments["self"].sizes), node.arguments.get("dim")
+        rank, dim = len(node.arguments["self"].sizes), node.arguments.get("dim", node.arguments.get("dims"))
         return list(range(rank)) if dim in (None, []) else [axis % rank for axis in (dim if type(dim) is list else [dim])]
 
     # The rules. Each gives None if it cannot serve.

@@ -39,7 +39,7 @@ def _simplest(node: Node) -> Node:
     if node.op == "cat":
         parts = [part for part in arguments["tensors"] if 0 not in part.sizes or part.meta.dtype != node.meta.dtype]
         arguments["tensors"] = parts or arguments["tensors"]
-        return parts[0] if [part.meta for part in parts] == [node.meta] else node
+        return parts[0] if [part.meta for part in parts] == [node.meta] else _as_swap(node) or node
     if node.op == "getitem" and arguments["self"].op == _ATTENTION and arguments["index"] == 0:
         given = arguments["self"].arguments
         shared = {name: _before_repeating(given[name]) for name in ("key", "value")}
@@ -59,3 +59,30 @@ def _before_repeating(heads: Node) -> Node:
     if sizes != (*expanded.sizes[:2], *expanded.sizes[3:]) or (sizes[0], *sizes[2:]) != (heads.sizes[0], *heads.sizes[2:]):
         return heads
     return Node("view", {"self": once, "size": list(sizes)}, Meta(once.meta.dtype, sizes))
+
+
+def _as_swap(cat: Node) -> Node | None:
+    """The halves of a tensor's last axis, swapped and perhaps negated, as in rotary embeddings.
+
+    As a view and a sign it fuses into its reader, where a cat takes two steps and memory of its own.
+    """
+    parts, sizes = cat.arguments["tensors"], cat.sizes
+    if len(parts) != 2 or cat.arguments["dim"] % len(sizes) != len(sizes) - 1 or type(sizes[-1]) is not int:
+        return None
+    half, dtype = sizes[-1] // 2, cat.meta.dtype
+    late, early = (part.arguments["self"] if part.op == "neg" else part for part in parts)
+    whole = early.arguments.get("self")
+    if not dtype.is_floating_point or whole is None or whole.meta != cat.meta:
+        return None
+    for part, start in ((early, 0), (late, half)):
+        given = part.arguments
+        if part.op != "slice.Tensor" or given["self"] is not whole or part.sizes != (*sizes[:-1], half):
+            return None
+        if (given["start"] or 0, given["step"]) != (start, 1):
+            return None
+    halves = Meta(dtype, (*sizes[:-1], 2, half))
+    swapped = Node("flip", {"self": Node("view", {"self": whole, "size": list(halves.sizes)}, halves), "dims": [-2]}, halves)
+    first, second = (-1 if part.op == "neg" else 1 for part in parts)
+    signs = Node("linspace", {"start": first, "end": second, "steps": 2, "dtype": dtype}, Meta(dtype, (2,)))
+    signs = Node("view", {"self": signs, "size": [2, 1]}, Meta(dtype, (2, 1)))
+    return Node("view", {"self": Node("mul.Tensor", {"self": swapped, "other": signs}, halves), "size": list(sizes)}, cat.meta)

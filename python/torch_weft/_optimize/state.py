@@ -155,7 +155,7 @@ class State:
         self.names |= {"codes", "scales", "settings"}  # a quantised weight's
         self.needs_gradients = torch.is_grad_enabled()
         self.refusal: str | None = None
-        self._opaque = (logging.Logger, *opaque)
+        self._opaque = (logging.Logger, dataclasses.Field, *opaque)
         self._noted: dict[int, Noted] = {}
         self._checks: list[tuple[Callable[[], Any], Any]] = []
         self._by_name: dict[str, list[Any]] = collections.defaultdict(list)

@@ -173,6 +173,10 @@ class _Recorder(TorchDispatchMode):
         if QuantizedWeight in types:
             return NotImplemented
         kwargs = kwargs or {}
+        is_unknown = func.namespace == "aten" and engine_name(func) is None
+        if is_unknown and func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+            with self:  # a quantised weight calls it from below autograd, which would have done this
+                return func.decompose(*args, **kwargs)
         if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
             return self._constant(args[0], func(*args))
         if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags) and (

@@ -19,7 +19,7 @@ from .state import State, Verdict, restore
 from .tracer import Operand, Tracer, replayed
 from .values import Value
 from .variant import Computation, Variant
-from .weights import SharedConstants
+from .weights import SharedConstants, Weights
 
 
 class Match(NamedTuple):
@@ -106,7 +106,17 @@ class Trace:
         self._weights = [operand.tensor for operand in operands[count:]]
         patterns = [_pattern(operand, number in relied_on) for number, operand in enumerate(operands)]
         self._patterns = _native.TensorPatterns(patterns[:count], len(self._first))
-        self._weight_patterns = _native.TensorPatterns(patterns[count:], 0)
+        # A quantised weight's parts are its own, and nothing is made from them.
+        products = [node for node in in_order(roots) if node.op == "weft.quantized_linear"]
+        parts = {node.arguments[name].arguments.get("number") for node in products for name in ("codes", "scales")}
+        watched = [number for number in range(count, len(operands)) if number not in parts]
+        frozen = [number for number in watched if number not in written] if self._shared else []
+        self._watched = Weights(
+            [operands[number].tensor for number in watched],
+            [patterns[number] for number in watched],
+            [operands[number].tensor for number in frozen],
+            self._shared,
+        )
         self._written = written
         self._overlap_places = _native.Slots(list(range(len(operands)))), _native.Slots(written)
 
@@ -118,7 +128,8 @@ class Trace:
             for node, append in appends.items()
             if roots.count(node) == 1 and roots.index(node) < len(orders) and roots.index(node) not in has_views
         }
-        self.computation = Computation(roots, orders, written, appends, count, self._weights, tracer.pointwise_ops)
+        names = {number: self._shared.name_of(operands[number].tensor) for number in frozen} if self._shared else {}
+        self.computation = Computation(roots, orders, written, appends, count, self._weights, names, tracer.pointwise_ops)
         self._free = symbols_in(solved) - unsolved
         self._growing = self._free & self._cache_symbols(operands[:count], values, solved)
         self._lengths = self._growing
@@ -169,7 +180,7 @@ class Trace:
         if not self._holds(values):
             return None
         verdict = self._guard.verdict()
-        self.is_gone = verdict is Verdict.GONE or self._weight_patterns.match(self._weights) is None
+        self.is_gone = verdict is Verdict.GONE or (verdict is Verdict.SAME and not self._watched.are_as_traced())
         if self.is_gone or verdict is not Verdict.SAME:
             return None
         operands = [*tensors, *self._weights]
@@ -196,7 +207,7 @@ class Trace:
     def _new_variant(self, lengths: frozenset[int], values: list[int]) -> Variant:
         while lengths not in self._variants:
             try:
-                return Variant(self.computation, lengths, values, self._shared)
+                return Variant(self.computation, lengths, values)
             except Unpaddable as refusal:
                 # A batch's symbol comes first, and is the least likely to go on changing.
                 suspects = refusal.args[0] & lengths or lengths
@@ -205,7 +216,7 @@ class Trace:
 
     def run(self, variant: Variant, match: Match) -> Any:
         tensors, objects, values = match
-        roots = variant.run(tensors, values)
+        roots = variant.run(tensors, values, self._watched.constants())
         if self._written:
             operands = [*tensors, *self._weights]
             torch.autograd.graph.increment_version([operands[number] for number in self._written])

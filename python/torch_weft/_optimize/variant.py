@@ -16,7 +16,6 @@ from .._native import InputKind
 from .graph import Node, Uncapturable, in_order
 from .lengths import Append, Number, Padding, Unpaddable
 from .sizes import Polynomial, Size, compiled, evaluated, symbols_in
-from .weights import SharedConstants
 
 _LEAST_CACHE = 512
 
@@ -49,15 +48,15 @@ class Computation:
     appends: dict[Node, Append]
     arguments: int
     weights: list[torch.Tensor]
+    # The names of the frozen operands, by their numbers.
+    frozen: dict[int, int]
     pointwise_ops: Collection[str]
 
 
 class Variant:
-    def __init__(
-        self, computation: Computation, lengths: frozenset[int], values: list[int], shared: SharedConstants | None
-    ) -> None:
+    def __init__(self, computation: Computation, lengths: frozenset[int], values: list[int]) -> None:
         """Raises Unpaddable. `values` are the symbols', to try the graph with."""
-        self._computation, self._shared = computation, shared
+        self._computation = computation
         padding = self._padding = Padding(lengths, len(values), computation.pointwise_ops)
         old_roots, count = computation.roots, len(computation.orders)
         appends = {node: at for node, at in computation.appends.items() if padding.is_length(node.sizes[at.axis])}
@@ -72,18 +71,16 @@ class Variant:
         self._axes = dict(appends.values())
         self._padded_inputs: list[tuple[int, list[int]]] = []
         self._padded_outputs: list[tuple[int, list[int]]] = []
-        self._frozen: list[torch.Tensor] = []
-        self._known: tuple[bytes, _native.FrozenConstants | None] = (b"", None)
         self._build(roots, [appends.get(root) for root in old_roots], values)
 
-    def run(self, tensors: list[torch.Tensor], values: list[int]) -> list[Any]:
+    def run(self, tensors: list[torch.Tensor], values: list[int], constants: _native.FrozenConstants | None) -> list[Any]:
         """Gives the results of the roots that have an order."""
         computation = self._computation
         slots: list[Any] = [*tensors, *computation.weights, *self._blanks, *self._size_values(self._extended(values))]
         for slot, sizes in self._padded_inputs:
             slots[slot] = _padded(slots[slot], [slots[size] for size in sizes])
         profiler = _native.Profiler(functools.partial(profiler_event, {})) if is_profiling() else None
-        self._segment.run(slots, self._spent, 0, self._constants(slots) if self._frozen else None, profiler)
+        self._segment.run(slots, self._spent, 0, constants, profiler)
         for index, sizes in self._padded_outputs:
             slot = self._first_output + index
             slots[slot] = _live_part(slots[slot], [slots[size] for size in sizes], computation.orders[index])
@@ -95,23 +92,12 @@ class Variant:
             extended[index] = rounded(needed(extended))
         return extended
 
-    def _constants(self, slots: list[Any]) -> _native.FrozenConstants | None:
-        assert self._shared is not None
-        identity = self._segment.frozen_identity(slots, self._has_versions)
-        known = self._known
-        if known != (identity, self._shared.constants):
-            known = self._known = identity, self._shared.for_weights(self._frozen)
-        return known[1]
-
     def _slot_of(self, size: Size) -> int:
         return self._first_size + self._sizes.setdefault(size, len(self._sizes))
 
     def _build(self, roots: Sequence[Node], appends: Sequence[Append | None], values: list[int]) -> None:
         computation, padding = self._computation, self._padding
         nodes = in_order(roots)
-        written = set(computation.written)
-        # Nothing is made from these, so they need no watching.
-        codes = {node.arguments[name] for node in nodes if node.op == "weft.quantized_linear" for name in ("codes", "scales")}
         graph, reads = _native.Graph(), list[int]()
         bindings: list[Any] = []
         refs: dict[Any, _native.NodeRef] = {}
@@ -121,7 +107,7 @@ class Variant:
             bindings.append(binding)
             return graph.add_input(kind, name)
 
-        def add_operand(number: int, meta: Any, may_be_frozen: bool) -> _native.NodeRef:
+        def add_operand(number: int, meta: Any) -> _native.NodeRef:
             if number in self._grown:
                 sizes = [self._grown[number] if d == self._axes[number] else size for d, size in enumerate(meta.sizes)]
             else:
@@ -129,10 +115,8 @@ class Variant:
                 if any(map(padding.is_length, meta.sizes)):
                     self._padded_inputs.append((number, list(map(self._slot_of, sizes))))
             binding = (DTYPES[meta.dtype], sizes)
-            if self._shared is None or number < computation.arguments or number in written or not may_be_frozen:
-                return add_input(InputKind.TENSOR, number, binding)
-            self._frozen.append(computation.weights[number - computation.arguments])
-            return add_input(InputKind.FROZEN_TENSOR, number, binding, self._shared.name_of(self._frozen[-1]))
+            name = computation.frozen.get(number)
+            return add_input(InputKind.TENSOR if name is None else InputKind.FROZEN_TENSOR, number, binding, name)
 
         def converted(value: Any) -> Any:
             kind = type(value)
@@ -148,7 +132,7 @@ class Variant:
 
         for node in nodes:
             if node.op == "input":
-                refs[node] = add_operand(node.arguments["number"], node.meta, node not in codes)
+                refs[node] = add_operand(node.arguments["number"], node.meta)
             else:
                 refs[node] = graph.add_node(node.op, list(map(converted, node.arguments.values())))
 
@@ -166,7 +150,7 @@ class Variant:
                 self._padded_outputs.append((index, list(map(self._slot_of, root.sizes))))
         for number, root in zip(computation.written, roots[len(computation.orders) :], strict=True):
             if number not in reads:
-                add_operand(number, root.meta, False)
+                add_operand(number, root.meta)
             graph.add_output(refs[root], overwrites_input=reads.index(number), writes_directly=True)
 
         self._plan_capacities(len(values))
@@ -176,7 +160,6 @@ class Variant:
         self._segment = _native.Segment(graph, reads, list(writes), allocate, appends=native_appends)
         self._spent, self._blanks = _native.Slots([]), [None] * len(roots)
         self._size_values = compiled(repr(list(self._sizes)))
-        self._has_versions = not any(weight.is_inference() for weight in self._frozen)
         self.grown = [index for index, append in enumerate(appends) if append is not None]
 
     def _plan_capacities(self, first: int) -> None:

@@ -44,3 +44,38 @@ class SharedConstants:
     def forget_readers_of(self, storages: set[int]) -> None:
         if any(id(weight.untyped_storage()) in storages for weight in list(self._stamps.keys())):
             self.forget()
+
+
+class Weights:
+    """Those that one trace reads. A parameter can get new values, or another dtype, and stay the same object."""
+
+    def __init__(
+        self,
+        tensors: list[torch.Tensor],
+        patterns: list[_native.TensorPattern],
+        frozen: list[torch.Tensor],
+        shared: SharedConstants | None,
+    ) -> None:
+        self._tensors, self._frozen, self._shared = tensors, frozen, shared
+        self._patterns = _native.TensorPatterns(patterns, 0)
+        self._has_versions = bool(frozen) and not any(tensor.is_inference() for tensor in tensors)
+        self._identity = b""
+        self._constants: _native.FrozenConstants | None = None
+
+    def are_as_traced(self) -> bool:
+        try:
+            identity = _native.identity(self._tensors, self._has_versions, bool(self._frozen))
+        except (RuntimeError, BufferError):  # it has moved to the meta device, say
+            return False
+        if identity != self._identity:
+            if self._patterns.match(self._tensors) is None:
+                return False
+            self._identity, self._constants = identity, None
+        return True
+
+    def constants(self) -> _native.FrozenConstants | None:
+        """For a call that has just found them as traced."""
+        constants = self._constants
+        if self._shared is not None and constants is not self._shared.constants:
+            constants = self._constants = self._shared.for_weights(self._frozen)
+        return constants

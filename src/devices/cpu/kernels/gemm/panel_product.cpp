@@ -96,7 +96,7 @@ class PanelProduct : public Kernel {
     constexpr int64_t kStaging = 48;
     constexpr int64_t kReading = 12;
     const int parts =
-        parts_for(static_cast<double>((rows + kReading) * columns_) * static_cast<double>(depth_) / 16, threads_);
+        parts_for(static_cast<double>((rows + kReading) * columns_) * static_cast<double>(depth_) / 8, threads_);
     std::pair best{1, 1};
     int64_t least = INT64_MAX;
     for (int down = 1; down <= parts && down <= ceil_div(rows, kernel_.mr); ++down) {
