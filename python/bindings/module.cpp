@@ -25,6 +25,7 @@
 #include "runtime/plan_cache.h"
 #include "segment.h"
 #include "serialize.h"
+#include "stored_model.h"
 #include "watch.h"
 
 namespace weft::python {
@@ -249,4 +250,5 @@ NB_MODULE(_native, module) {
   weft::python::bind_capture(module);
   weft::python::bind_profiles(module);
   weft::python::bind_serialize(module);
+  weft::python::bind_stored_model(module);
 }

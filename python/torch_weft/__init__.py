@@ -9,6 +9,7 @@ if _typing.TYPE_CHECKING:
 
     import torch
 
+    from ._export.loading import ExportedModel
     from ._inspection.check import Comparison
     from ._inspection.report import Explanation
 
@@ -17,7 +18,7 @@ try:
 except ImportError as error:
     raise ImportError(f"Weft's engine could not be loaded ({error}). In a checkout, `make build` builds it.") from error
 
-__all__ = ["__version__", "check", "device", "empty_cache", "explain", "export", "optimize", "reset_stats", "stats"]
+__all__ = ["__version__", "check", "device", "empty_cache", "explain", "export", "load", "optimize", "reset_stats", "stats"]
 
 __version__: str = _native.version
 
@@ -65,7 +66,8 @@ def export(
 ) -> None:
     """Writes a model's graph and weights to one safetensors file, which `weft::load` runs from C++.
 
-    - `example_inputs`: a tensor, a tuple of positional arguments or a dict of keyword arguments.
+    - `example_inputs`: a tensor, a tuple of positional arguments or a dict of keyword arguments. The tensors in
+      any other object among them, such as a key-value cache, are stored in the file as its state.
     - `dynamic_axes`: the sizes that may vary, such as `{"input_ids": {0: "batch", 1: "length"}}`. By default, the
       first axis of each input that has the first input's batch size.
     - `training`: whether to store the training graph too, for fine-tuning.
@@ -73,6 +75,16 @@ def export(
     from ._export.writer import export
 
     export(model, example_inputs, path, dynamic_axes, training)
+
+
+def load(path: str | _os.PathLike[str]) -> "ExportedModel":
+    """A file that `export` wrote, as a callable. It takes tensors by position or by name.
+
+    It gives a dict of the outputs by name, or the one tensor if there is only one.
+    """
+    from ._export.loading import ExportedModel
+
+    return ExportedModel(path)
 
 
 def explain(

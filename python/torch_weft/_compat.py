@@ -161,6 +161,50 @@ def graph_breaks(first: int = 0) -> list[Any]:
     return graph_break_reasons[first:]
 
 
+def inductor_modes() -> list[str]:
+    import torch._inductor
+
+    return list(torch._inductor.list_mode_options())
+
+
+def inductor_options() -> list[str]:
+    import torch._inductor
+
+    return torch._inductor.list_options()
+
+
+def is_compiling_ahead() -> bool:
+    """Whether the back end is called by `aot_compile`."""
+    import torch._functorch.config
+
+    return bool(torch._functorch.config.bundled_autograd_cache and torch._functorch.config.bypass_autograd_cache_key)
+
+
+def serializable_callable() -> type:
+    from torch._dynamo.aot_compile_types import SerializableCallable
+
+    return SerializableCallable
+
+
+def graph_to_bytes(module: GraphModule) -> bytes:
+    """Without the nodes' notes."""
+    from torch.fx._graph_pickler import GraphPickler, Options
+
+    for part in module.modules():
+        for node in part.graph.nodes if isinstance(part, GraphModule) else ():
+            node.meta = {}
+    return GraphPickler.dumps(module, Options(ops_filter=None))
+
+
+def graph_from_bytes(data: bytes) -> GraphModule:
+    from torch.fx._graph_pickler import GraphPickler
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    module: Any = GraphPickler.loads(data, FakeTensorMode(shape_env=ShapeEnv()))
+    module.recompile()
+    return module  # type: ignore[no-any-return]
+
+
 def without_recompile_limit() -> Any:
     import torch._dynamo
 

@@ -167,6 +167,14 @@ def save_model(
 ) -> None:
     """src/serialize/model.h describes the parts. The weights are contiguous tensors on the CPU."""
 
+class StoredModel:
+    def __init__(self, path: bytes, /) -> None: ...
+    def input_names(self) -> list[str]: ...
+    def state(self) -> list[Any]:
+        """The weights that inference writes to."""
+
+    def run(self, inputs: list[Any], draw_seed: Callable[[], int], /) -> dict[str, Any]: ...
+
 class Trait(enum.Enum):
     """src/ops/traits.h describes these."""
 

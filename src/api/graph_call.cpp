@@ -53,7 +53,16 @@ bool can_run_directly(std::string_view name, const weft::Device& device, const G
     const auto* tensor = std::get_if<Tensor>(&input);
     return tensor == nullptr || (memory_of(*tensor, name).views.empty() && memory_of(*tensor, name).device == &device);
   };
+  const auto is_shared = [&](const GraphOutput& output) {
+    if (!output.writes_directly) return false;
+    const auto storage_of = [&](const GraphValue& input) {
+      const auto* tensor = std::get_if<Tensor>(&input);
+      return tensor != nullptr ? data_of(*tensor, name).base.storage.get() : nullptr;
+    };
+    return std::ranges::count(inputs, storage_of(inputs[output.overwrites_input.value()]), storage_of) > 1;
+  };
   return Trace::current() == nullptr && std::ranges::all_of(inputs, is_plain) &&
+         std::ranges::none_of(graph.outputs(), is_shared) &&
          std::ranges::none_of(graph.outputs(), [&](const GraphOutput& output) {
            return output.overwrites_input &&
                   data_of(std::get<Tensor>(inputs[*output.overwrites_input]), name).read_only;

@@ -272,8 +272,11 @@ Storage allocate(int64_t bytes) {
 }
 
 Storage allocate_scratch(int64_t bytes) {
+  if (bytes <= kLargestSmallBlock) return allocate(bytes);
   return allocate_from(bytes <= kLargestScratch ? own_arena().scratch : heaps().shared, bytes);
 }
+
+bool checks_each_allocation() { return kSanitized; }
 
 void release_free_memory() {
   const std::scoped_lock lock(heaps().mutex);

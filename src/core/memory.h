@@ -17,6 +17,8 @@ Storage allocate(int64_t bytes);
 // The same for memory that only the calling thread will work in. It gets what that thread had before, which is still in
 // its core's cache: writing to lines that another core holds can take longer than the arithmetic.
 Storage allocate_scratch(int64_t bytes);
+// Under AddressSanitizer, which would miss an overrun from one part of a block into the next.
+bool checks_each_allocation();
 
 // Hands every free page back to the system.
 void release_free_memory();

@@ -1,7 +1,10 @@
 #include "passes/plan_memory.h"
 
 #include <algorithm>
+#include <map>
+#include <utility>
 
+#include "core/memory.h"
 #include "passes/coverage.h"
 
 namespace weft {
@@ -65,6 +68,32 @@ std::vector<Lifetimes> plan_lifetimes(std::span<const BufferUse> steps, const Bu
     if (last != kNever && buffers[buffer].role != BufferRole::Output) lifetimes[last].end.push_back(buffer);
   }
   return lifetimes;
+}
+
+Workspace plan_workspace(const std::vector<Lifetimes>& lifetimes, const Buffers& buffers, int64_t largest) {
+  Workspace workspace;
+  Dims offsets(buffers.count());
+  std::map<int64_t, Dims> free_by_size;
+  const auto is_inside = [&](BufferId id) {
+    return buffers[id].role == BufferRole::Temporary && !buffers[id].constant && buffers[id].bytes <= largest;
+  };
+  const auto size_of = [&](BufferId id) { return round_up(std::max<int64_t>(buffers[id].bytes, 1), kAlignment); };
+  for (const auto& [begin, end] : lifetimes) {
+    Lifetimes& others = workspace.others.emplace_back();
+    for (const BufferId id : begin) {
+      if (!is_inside(id)) {
+        others.begin.push_back(id);
+        continue;
+      }
+      Dims& free = free_by_size[size_of(id)];
+      if (free.empty()) free.push_back(std::exchange(workspace.bytes, workspace.bytes + size_of(id)));
+      workspace.offsets.emplace_back(id, offsets[id] = free.back());
+      free.pop_back();
+    }
+    for (const BufferId id : end)
+      is_inside(id) ? free_by_size[size_of(id)].push_back(offsets[id]) : others.end.push_back(id);
+  }
+  return workspace;
 }
 
 }  // namespace weft

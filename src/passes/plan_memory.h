@@ -19,4 +19,13 @@ struct Lifetimes {
 // One for each step. Inputs end too, so that a saved tensor goes as soon as the backward pass is done with it.
 std::vector<Lifetimes> plan_lifetimes(std::span<const BufferUse> steps, const Buffers& buffers);
 
+// Small temporaries lie in one block, at offsets that are chosen with the plan.
+struct Workspace {
+  int64_t bytes = 0;
+  std::vector<std::pair<BufferId, int64_t>> offsets;
+  std::vector<Lifetimes> others;  // for each task, of the buffers that are not in it
+};
+
+Workspace plan_workspace(const std::vector<Lifetimes>& lifetimes, const Buffers& buffers, int64_t largest);
+
 }  // namespace weft

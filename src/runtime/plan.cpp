@@ -13,6 +13,8 @@ namespace weft {
 namespace {
 
 constexpr int64_t kBytesPerRecipeNode = 400;
+// A step on so little takes hardly longer than allocating its result would.
+constexpr int64_t kLargestInWorkspace = 16 << 10;
 constexpr size_t kBytesPerLayout = 96;
 constexpr double kSecondsBetweenPolls = 0.1;
 
@@ -93,7 +95,15 @@ class Plan::Execution {
         options_(options),
         addresses_(plan.lowering_.buffers.count()),
         storages_(addresses_.size()),
-        frame_{addresses_, threads, options.seed} {}
+        frame_{addresses_, threads, options.seed} {
+    const Workspace& workspace = plan.workspace_;
+    if (workspace.bytes > 0) workspace_ = allocate(workspace.bytes);
+    for (const auto& [buffer, offset] : workspace.offsets)
+      addresses_[buffer] = static_cast<char*>(workspace_.get()) + offset;
+  }
+  Execution(const Execution&) = delete;
+  // Idle threads may still be reading the frame.
+  ~Execution() { frame_.threads.disband(); }
 
   void bind(BufferId buffer, void* address, Storage storage) {
     addresses_[buffer] = address;
@@ -123,7 +133,7 @@ class Plan::Execution {
   }
 
   void release_after(size_t index) {
-    for (const BufferId buffer : plan_.lifetimes_[index].end) storages_[buffer].reset();
+    for (const BufferId buffer : plan_.workspace_.others[index].end) storages_[buffer].reset();
   }
 
  private:
@@ -144,9 +154,9 @@ class Plan::Execution {
   void take_buffers(size_t index) {
     const Task& task = plan_.lowering_.tasks[index];
     try {
-      for (const BufferId buffer : plan_.lifetimes_[index].begin) {
+      for (const BufferId buffer : plan_.workspace_.others[index].begin) {
         if (addresses_[buffer] != nullptr) continue;  // the caller's
-        const Storage storage = task.donation && task.donation->to == buffer
+        const Storage storage = task.donation && task.donation->to == buffer && storages_[task.donation->from]
                                     ? storages_[task.donation->from]
                                     : plan_.device_->allocate(plan_.lowering_.buffers[buffer].bytes);
         bind(buffer, storage.get(), storage);
@@ -218,6 +228,7 @@ class Plan::Execution {
   const RunOptions& options_;
   std::vector<void*> addresses_;
   std::vector<Storage> storages_;
+  Storage workspace_;
   Frame frame_;
   double next_poll_ = 0;
   int64_t live_bytes_ = 0;  // kept only for a profile
@@ -236,11 +247,13 @@ Plan::Plan(const PlanKey& key, Bound bound)
   bytes_ = static_cast<int64_t>(sizeof(Plan) + lowering_.buffers.count() * (sizeof(Buffer) + kBytesPerLayout));
   for (const Task& task : tasks) {
     uses.push_back(task.use);
-    bytes_ += task.bytes_held + static_cast<int64_t>(sizeof(Task) + sizeof(Lifetimes) + task.description.size());
+    bytes_ += task.bytes_held + static_cast<int64_t>(sizeof(Task) + 2 * sizeof(Lifetimes) + task.description.size());
   }
   lifetimes_ = plan_lifetimes(uses, lowering_.buffers);
   if (bound.problem.control.dumps()) bound.problem.control.dump("tasks.txt", tasks_text(tasks));
   verify_tasks(lowering_, lifetimes_);
+  const bool has_workspace = device_->is_host() && !checks_each_allocation();
+  workspace_ = plan_workspace(lifetimes_, lowering_.buffers, has_workspace ? kLargestInWorkspace : -1);
   find_kept_constants(bound.problem.program);
 }
 

@@ -38,6 +38,7 @@ class Plan {
   Lowering lowering_;
   size_t constant_tasks_ = 0;  // these come first
   std::vector<Lifetimes> lifetimes_;
+  Workspace workspace_;
   std::vector<BufferId> kept_;  // the constant buffers that the other tasks read
   std::shared_ptr<const ConstantKeys> kept_keys_;
   int64_t bytes_ = 0;

@@ -111,16 +111,19 @@ Choice Dispatch::prepare(const Variant& variant, std::span<const TensorType> inp
   const auto graph = std::make_shared<Graph>();
   for (size_t i = 0; i < types.size(); ++i) {
     const bool frozen = !training && demands.may_freeze && i >= inputs.size() && frozen_[i - inputs.size()];
-    graph->add_input(frozen ? InputKind::FrozenTensor : InputKind::Tensor);
+    graph->add_input(frozen ? InputKind::FrozenTensor : InputKind::Tensor, static_cast<int>(i));
   }
   for (const GraphNode& node : std::span(variant.graph.nodes()).subspan(types.size())) {
     graph->add_node(node.op, node.args);
   }
+  // A copy of a whole key-value cache for each token would cost as much as the weights do.
+  const bool has_cache = std::ranges::count(variant.graph.nodes(), "weft.attention", &GraphNode::op) > 0;
   for (size_t i = 0; i < demands.outputs.size(); ++i) {
     GraphOutput output{variant.graph.outputs()[i].value};
     if (i < variant.outputs.size()) {
       output.order = identity_order(demands.outputs[i].sizes.size());
     } else {
+      output.writes_directly = has_cache;
       output.overwrites_input = static_cast<int>(inputs.size()) + variant.updates[i - variant.outputs.size()];
     }
     graph->add_output(output);

@@ -13,7 +13,10 @@ from .._compat import (
     autograd_functions,
     boxed,
     compile_with_flat_inputs,
+    inductor_modes,
+    inductor_options,
     input_origin,
+    is_compiling_ahead,
     is_buffer,
     is_in_dual_level,
     keep_saved_tensors,
@@ -41,9 +44,13 @@ def compile_graph(
     name: str | None = None,
 ) -> Callable[..., Any]:
     """Compiles one of Dynamo's graphs. `name` is only a label of torch.compile's."""
-    if mode is not None:
-        raise ValueError(f"got mode={mode!r}, but Weft has no modes; its one option is options={{'freeze': True}}")
+    if mode is not None and mode not in inductor_modes():
+        raise ValueError(f"got mode={mode!r}, expected one of {inductor_modes()}, which all mean the same to Weft")
     freeze = _read_freeze(options or {})
+    if is_compiling_ahead() and isinstance(module, GraphModule):
+        from .saving import SaveableGraph
+
+        return SaveableGraph.of(module, freeze)
     _native.are_fallbacks_errors()  # so that a misspelt setting is named now
     if isinstance(module, GraphModule):  # not the wrapper around one that comes back from below
         guard_storage_offsets(module)
@@ -78,9 +85,12 @@ def _through_aot_autograd(module: Any, example_inputs: Sequence[Any], compiler: 
 
 
 def _read_freeze(options: Mapping[str, Any]) -> bool:
+    """Inductor's options tune code that Weft does not generate, so all but its own word for freezing are passed over."""
     if unknown := sorted(set(options) - {"freeze"}, key=str):
-        raise ValueError(f"got the unknown option {unknown[0]!r}, expected only 'freeze'")
-    freeze = options.get("freeze", False)
+        known = set(inductor_options())
+        if unknown := [name for name in unknown if str(name).replace("-", "_") not in known]:
+            raise ValueError(f"got the unknown option {unknown[0]!r}, expected 'freeze' or one of Inductor's")
+    freeze = options.get("freeze", options.get("freezing", False))
     if not isinstance(freeze, bool):
         raise ValueError(f"got {freeze!r} for the option 'freeze', expected True or False")
     return freeze

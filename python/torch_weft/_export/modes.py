@@ -1,7 +1,7 @@
 """Puts a model in training or in eval for a while. Its own `train` may write to weights, as LoRA layers do."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 
@@ -24,12 +24,12 @@ def in_mode(model: torch.nn.Module, training: bool) -> Iterator[Journal]:
         journal.restore()
 
 
-def weights_to_store(model: torch.nn.Module, training: bool) -> list[Weight]:
+def weights_to_store(model: torch.nn.Module, state: Mapping[str, torch.Tensor], training: bool) -> list[Weight]:
     """Both modes' graphs read one set of weights, so the modes have to agree on it."""
-    for_inference = _weights_in(model, False)
+    for_inference = _weights_in(model, state, False)
     if not training:
         return for_inference
-    weights = _weights_in(model, True)
+    weights = _weights_in(model, state, True)
     ours, theirs = ({name: w.tensor for w in each for name in w.names} for each in (weights, for_inference))
     for name in ours | theirs:
         if name not in ours or name not in theirs or not _are_equal(ours[name], theirs[name]):
@@ -40,10 +40,10 @@ def weights_to_store(model: torch.nn.Module, training: bool) -> list[Weight]:
     return weights
 
 
-def _weights_in(model: torch.nn.Module, training: bool) -> list[Weight]:
-    weights_of(model, training)  # so that one which cannot be stored is refused before any of the model's code runs
+def _weights_in(model: torch.nn.Module, state: Mapping[str, torch.Tensor], training: bool) -> list[Weight]:
+    weights_of(model, state, training)  # so that one which cannot be stored is refused before any of the model's code runs
     with in_mode(model, training) as journal:
-        weights = weights_of(model, training)
+        weights = weights_of(model, state, training)
         for weight in weights:
             values = weight.tensor.detach()
             weight.tensor = values.clone() if journal.has_written(values) else values

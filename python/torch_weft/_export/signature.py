@@ -11,16 +11,23 @@ import torch
 
 from .._compile.importer import DTYPES
 from .._native import Role
+from .._quantized import QuantizedWeight
 
 # Each may need a trace of its own at size 1, alone and with the others.
 _MOST_AXES = 4
+_DEEPEST_STATE = 6
 
 
-def map_tensors(value: Any, name: str, function: Callable[[str, torch.Tensor], Any]) -> Any:
-    """Replaces each tensor in nested mappings, lists and tuples. `function` also gets the dotted way to it."""
+def map_tensors(
+    value: Any, name: str, function: Callable[[str, torch.Tensor], Any], objects: dict[str, Any] | None = None
+) -> Any:
+    """Replaces each tensor in nested mappings, lists and tuples. `function` also gets the dotted way to it.
+
+    Other objects that hold tensors stay as they are, and are noted in `objects`.
+    """
 
     def inside(key: Any, item: Any) -> Any:
-        return map_tensors(item, f"{name}.{key}" if name else str(key), function)
+        return map_tensors(item, f"{name}.{key}" if name else str(key), function, objects)
 
     if isinstance(value, torch.Tensor):
         return function(name, value)
@@ -35,10 +42,24 @@ def map_tensors(value: Any, name: str, function: Callable[[str, torch.Tensor], A
         return dataclasses.replace(value, **{field: inside(field, getattr(value, field)) for field in fields})
     if value is None or isinstance(value, (bool, int, float, str, torch.dtype)):
         return value
+    if objects is not None and not isinstance(value, torch.nn.Module) and held_tensors(value, name):
+        return objects.setdefault(name, value)
     raise TypeError(f"got a {type(value).__name__} as {name!r}, expected tensors, or mappings, lists or tuples of them")
 
 
-def named_tensors(value: Any, name: str = "") -> dict[str, torch.Tensor]:
+def held_tensors(value: Any, name: str, depth: int = _DEEPEST_STATE) -> dict[str, torch.Tensor]:
+    """Those in an object's attributes, and in the lists, dicts and objects there."""
+    if isinstance(value, torch.Tensor):
+        return {name: value}
+    if isinstance(value, (list, tuple)):
+        value = dict(enumerate(value))
+    elif not isinstance(value, Mapping):
+        value = {} if callable(value) or inspect.ismodule(value) else getattr(value, "__dict__", {})
+    found = (held_tensors(item, f"{name}.{key}", depth - 1) for key, item in value.items() if depth)
+    return {way: tensor for each in found for way, tensor in each.items()}
+
+
+def named_tensors(value: Any, name: str = "", objects: dict[str, Any] | None = None) -> dict[str, torch.Tensor]:
     found: dict[str, torch.Tensor] = {}
 
     def note(way: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -46,7 +67,7 @@ def named_tensors(value: Any, name: str = "") -> dict[str, torch.Tensor]:
             raise ValueError(f"got two tensors under the name {way!r}, expected each to have its own")
         return found.setdefault(way, tensor)
 
-    map_tensors(value, name, note)
+    map_tensors(value, name, note, objects)
     return found
 
 
@@ -86,7 +107,10 @@ class Inputs:
             positional |= {f"{name}.{index}": item for index, item in enumerate(value)} if is_rest else {name: value}
         self._arguments = {**positional, **kwargs}
         self._positional = list(positional)
-        self.examples = named_tensors(self._arguments)
+        # Objects whose tensors the model keeps from call to call.
+        self.objects: dict[str, Any] = {}
+        self.examples = named_tensors(self._arguments, "", self.objects)
+        self.state = {way: x for name, each in self.objects.items() for way, x in held_tensors(each, name).items()}
         for name, tensor in self.examples.items():
             check_plain(name, tensor)
 
@@ -99,7 +123,7 @@ class Inputs:
             raise ValueError(f"got {len(self.axes)} names in dynamic_axes, expected at most {_MOST_AXES}")
 
     def call(self, model: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> Any:
-        arguments = map_tensors(self._arguments, "", lambda name, _: tensors[name])
+        arguments = map_tensors(self._arguments, "", lambda name, _: tensors[name], {})
         args = [arguments.pop(name) for name in self._positional]
         return model(*args, **arguments)
 
@@ -136,11 +160,21 @@ class Weight:
     tensor: torch.Tensor
 
 
-def weights_of(model: torch.nn.Module, training: bool) -> list[Weight]:
+def parameters_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """A quantised weight is its codes and its scales."""
+    found: dict[str, torch.Tensor] = {}
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        is_quantized = isinstance(weight, QuantizedWeight)
+        found |= {f"{name}.{part}": getattr(weight, part) for part in ("codes", "scales")} if is_quantized else {name: weight}
+    return found
+
+
+def weights_of(model: torch.nn.Module, state: Mapping[str, torch.Tensor], training: bool) -> list[Weight]:
     """Parameters and then buffers. Those that see the same memory in the same way are one weight."""
     found: dict[Any, Weight] = {}
-    for is_parameter, members in ((True, model.named_parameters), (False, model.named_buffers)):
-        for name, tensor in members(remove_duplicate=False):
+    buffers = {**dict(model.named_buffers(remove_duplicate=False)), **state}
+    for is_parameter, members in ((True, parameters_of(model)), (False, buffers)):
+        for name, tensor in members.items():
             check_plain(name, tensor)
             if tensor.is_meta:
                 raise ValueError(f"got {name!r} on the meta device, expected a weight that has values")

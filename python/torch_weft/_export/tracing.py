@@ -24,12 +24,13 @@ from .._compat import (
 from .._journal import Journal
 from .._native import Role
 from .._nodes import placeholders, results
+from .._quantized import QuantizedWeight
 from .._snapshot import Snapshot
 from .conditions import Conditions
 from .interception import Gradients, StandIns, refuse_backward_hooks
 from .modes import in_mode
 from .repeats import ValueNumbers
-from .signature import Inputs, Weight, named_tensors
+from .signature import Inputs, Weight, held_tensors, named_tensors, parameters_of
 
 _STATEFUL = (
     "the model keeps state in Python from one call to the next, and its second call does other work than its first. "
@@ -85,11 +86,13 @@ class _Calls:
     def __init__(self, model: torch.nn.Module, inputs: Inputs, weights: Sequence[Weight]) -> None:
         self._model, self._inputs, self._weights = model, inputs, weights
         self.is_trainable = any(weight.role == Role.PARAMETER for weight in weights)
-        self.real = _members(model)
+        self.real = _members(model) | inputs.state
+        self._tables = [(table, dict(table)) for module in model.modules() for table in weight_tables(module)]
         self.outputs: list[str] = []
         self.updates: list[int] = []
         self.snapshot = Snapshot()
-        self.snapshot.note(model)
+        for root in (model, *inputs.objects.values()):
+            self.snapshot.note(root)
         self.snapshot.note_code()
 
     def __call__(self, *fakes: torch.Tensor) -> list[torch.Tensor]:
@@ -125,20 +128,31 @@ class _Calls:
         by_name = {name: tensor for weight, tensor in stand_ins for name in weight.names}
         by_id = {id(self.real[name]): tensor for name, tensor in by_name.items()}
         gradients = Gradients(by_name.values())
-        _put_weights(self._model, by_name)
+        by_id |= _put_weights(self._model, by_name)
         with (
             gradients if self.is_trainable else contextlib.nullcontext(),
             StandIns(by_id, self.snapshot, self._call.__code__),
         ):
             result = self._inputs.call(self._model, tensors)
-        named = named_tensors(result, "" if _has_names(result) else "output")
+        named = named_tensors(result, "" if _has_names(result) else "output", {})
+        if not named:
+            raise TypeError(f"got a {type(result).__name__} from the model, expected tensors, or mappings, lists or tuples of them")
         named = {name: by_id.get(id(tensor), tensor) for name, tensor in named.items()}
         gradients.check_outputs(named.values() if self.is_trainable else ())
         for (name, tensor), fake in zip(tensors.items(), given, strict=True):
             if current_value(tensor) is not fake:
                 raise NotImplementedError(f"the model writes to its input {name!r}, expected it to work on a clone")
-        changed = _changed_weights(self._model, self._weights, weights)
-        _put_weights(self._model, self.real)
+        now = _members(self._model)
+        for name, each in self._inputs.objects.items():
+            now |= {way: by_id.get(id(tensor), tensor) for way, tensor in held_tensors(each, name).items()}
+        if made := sorted(way for way in now.keys() - self.real.keys() if way.partition(".")[0] in self._inputs.objects):
+            raise NotImplementedError(f"the model makes {made[0]!r}, expected state that is there; call the model once before")
+        changed = _changed_weights(now, self._weights, weights)
+        for table, before in self._tables:
+            table.update(before)
+        for name, tensor in self._inputs.state.items():
+            if now[name] is not by_name[name]:
+                raise NotImplementedError(f"the model replaces {name!r}, expected state of fixed sizes that it writes in place")
         return {name: current_value(tensor) for name, tensor in named.items()}, changed
 
 
@@ -177,13 +191,21 @@ def _trace_calls(
 
 
 def _members(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    return dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
+    return parameters_of(model) | dict(model.named_buffers(remove_duplicate=False))
 
 
-def _put_weights(model: torch.nn.Module, by_name: Mapping[str, torch.Tensor]) -> None:
+def _put_weights(model: torch.nn.Module, by_name: Mapping[str, torch.Tensor]) -> dict[int, torch.Tensor]:
+    """Gives what stands for each quantised weight, by its id."""
+    quantized: dict[int, torch.Tensor] = {}
     for prefix, module in model.named_modules():
         for table in weight_tables(module):
-            table.update({name: by_name.get(f"{prefix}.{name}" if prefix else name, table[name]) for name in table})
+            for key, weight in table.items():
+                name = f"{prefix}.{key}" if prefix else key
+                table[key] = by_name.get(name, weight)
+                if isinstance(weight, QuantizedWeight):
+                    stand_in = QuantizedWeight(by_name[f"{name}.codes"], by_name[f"{name}.scales"], *weight.settings)
+                    table[key] = quantized.setdefault(id(weight), stand_in)
+    return quantized
 
 
 def _refuse_stale_constants(module: GraphModule, calls: _Calls, weights: Sequence[Weight], switch: Journal) -> None:
@@ -214,10 +236,9 @@ def _refuse_stale_constants(module: GraphModule, calls: _Calls, weights: Sequenc
 
 
 def _changed_weights(
-    model: torch.nn.Module, weights: Sequence[Weight], fakes: Sequence[torch.Tensor]
+    now: Mapping[str, torch.Tensor], weights: Sequence[Weight], fakes: Sequence[torch.Tensor]
 ) -> dict[int, torch.Tensor]:
     """The new values of those that were written to, or assigned."""
-    now = _members(model)
     changed = {}
     for index, (weight, fake) in enumerate(zip(weights, fakes, strict=True)):
         if len({id(now.get(name)) for name in weight.names}) > 1:

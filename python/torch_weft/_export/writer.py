@@ -12,13 +12,20 @@ from torch.fx import Node
 from .. import _native
 from .._compat import uncompiled
 from .._compile.importer import DTYPES, Importer, obstacle
-from .._nodes import hints, is_absent, is_mutation, placeholders, results, value_of
+from .._nodes import arguments, aten, hints, is_absent, is_mutation, placeholders, results, value_of
 from .modes import weights_to_store
 from .signature import Inputs, Weight, check_plain, dense, digest
 from .tracing import TracedModel, trace, traced_sizes
 
 if TYPE_CHECKING:
     from .._native import Binding, Variant
+
+# Only a name for graphs: it has no kernel in PyTorch.
+torch.library.define(
+    "weft::attention",
+    "(Tensor query, Tensor key, Tensor value, float dropout_p, bool is_causal, Tensor? attn_mask, float? scale, "
+    "int? queries, int? keys) -> Tensor",
+)
 
 
 def export(
@@ -35,11 +42,17 @@ def export(
     if b"\0" in file:
         raise ValueError(f"got the path {path!r}, expected one without a null character")
     inputs = Inputs(model, example_inputs, dynamic_axes)
-    weights = weights_to_store(model, training)
+    if inputs.state and training:
+        raise ValueError(
+            f"got {next(iter(inputs.objects))!r} as state to keep between calls, expected training=False with it"
+        )
+    weights = weights_to_store(model, inputs.state, training)
 
     modes = [_traces(model, inputs, weights, False), _traces(model, inputs, weights, True) if training else []]
     constants = _Constants({name for weight in weights for name in weight.names})
     for found in itertools.chain(*modes):
+        if inputs.state:
+            _skip_hidden_keys(found)
         _prune(found)
         constants.gather(found)
     inference, trained = ([_variant(found, constants) for found in traces] for traces in modes)
@@ -81,6 +94,16 @@ def _traces(model: torch.nn.Module, inputs: Inputs, weights: list[Weight], train
                 if sizes == inputs.axes and not training:
                     raise
     return traces
+
+
+def _skip_hidden_keys(found: TracedModel) -> None:
+    """Most of a cache is room that the mask hides, which Weft's own attention does not read."""
+    graph = found.module.graph
+    for node in graph.find_nodes(op="call_function", target=aten._scaled_dot_product_flash_attention_for_cpu.default):
+        for result in [user for user in node.users if user.args[1] == 0]:
+            with graph.inserting_before(result):
+                live = graph.call_function(torch.ops.weft.attention.default, (*arguments(node).values(), None, None))
+            result.replace_all_uses_with(live, propagate_meta=True)
 
 
 def _prune(found: TracedModel) -> None:

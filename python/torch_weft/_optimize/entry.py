@@ -4,15 +4,13 @@ Inference goes to the tracer, whose traces serve all sizes. What that cannot cap
 Dynamo to the back end.
 """
 
-import contextlib
 import copy
 import dataclasses
-import gc
 import logging
 import threading
 import types
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -31,7 +29,7 @@ from .._compat import (
 from .graph import Uncapturable
 from .objects import Path
 from .quantizing import quantize_factors, quantize_layers, read_bits
-from .trace import Trace, modes_now
+from .trace import Trace, modes_now, without_collection
 from .weights import SharedConstants
 
 _LOG = logging.getLogger("torch_weft")
@@ -148,7 +146,7 @@ class Entry:
             else:
                 if kind in self.refusals or self._credit < 1:
                     return _MISSED
-                with _tracing, _without_collection():
+                with _tracing, without_collection():
                     trace = self._new_trace(args, kwargs)
                 if (match := trace.match(args, kwargs, modes)) is None:
                     raise Uncapturable("its tensors overlap, or change as it runs")
@@ -197,18 +195,6 @@ class Entry:
             place = f" ({frame.filename}, line {frame.lineno})" if frame else ""
             self.settings.warn(f"a part of {self._name()}{place}", found.reason.strip().partition("\n")[0])
         return result
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """A trace's many small objects would set off a collection of the whole heap, which takes longer than the trace."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _call_module(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -41,24 +41,8 @@ def _simplest(node: Node) -> Node:
         arguments["tensors"] = parts or arguments["tensors"]
         return parts[0] if [part.meta for part in parts] == [node.meta] else _as_swap(node) or node
     if node.op == "getitem" and arguments["self"].op == _ATTENTION and arguments["index"] == 0:
-        given = arguments["self"].arguments
-        shared = {name: _before_repeating(given[name]) for name in ("key", "value")}
-        are_alike = shared["key"].sizes[1] == shared["value"].sizes[1]
-        return Node("weft.attention", given | (shared if are_alike else {}) | {"queries": None, "keys": None}, node.meta)
+        return Node("weft.attention", arguments["self"].arguments | {"queries": None, "keys": None}, node.meta)
     return node
-
-
-def _before_repeating(heads: Node) -> Node:
-    """Attention itself shares a head between several, so one that was repeated for it is taken as it was."""
-    if heads.op not in ("view", "_unsafe_view") or (expanded := heads.arguments["self"]).op != "expand":
-        return heads
-    once: Node = expanded.arguments["self"]
-    if len(once.sizes) != 5 or once.sizes[2] != 1 or len(expanded.sizes) != 5:
-        return heads
-    sizes = (*once.sizes[:2], *once.sizes[3:])
-    if sizes != (*expanded.sizes[:2], *expanded.sizes[3:]) or (sizes[0], *sizes[2:]) != (heads.sizes[0], *heads.sizes[2:]):
-        return heads
-    return Node("view", {"self": once, "size": list(sizes)}, Meta(once.meta.dtype, sizes))
 
 
 def _as_swap(cat: Node) -> Node | None:

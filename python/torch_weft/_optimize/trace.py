@@ -1,7 +1,9 @@
 """One way through a module's Python: when a call takes it, and how to run such a call without that Python."""
 
 import collections
-from collections.abc import Container, Sequence
+import contextlib
+import gc
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +36,18 @@ class Output(NamedTuple):
     is_root: bool
     number: int
     views: Sequence[Node] = ()
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """A trace's many small objects would set off a collection of the whole heap, which takes longer than the trace."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def modes_now() -> tuple[Any, ...]:
@@ -201,7 +215,8 @@ class Trace:
                 self._lengths |= {number for number in self._free if values[number] != self._first[number]}
             lengths = self._lengths
         if lengths not in self._variants:
-            self._variants[lengths] = self._new_variant(lengths, values)
+            with without_collection():
+                self._variants[lengths] = self._new_variant(lengths, values)
         return self._variants[lengths]
 
     def _new_variant(self, lengths: frozenset[int], values: list[int]) -> Variant:

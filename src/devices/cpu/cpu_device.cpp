@@ -6,6 +6,7 @@
 #include "devices/cpu/regions/legality.h"
 #include "devices/devices.h"
 #include "passes/optimisations.h"
+#include "passes/quantized.h"
 #include "runtime/device.h"
 
 namespace weft::cpu {
@@ -20,6 +21,7 @@ class CpuDevice final : public Device {
 
   Lowering lower(Problem& problem, int threads) const override {
     PassControl& control = problem.control;
+    if (control.allows(Optimisation::Quantized)) find_quantized_products(problem);
     const FusionHint hint = [&](const std::vector<Step>& steps, const Buffers& buffers) {
       return buffers_for_regions(steps, buffers, threads);
     };
@@ -36,6 +38,7 @@ class CpuDevice final : public Device {
     Lowering lowering{schedule.buffers};
     StepCompiler compiler(target_, control, lowering);
     auto region = regions.begin();
+    CompiledStep* last_stream = nullptr;
     for (size_t i = 0; i < schedule.steps.size(); ++i) {
       const Step& step = schedule.steps[i];
       Task task{.donation = step.donation, .constant = step.constant, .origin = step.origin};
@@ -43,7 +46,10 @@ class CpuDevice final : public Device {
         task = compile_region(schedule, *region, compiler);
         i = region++->steps.back();
       } else {
-        task.run = [compiled = compiler.compile(step, threads, task)](const Frame& frame) { compiled.run(frame); };
+        const auto compiled = std::make_shared<CompiledStep>(compiler.compile(step, threads, task));
+        if (compiled->streams_weight && last_stream != nullptr) last_stream->next_stream = compiled.get();
+        if (compiled->streams_weight) last_stream = compiled.get();
+        task.run = [compiled](const Frame& frame) { compiled->run(frame); };
       }
       lowering.tasks.push_back(std::move(task));
     }

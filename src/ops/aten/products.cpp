@@ -6,6 +6,7 @@
 #include "ops/builder/quantized.h"
 #include "ops/builder/reduce.h"
 #include "ops/builder/views.h"
+#include "ops/quantization.h"
 
 namespace weft::ops {
 namespace {
@@ -50,6 +51,17 @@ Val addr(const Call& c) {
   return added(c, column * widen_as(expect_rank(c.tensor("vec2"), "second vector", 1), dtype), dtype);
 }
 
+// Heads that were repeated for the queries which share them, as they were before that.
+Val before_repeating(Val heads) {
+  const Val repeated = heads.made_by<prim::Reshape>() != nullptr ? heads.source() : heads;
+  const auto* view = repeated.made_by<prim::View>();
+  if (view == nullptr || repeated.rank() != 5 || repeated.size(0) != heads.size(0) || heads.count() == 0 ||
+      part(repeated.sizes(), 3, 5) != part(heads.sizes(), 2, 4) || view->map.steps[2] != Dims(view->map.start.size())) {
+    return heads;
+  }
+  return ops::view(repeated, Placement::whole(repeated.sizes()).select(2, 0));
+}
+
 struct AttentionOperands {
   explicit AttentionOperands(const Call& c)
       : q(expect_rank(expect_float(c.tensor("query"), "query"), "query", 4)),
@@ -70,6 +82,12 @@ struct AttentionOperands {
     if (q.size(3) == 0 && v.size(3) > 0) fail(ErrorKind::Unsupported, "the queries have no features");
   }
 
+  AttentionOperands& with_shared_heads() {
+    const auto [keys, values] = std::pair{before_repeating(k), before_repeating(v)};
+    if (keys.size(1) == values.size(1)) std::tie(k, v) = std::pair{keys, values};
+    return *this;
+  }
+
   bool is_empty() const { return q.count() == 0 || v.count() == 0; }
 
   // Adds the mask to a primitive's other inputs.
@@ -85,7 +103,7 @@ struct AttentionOperands {
 };
 
 Vals attention(const Call& c) {
-  const AttentionOperands a(c);
+  const AttentionOperands a = AttentionOperands(c).with_shared_heads();
   const DType log_sum_type = wide_type(a.q.dtype());
   if (a.is_empty()) return {zeros(a.q, a.output), full(c.program(), a.rows, 0, log_sum_type)};
   const DType compute = compute_type(a.dtype);
@@ -117,7 +135,7 @@ Val count_of(const Call& c, Name name, int64_t all) {
 }
 
 Val live_attention(const Call& c) {
-  const AttentionOperands a(c);
+  const AttentionOperands a = AttentionOperands(c).with_shared_heads();
   if (a.is_empty()) return zeros(a.q, a.output);
   const Vals inputs = a.with_mask({cast(a.q, a.dtype), cast(a.k, a.dtype), cast(a.v, a.dtype),
                                    count_of(c, "queries", a.q.size(2)), count_of(c, "keys", a.k.size(2))});
@@ -149,6 +167,52 @@ Val integer_product(const Call& c) {
   return cast(product(cast(x, DType::I32), 2, cast(b, DType::I32), 2), DType::I32);
 }
 
+Val int8_linear(const Call& c) {
+  const Val x = expect_float(c.self(), "input");
+  const Val codes = expect_rank(expect_dtype(c.tensor("mat2"), "weight", DType::I8), "weight", 2);
+  const Val scales = expect_sizes(expect_float(c.tensor("scales"), "scales"), "scales", {codes.size(0)});
+  const Val sums = product(x, 2, cast(transpose(codes, 0, 1), x.dtype()), 2);
+  return cast(sums * cast(scales, sums.dtype()), x.dtype());
+}
+
+// PyTorch packs a weight in blocks of columns that suit its own vector code, with each block's depth outermost. A byte
+// holds two columns, half a block apart. In a last, narrower block, and in portable builds, they are neighbours.
+Val int4_linear(const Call& c) {
+  const Val x = expect_rank(expect_float(c.self(), "input"), "input", 2);
+  const Val packed = expect_rank(expect_dtype(c.tensor("mat2"), "weight", DType::U8), "weight", 2);
+  const int64_t columns = packed.size(0);
+  const int64_t depth = x.size(1);
+  const int64_t group = c.integer("group");
+  const int64_t block = c.integer("block");
+  check(depth == 2 * packed.size(1) && columns % kPanelColumns == 0 && columns * depth > 0, "got ", x, " and ", packed,
+        ", expected [M, K] and [N, K / 2], where ", kPanelColumns, " divides N");
+  check(group > 0 && group % kBlockDepth == 0 && depth % group == 0, "got groups of ", group,
+        ", expected a multiple of ", kBlockDepth, " that divides ", depth);
+  check(block > 0 && block % kPanelColumns == 0, "got blocks of ", block, ", expected a multiple of ", kPanelColumns);
+  const Val tables = expect_sizes(expect_float(c.tensor("tables"), "scales"), "scales", {depth / group, columns, 2});
+
+  const auto unpacked = [&](int64_t first, int64_t count, int64_t width) {
+    const Val bytes = cast(reshape(narrow(packed, 0, first, count), {count / width, depth, width / 2}), DType::F32);
+    const Val high = floor(bytes * (1.0 / 16));
+    const int64_t axis = width == block && c.flag("by_halves") ? 2 : 3;
+    const Val both = concatenate({unsqueeze(fma(high, -16, bytes), axis), unsqueeze(high, axis)}, axis);
+    return transpose(reshape(both, {count / width, depth / 8, 8, width / kPanelColumns, kPanelColumns}), 1, 3);
+  };
+  Vals parts;
+  const int64_t whole = columns / block * block;
+  for (const auto& [first, count] : {std::pair{int64_t{0}, whole}, std::pair{whole, columns - whole}}) {
+    if (count == 0) continue;
+    const Val steps = permute(unpacked(first, count, std::min(count, block)), {0, 1, 3, 4, 2});
+    const Val quads = fma(narrow(steps, 4, kQuad, kQuad), 16, narrow(steps, 4, 0, kQuad));
+    parts.push_back(reshape(cast(quads, DType::U8), {count / kPanelColumns, depth / 8, kPanelColumns, kQuad}));
+  }
+  const auto table = [&](int64_t which) {
+    return groups_in_panels(transpose(view(tables, Placement::whole(tables.sizes()).select(2, which)), 0, 1));
+  };
+  return cast(quantized_product(x, {concatenate(parts, 0), table(0), table(1)}, columns, prim::Activations::Exact),
+              x.dtype());
+}
+
 Vals attention_rule(const Forward& f) { return f.backward({{"out", f.y}, {"logsumexp", f.results[1]}}); }
 
 }  // namespace
@@ -162,6 +226,8 @@ void add_products(Registry& table) {
   table.add("mm(self, mat2)", kProduct, multiply<2, 2>);
   table.add("bmm(self, mat2)", kProduct, multiply<3, 3>);
   table.add("_int_mm(self, mat2)", Multiplying, integer_product);
+  table.add("_weight_int8pack_mm(self, mat2, scales)", Multiplying, int8_linear);
+  table.add("weft.int4_linear(self, mat2, group, tables, block, by_halves)", Multiplying, int4_linear);
   // These three are for inference, on tensors that may have room to spare: see LiveAttention and MatMul.
   table.add("weft.mm(self, mat2, bias, rows)", Multiplying, live_product);
   table.add("weft.quantized_linear(self, codes, scales, columns, bias, rows)", Multiplying, quantized_linear);

@@ -40,6 +40,7 @@ struct Problem {
   bool is_weight_gradient;
   bool weight_is_constant;
   int threads;
+  int64_t direct_k_step;  // the terms that the direct kernel takes at once
 };
 
 double real(int64_t count) { return static_cast<double>(count); }
@@ -115,7 +116,8 @@ double cost_of(const Problem& problem, const Blocking& blocking) {
 
 double direct_cost(const Problem& problem) {
   const TileGrid& grid = problem.grid;
-  const double products = real(grid.images * grid.down.size * grid.across.size) * kTaps * kDirectCost;
+  const double products =
+      real(grid.images * grid.down.size * grid.across.size) * kTaps * kDirectCost / real(problem.direct_k_step);
   const double total = real(problem.channels * round_up(problem.columns, kLanes<float>)) *
                        (products + (problem.weight_is_constant ? 0 : kMoveCost));
   return std::min(total, total / problem.threads + kBarrierCost);
@@ -165,7 +167,8 @@ std::unique_ptr<Kernel> make_winograd(const KernelRequest& request) {
                         tiled.channels,
                         is_weight_gradient,
                         request.weight_is_constant && !is_weight_gradient,
-                        request.threads};
+                        request.threads,
+                        micro_kernel_for(source.dtype, true).k_step};
   const std::optional<Blocking> blocking = best_blocking(problem);
   if (!blocking) return nullptr;
   cover(Optimisation::Winograd);
