@@ -231,7 +231,7 @@ void bind_capture(nb::module_& module) {
       if (given.layout == Layout::dense(given.sizes(), order_of(given.layout)))
         platform::drop_file_pages(given.data, byte_count(given.sizes(), given.dtype));
     }
-    return std::pair(to_python(made.codes, {}), to_python(made.scales, {}));
+    return std::tuple(to_python(made.codes, {}), to_python(made.scales, {}), made.error);
   });
 }
 

@@ -43,9 +43,10 @@ def device() -> "torch.device":
     """The best weft device. The first call registers the device with PyTorch, and builds it if that is not yet done."""
     import torch
 
-    from ._device.registration import register
+    from ._device import registration, torchao
 
-    register()
+    registration.register()
+    torchao.register()
     return torch.device("weft", 0)
 
 

@@ -115,8 +115,8 @@ def has_room(tensor: Any, /) -> bool:
     """python/bindings/room.h describes these two."""
 
 def shares_room(tensor: Any, /) -> bool: ...
-def quantize(weight: Any, bits: int, /) -> tuple[Any, Any]:
-    """The codes and scales of src/ops/quantization.h."""
+def quantize(weight: Any, bits: int, /) -> tuple[Any, Any, float]:
+    """The codes, scales and error of src/ops/quantization.h."""
 
 class BufferProfile:
     id: int

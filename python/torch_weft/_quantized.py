@@ -49,6 +49,8 @@ class QuantizedWeight(torch.Tensor):
     codes: torch.Tensor
     scales: torch.Tensor
     is_transposed: bool
+    # The norm of what rounding changed, over that of the weight, if that is known.
+    error: float | None = None
 
     __torch_function__ = NO_TORCH_FUNCTION
 
@@ -67,7 +69,10 @@ class QuantizedWeight(torch.Tensor):
     @classmethod
     def of(cls, weight: torch.Tensor, bits: int, is_transposed: bool) -> "QuantizedWeight":
         rows = weight.detach().t() if is_transposed else weight.detach()
-        return cls(*_native.quantize(rows, bits), rows.shape[0], rows.shape[1], weight.dtype, is_transposed)
+        codes, scales, error = _native.quantize(rows, bits)
+        made = cls(codes, scales, rows.shape[0], rows.shape[1], weight.dtype, is_transposed)
+        made.error = error
+        return made
 
     @property
     def bits(self) -> int:
@@ -125,6 +130,16 @@ def _decoded(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     return (values.reshape(*scales.shape, _BLOCK) * scales.float()[..., None]).flatten(-2)
 
 
+def linear_by_definition(x: torch.Tensor, codes: Any, scales: Any, columns: int, bias: Any, _: None = None) -> torch.Tensor:
+    """quantized_linear in PyTorch's own ops."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    blocks = torch.nn.functional.pad(x.float(), (0, -x.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
+    largest = blocks.abs().amax(2, keepdim=True).clamp(min=2.0**-120)
+    rounded = ((blocks * (torch.full_like(largest, 127) / largest)).round() * (largest / 127)).flatten(1)
+    weight = _decoded(codes.transpose(1, 2), scales.transpose(1, 2)).flatten(0, 1)[:columns]
+    return (rounded.to(wide) @ weight.to(wide).T + (0 if bias is None else bias)).to(x.dtype)
+
+
 def _product(x: Any, weight: Any, bias: Any = None, beta: Any = 1, alpha: Any = 1) -> Any:
     fits = isinstance(weight, QuantizedWeight) and weight.is_transposed and not isinstance(x, QuantizedWeight)
     if not fits or beta != 1 or alpha != 1 or isinstance(bias, QuantizedWeight):
@@ -163,6 +178,7 @@ def _copied(weight: Any, source: torch.Tensor, *_: Any) -> Any:
         source = QuantizedWeight.of(floats.cpu().float().expand(weight.shape), weight.bits, weight.is_transposed)
     weight.codes.copy_(source.codes)
     weight.scales.copy_(source.scales)
+    weight.error = source.error
     return weight
 
 

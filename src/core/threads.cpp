@@ -56,13 +56,11 @@ class Team final : public Threads {
     is_forked_ = false;
   }
 
-  void fetch_when_idle(const Upcoming& upcoming) const override { upcoming_ = upcoming; }
-
   void dispatch(int parts, Task task, const void* context) const override {
     if (members_.empty()) members_ = std::vector<Member>(count());
     if (!is_forked_ && count() > 1) is_forked_ = pool_.fork(help, const_cast<Team*>(this));
     const int size = std::min(parts, count());
-    job_ = {task, context, size, parts > size ? std::min(size - 1, kMostVictims) : 0, upcoming_};
+    job_ = {task, context, size, parts > size ? std::min(size - 1, kMostVictims) : 0};
     for (int i = 0; i < size; ++i) {
       const Range own = share(parts, size, i);
       members_[i].next.store(static_cast<int>(own.begin), std::memory_order_relaxed);
@@ -100,7 +98,6 @@ class Team final : public Threads {
     const void* context;
     int size;
     int victims;
-    Upcoming upcoming;
   };
 
   static void help(void* opaque, int index) {
@@ -109,19 +106,7 @@ class Team final : public Threads {
     while (wait_for_change(self.mail, Mail::None) != Mail::Leave) {
       if (!self.replace(Mail::Posted, Mail::Taken)) continue;
       team.work(index);
-      const Upcoming upcoming = team.job_.upcoming;
       self.set(Mail::None);
-      if (upcoming.list != nullptr) fetch_until_mail(upcoming.list(upcoming.context, upcoming.frame, index), self);
-    }
-  }
-
-  static void fetch_until_mail(const Upcoming::Ranges& ranges, const Member& self) {
-    constexpr size_t kLine = 64;
-    for (const std::span<const char> range : ranges) {
-      for (size_t i = 0; i < range.size(); i += kLine) {
-        if (i % (8 * kLine) == 0 && self.mail.load(std::memory_order_relaxed) != Mail::None) return;
-        __builtin_prefetch(range.data() + i, 0, 2);
-      }
     }
   }
 
@@ -137,8 +122,7 @@ class Team final : public Threads {
 
   const ThreadPool& pool_;
   mutable std::vector<Member> members_;
-  alignas(kApart) mutable Job job_{};
-  alignas(kApart) mutable Upcoming upcoming_{};
+  mutable Job job_{};
   mutable bool is_forked_ = false;
 };
 

@@ -2,25 +2,14 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <span>
 
 namespace weft {
 
 // Work may be cut this much finer than there are threads, so that a slow core takes less of it.
 inline constexpr int kMostPartsPerThread = 8;
-
-// Memory that a thread will read soon, and may fetch into its cache while it has nothing else to do.
-struct Upcoming {
-  using Ranges = std::array<std::span<const char>, 2>;
-
-  Ranges (*list)(const void* context, const void* frame, int thread) = nullptr;
-  const void* context = nullptr;
-  const void* frame = nullptr;
-};
 
 class Threads {
  public:
@@ -46,8 +35,6 @@ class Threads {
   virtual void as_team(const std::function<void(const Threads& team)>& body) const { body(*this); }
   // Ends a team's parallel region, before code that is not Weft's runs. The next run() begins another.
   virtual void disband() const {}
-  // For the waits that follow each later run(). What it points to must live until the team is disbanded.
-  virtual void fetch_when_idle(const Upcoming& /*upcoming*/) const {}
 
  protected:
   // `task` does not throw.

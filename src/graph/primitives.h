@@ -153,6 +153,11 @@ struct ConvWeightGrad {
 struct AttentionRule {
   Scalar scale;
   bool causal;  // query i sees keys 0 to i
+  // Unless it is 0 there is one more input, a Bool [B, H, L, S]. Weights where that is false are dropped after the
+  // softmax, and the others divided by 1 - dropout.
+  double dropout = 0;
+
+  size_t extra_inputs() const { return dropout != 0 ? 1 : 0; }
   bool operator==(const AttentionRule&) const = default;
 };
 
@@ -267,6 +272,12 @@ bool is_any_of(const Primitive& primitive) {
 
 inline bool is_matrix_product(const Primitive& primitive) {
   return is_any_of<prim::MatMul, prim::QuantizedMatMul>(primitive);
+}
+
+inline bool has_dropout(const Primitive& primitive) {
+  if (const auto* const forward = std::get_if<prim::Attention>(&primitive)) return forward->rule.dropout != 0;
+  const auto* const backward = std::get_if<prim::AttentionBackward>(&primitive);
+  return backward != nullptr && backward->rule.dropout != 0;
 }
 
 std::string_view primitive_name(const Primitive& primitive);

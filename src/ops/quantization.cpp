@@ -80,7 +80,13 @@ Lanes byte_scales(Lanes extremes) {
   return extremes;
 }
 
-void quantize_block(Block& block, int bits, uint8_t* codes, BFloat16* scales) {
+// Sums of squares, over the blocks that are finite.
+struct Loss {
+  double errors = 0;
+  double weights = 0;
+};
+
+void quantize_block(Block& block, int bits, uint8_t* codes, BFloat16* scales, Loss& loss) {
   const Lanes extremes = extremes_of(block);
   Lanes chosen = bits == 8 ? byte_scales(extremes) : best_nibble_scales(block, extremes);
   for (int64_t c = 0; c < kPanelColumns; ++c) {
@@ -89,8 +95,19 @@ void quantize_block(Block& block, int bits, uint8_t* codes, BFloat16* scales) {
     if (!(std::abs(chosen[c]) > 0)) chosen[c] = std::numeric_limits<float>::infinity();
   }
   const CodeRange range = bits == 8 ? kByteCodes : kNibbleCodes;
+  Lanes errors{};
+  Lanes weights{};
   for (Lanes& row : block) {
-    for (int64_t c = 0; c < kPanelColumns; ++c) row[c] = range.nearest(row[c] / chosen[c]);
+    for (int64_t c = 0; c < kPanelColumns; ++c) {
+      const float steps = row[c] / chosen[c];
+      row[c] = range.nearest(steps);
+      errors[c] += (steps - row[c]) * (steps - row[c]);
+      weights[c] += steps * steps;
+    }
+  }
+  for (int64_t c = 0; c < kPanelColumns; ++c) {
+    const double square = std::isfinite(chosen[c]) ? static_cast<double>(chosen[c]) * chosen[c] : 0;
+    if (square > 0) loss = {loss.errors + errors[c] * square, loss.weights + weights[c] * square};
   }
   const auto code = [&](int64_t k, int64_t c) { return static_cast<int>(block[k][c]); };
   for (int64_t first = 0; first < kBlockDepth; first += kQuad * 8 / bits) {
@@ -129,14 +146,20 @@ QuantizedWeight quantize_weight(const Tensor& weight, int bits, const Threads& t
                          Tensor::empty(DType::BF16, Layout::contiguous({panels, blocks, kPanelColumns}))};
   const auto read = visit_dtype(weight.dtype, []<class Element>(Element) { return &block_at<Element>; });
   const int parts = parts_for(16 * static_cast<double>(element_count(weight.sizes())), threads.count());
+  std::vector<Loss> losses(parts);
   threads.run(parts, [&](int part) {
+    Loss loss;
     const Range mine = share(panels * blocks, parts, part);
     for (int64_t i = mine.begin; i < mine.end; ++i) {
       Block block = read(weight, i / blocks * kPanelColumns, i % blocks * kBlockDepth);
       quantize_block(block, bits, static_cast<uint8_t*>(result.codes.data) + i * kBlockDepth * kPanelColumns * bits / 8,
-                     static_cast<BFloat16*>(result.scales.data) + i * kPanelColumns);
+                     static_cast<BFloat16*>(result.scales.data) + i * kPanelColumns, loss);
     }
+    losses[part] = loss;
   });
+  Loss total;
+  for (const Loss& loss : losses) total = {total.errors + loss.errors, total.weights + loss.weights};
+  result.error = total.weights > 0 ? std::sqrt(total.errors / total.weights) : 0;
   return result;
 }
 

@@ -42,7 +42,8 @@ struct BlockScale {
 
 struct QuantizedWeight {
   Tensor codes;
-  Tensor scales;  // bfloat16, for groups of one block
+  Tensor scales;     // bfloat16, for groups of one block
+  double error = 0;  // the norm of what rounding changed, over that of the weight
 };
 
 // `weight` is a float [N, K], and `bits` 8 or 4. A block that is not finite gets the scale NaN.

@@ -60,6 +60,7 @@ enum class Trait : uint8_t {
   StopsGradient,     // as detach
   TakesAllTangents,  // its gradient rule does, where others take only that of the first result
   Internal,          // no front end may call it
+  OnlyOnCpu,         // GPUs have no kernel for its primitive
   // What PyTorch does for it.
   LeftToPyTorch,     // the device keeps PyTorch's kernel: a view, a copy across devices or an allocation
   Idempotent,        // writing an element twice is the same as once, so a target's elements may share memory

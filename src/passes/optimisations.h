@@ -21,13 +21,12 @@ enum class Optimisation : uint8_t {
   Winograd,
   PostOps,
   Chains,
-  Streams,
 };
 
 inline constexpr auto kOptimisationNames =
     std::to_array<std::string_view>({"quantized", "fold", "inline", "layouts", "fuse", "direct_writes", "regions",
-                                     "halos", "donation", "winograd", "post_ops", "chains", "streams"});
-static_assert(kOptimisationNames.size() == static_cast<size_t>(Optimisation::Streams) + 1);
+                                     "halos", "donation", "winograd", "post_ops", "chains"});
+static_assert(kOptimisationNames.size() == static_cast<size_t>(Optimisation::Chains) + 1);
 static_assert(kOptimisationNames.size() < 8 * sizeof(Optimisations::bits));
 
 inline constexpr Optimisations kAllOptimisations{(1U << kOptimisationNames.size()) - 1};

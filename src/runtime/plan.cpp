@@ -101,9 +101,6 @@ class Plan::Execution {
     for (const auto& [buffer, offset] : workspace.offsets)
       addresses_[buffer] = static_cast<char*>(workspace_.get()) + offset;
   }
-  Execution(const Execution&) = delete;
-  // Idle threads may still be reading the frame.
-  ~Execution() { frame_.threads.disband(); }
 
   void bind(BufferId buffer, void* address, Storage storage) {
     addresses_[buffer] = address;

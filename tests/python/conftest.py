@@ -32,6 +32,12 @@ def fresh_start(monkeypatch):
 
 
 @pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
 def allow_fallbacks(fresh_start, monkeypatch):
     monkeypatch.setenv("WEFT_FALLBACK", "warn")
     torch_weft._native.forget_announced_fallbacks()

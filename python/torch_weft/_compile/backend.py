@@ -25,8 +25,10 @@ from .._compat import (
 )
 from .._nodes import hints, is_tangent, is_tensor, placeholders, results, value_of
 from . import cuda, foreach
+from .dropout_attention import tile_dropout_attention
 from .eager import has_tangent, run_eagerly, with_eager_cases
 from .guards import guard_storage_offsets
+from .head_loss import block_head_losses
 from .lowering import AS_EAGER, Want, lower
 from .mending import mend
 from .overlaps import InputOverlaps, untraceable_write, written_inputs
@@ -62,6 +64,8 @@ def compile_graph(
     if fallback := untraceable_write(module):
         return functools.partial(run_eagerly, module, fallback)
     mend(module)
+    tile_dropout_attention(module)
+    block_head_losses(module)
     compiler = _Compiler(module, example_inputs, freeze)
     compiled = _through_aot_autograd(module, example_inputs, compiler)
     overlaps = InputOverlaps(module, example_inputs, compiler.written) if compiler.written else None

@@ -43,7 +43,7 @@ DTYPES: dict[torch.dtype, _native.DType] = {getattr(torch, dtype.name): dtype fo
 _CONVERT = torch.ops.prims.convert_element_type.default
 # What Dynamo makes of addcmul_ and its kin. The op exists only once Dynamo has needed it, so it is known by name.
 _FMA = "prims.fma.default"
-_INT4_LINEAR = aten._weight_int4pack_mm_for_cpu.default
+INT4_LINEAR = aten._weight_int4pack_mm_for_cpu.default
 # The columns in a block of that op's weight, which PyTorch packs for its own vector code.
 _INT4_BLOCKS = {"AVX512": 64, "AVX2": 32}
 _STRIDED = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
@@ -61,7 +61,7 @@ _RENAMED: dict[Any, str] = {
     _CONVERT: "_to_copy",
     aten.copy_.default: "copy",
     aten.lift_fresh_copy.default: "clone",
-    _INT4_LINEAR: "weft.int4_linear",
+    INT4_LINEAR: "weft.int4_linear",
     aten.as_strided.default: "weft.as_strided",
     aten.as_strided_copy.default: "weft.as_strided",
     aten.as_strided_scatter.default: "weft.as_strided_scatter",
@@ -83,7 +83,7 @@ def engine_name(target: Any) -> str | None:
 def engine_arguments(op: OpOverload, named: dict[str, Any], result_dtype: torch.dtype | None) -> dict[str, Any]:
     if op is _CONVERT:
         return engine_arguments(aten._to_copy.default, by_name(aten._to_copy.default, [named["a"]], named), None)
-    if op is _INT4_LINEAR:
+    if op is INT4_LINEAR:
         block = _INT4_BLOCKS.get(torch.backends.cpu.get_cpu_capability())
         return named | {"block": block or 32, "by_halves": block is not None}
     # A schema gives its default dtype as a number, and a factory without one follows a global setting.

@@ -10,6 +10,7 @@ import torch
 
 from .._compile.naming import Source
 from .graphs import run_checked
+from .quantization import QuantizationCost, quantization_cost
 from .report import counted, printable
 from .rounding import Mismatch, ceilings, distance, largest, mismatch, slacks, tolerance, widened
 from .single_ops import DeviceOps, Difference, Findings
@@ -27,6 +28,7 @@ class Comparison:
     # The largest distance from eager's, for each output, gradient and updated tensor.
     errors: dict[str, float]
     _sizes: dict[str, float]
+    quantization: QuantizationCost | None = None
 
     def __bool__(self) -> bool:
         return self.difference is None
@@ -43,6 +45,8 @@ class Comparison:
             if names := [name for name in self.errors if name.startswith(prefix)]:
                 name = max(names, key=self.errors.__getitem__)
                 yield f"  {name}: off by up to {self.errors[name]:.2g}, with values up to {self._sizes[name]:.2g}"
+        if self.quantization:
+            yield from self.quantization.lines()
         if self.unchecked:
             yield f"Not compared: {'; '.join(self.unchecked)}."
 
@@ -103,7 +107,8 @@ def check(model: Callable[..., Any], inputs: tuple[Any, ...], keywords: dict[str
         if hasattr(torch, "weft") and not findings.difference:
             trial.eager(_judging_device_ops(findings), keep=False)
         errors = _compare_results(trial, got, findings)
+        cost = quantization_cost(model, got, trial.eager)
     sizes = {name: largest(widened(got[name]).abs()) for name in errors}
-    comparison = Comparison(findings.difference, findings.checked, tuple(sorted(findings.unchecked)), errors, sizes)
+    comparison = Comparison(findings.difference, findings.checked, tuple(sorted(findings.unchecked)), errors, sizes, cost)
     print(comparison)
     return comparison

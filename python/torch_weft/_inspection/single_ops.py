@@ -13,6 +13,7 @@ from .._journal import OpMode, written_by
 from .._native import Trait
 from .._nodes import aten, by_name, tensors_in
 from .._ops import has_trait
+from .._quantized import linear_by_definition
 from .recording import describe_tensor
 from .rounding import Mismatch, mismatch, slacks, tolerance, widened
 
@@ -88,6 +89,8 @@ def call_on_cpu(op: OpOverload, args: Any, kwargs: dict[str, Any], got: Sequence
         x, p, train = args
         mask = (got[1] if len(got) > 1 and got[1] is not None else got[0] != 0).cpu()
         return x * mask * (1 if train is False else 1 / (1 - p) if p < 1 else 0), mask
+    if op is torch.ops.weft.quantized_linear.default:  # whose kernel is Weft's own
+        return linear_by_definition(*args)
     if op is aten.batch_norm_elemt.default:  # which the CPU lacks
         x, weight, bias, mean, scale = args[:5]
         rows = (x.movedim(1, -1) - mean) * scale * (1 if weight is None else weight) + (0 if bias is None else bias)

@@ -61,7 +61,9 @@ def _replace(places: Places, bits: int, is_transposed: bool) -> bool:
     if not is_float or weight.dim() != 2 or min(weight.shape) < _SMALLEST_SIDE or weight.requires_grad:
         return False
     with torch.inference_mode(False):
-        quantized = torch.nn.Parameter(QuantizedWeight.of(weight, bits, is_transposed), requires_grad=False)
+        made = QuantizedWeight.of(weight, bits, is_transposed)
+        quantized: Any = torch.nn.Parameter(made, requires_grad=False)
+        quantized.error = made.error
     for module, name in places:
         weight_tables(module)[0][name] = quantized
         module.register_state_dict_post_hook(dequantize_state)

@@ -38,7 +38,6 @@ class CpuDevice final : public Device {
     Lowering lowering{schedule.buffers};
     StepCompiler compiler(target_, control, lowering);
     auto region = regions.begin();
-    CompiledStep* last_stream = nullptr;
     for (size_t i = 0; i < schedule.steps.size(); ++i) {
       const Step& step = schedule.steps[i];
       Task task{.donation = step.donation, .constant = step.constant, .origin = step.origin};
@@ -46,10 +45,7 @@ class CpuDevice final : public Device {
         task = compile_region(schedule, *region, compiler);
         i = region++->steps.back();
       } else {
-        const auto compiled = std::make_shared<CompiledStep>(compiler.compile(step, threads, task));
-        if (compiled->streams_weight && last_stream != nullptr) last_stream->next_stream = compiled.get();
-        if (compiled->streams_weight) last_stream = compiled.get();
-        task.run = [compiled](const Frame& frame) { compiled->run(frame); };
+        task.run = [compiled = compiler.compile(step, threads, task)](const Frame& frame) { compiled.run(frame); };
       }
       lowering.tasks.push_back(std::move(task));
     }

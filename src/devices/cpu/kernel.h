@@ -38,7 +38,6 @@ struct KernelRequest {
   bool weight_is_constant = false;   // input 1 never changes, so packing it costs nothing
   int threads = 1;
   bool allows_winograd = true;
-  int steps_since_stream = 0;  // see Kernel::streams_weight()
 };
 
 // Takes the result of MatMul, Conv or ConvInputGrad block by block, while it is in cache, and runs the fused epilogue
@@ -98,12 +97,6 @@ class Kernel {
   // The algorithm, for profiles.
   virtual std::string name() const = 0;
   virtual PostOpSupport post_op_support() const { return PostOpSupport::None; }
-
-  // Whether it does little but wait for its weight to come from memory, as in decoding. The steps between two such
-  // kernels are mostly too small to share, so the other threads spend them on fetching their parts of the next weight.
-  virtual bool streams_weight() const { return false; }
-  // What a part reads, given the weight as run() gets it and input 2, if there is one.
-  virtual Upcoming::Ranges stream_of(int /*part*/, const char* /*weight*/, const char* /*scales*/) const { return {}; }
 
   // A kernel may want input 1 packed first. That is a step of its own, so frozen weights are packed once.
   virtual int64_t packed_bytes() const { return 0; }

@@ -43,19 +43,6 @@ std::vector<OperandSpec> specs_of(const std::vector<Operand>& operands) {
   return specs;
 }
 
-Upcoming::Ranges stream_of(const void* step, const void* in, int thread) {
-  const auto& compiled = *static_cast<const CompiledStep*>(step);
-  const auto& [kernel, packed] = compiled.kernels.begin()->second;
-  const auto address = [&](BufferId buffer, int64_t offset, DType dtype) {
-    return static_cast<const char*>(static_cast<const Frame*>(in)->address(buffer, offset, dtype));
-  };
-  const auto input = [&](size_t i) {
-    const Operand& operand = compiled.call.inputs[std::min(i, compiled.call.inputs.size() - 1)];
-    return address(operand.buffer, operand.access.offset, operand.dtype);
-  };
-  return kernel->stream_of(thread, packed != kNoBuffer ? address(packed, 0, DType::U8) : input(1), input(2));
-}
-
 // (A B)' = B' A'
 void transpose_product(KernelCall& call) {
   std::swap(call.inputs[0], call.inputs[1]);
@@ -87,8 +74,6 @@ void CompiledStep::launch(const LaunchShape& shape, const Frame& frame, Sink* si
 void CompiledStep::run(const Frame& frame) const {
   if (loop) return run_loop(*loop, frame);
   if (!epilogue) return launch({}, frame, nullptr);
-  if (streams_weight)
-    frame.threads.fetch_when_idle({next_stream != nullptr ? stream_of : nullptr, next_stream, &frame});
   LoopRun run(epilogue->program(), kMostPartsPerThread * frame.threads.count(), frame.threads.count(), false);
   EpilogueSink sink(*epilogue, run, frame);
   launch({}, frame, &sink);
@@ -98,7 +83,6 @@ void CompiledStep::run(const Frame& frame) const {
 CompiledStep StepCompiler::compile(const Step& step, int threads, Task& task, Launches launches) {
   lowering_.account(step, task);
   CompiledStep compiled;
-  if (!step.constant && control_.allows(Optimisation::Streams)) ++steps_since_stream_;
   if (step.call) {
     add_kernels(step, threads, std::move(launches), compiled, task);
   } else {
@@ -137,8 +121,7 @@ void StepCompiler::add_kernels(const Step& step, int threads, Launches launches,
                                 specs_of(launch.outputs),
                                 reuses_weight,
                                 threads,
-                                control_.allows(Optimisation::Winograd),
-                                steps_since_stream_};
+                                control_.allows(Optimisation::Winograd)};
     auto& [kernel, packed] = compiled.kernels[shape];
     kernel = target_.make_kernel(request);
     if (!kernel && step.loop) fail(ErrorKind::Unsupported, step.origin, ": no kernel takes ", step.summary());
@@ -151,19 +134,6 @@ void StepCompiler::add_kernels(const Step& step, int threads, Launches launches,
     is_always_packed = is_always_packed && packed != kNoBuffer;
   }
   task.description += text(" (", compiled.kernels.begin()->second.kernel->name(), ")");
-  // Only memory that is there from the start of a run can be named ahead.
-  const auto is_there = [&](const Operand& input) {
-    return input.buffer != kNoBuffer &&
-           (is_constant(input) || lowering_.buffers[input.buffer].role == BufferRole::Input);
-  };
-  const auto& [first, its_packing] = compiled.kernels.begin()->second;
-  compiled.streams_weight = first->streams_weight() && steps_since_stream_ > 0 && !step.constant &&
-                            (its_packing == kNoBuffer || is_constant(call.inputs[1])) &&
-                            std::all_of(call.inputs.begin() + 1, call.inputs.end(), is_there);
-  if (compiled.streams_weight) {
-    steps_since_stream_ = 0;
-    cover(Optimisation::Streams);
-  }
   if (is_always_packed) call.inputs[1].buffer = kNoBuffer;
   if (!step.loop) return;
   compiled.epilogue = std::make_shared<const Epilogue>(

@@ -25,8 +25,6 @@ struct CompiledStep {
   KernelCall call{};
   std::map<LaunchShape, PackedKernel> kernels{};
   std::shared_ptr<const Epilogue> epilogue{};
-  bool streams_weight = false;
-  const CompiledStep* next_stream = nullptr;  // the plan's next step that does
 
   // The loop or the epilogue, or null.
   const LoopProgram* program() const { return epilogue ? &epilogue->program() : loop.get(); }
@@ -65,7 +63,6 @@ class StepCompiler {
   const VectorTarget& target_;
   const PassControl& control_;
   Lowering& lowering_;
-  int steps_since_stream_ = 0;
   std::map<std::tuple<BufferId, std::string, const Step*>, BufferId> packings_;
 };
 

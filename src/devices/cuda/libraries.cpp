@@ -37,7 +37,7 @@ class CudaLibraries final : public gpu::Libraries {
     const bool for_cudnn =
         is_any_of<prim::Conv, prim::ConvInputGrad, prim::ConvWeightGrad, prim::Attention, prim::AttentionBackward>(
             primitive) &&
-        parts_.cudnn != nullptr;
+        !has_dropout(primitive) && parts_.cudnn != nullptr;
     if (!(for_cublas || for_cudnn) || !is_float(offer.call.inputs[0].dtype)) return std::nullopt;
     try {
       return for_cublas ? first_accepted(cublas(), lt::describe_products(offer), offer.buffers) : with_cudnn(offer);

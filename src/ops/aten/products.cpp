@@ -75,10 +75,14 @@ struct AttentionOperands {
               (k.size(1) > 0 ? q.size(1) % k.size(1) == 0 : q.size(1) == 0),
           "got query ", q, ", key ", k, " and value ", v,
           ", expected [B, H, L, E], [B, G, S, E] and [B, G, S, F], where G divides H");
-    check(c.real("dropout_p") == 0, "got dropout ", c.real("dropout_p"), ", expected 0");
+    const double dropout = c.real("dropout_p");
+    check(c.has("kept") ? dropout > 0 && dropout < 1 : dropout == 0, "got dropout ", dropout,
+          c.has("kept") ? ", expected more than 0 and less than 1" : ", expected 0");
+    kept = expect_sizes(expect_dtype(c.optional_tensor("kept"), "dropout mask", DType::Bool), "dropout mask",
+                        joined(rows, {k.size(2)}));
     if (mask) mask = expand(cast(mask, dtype), joined(rows, {k.size(2)}));
     const double scale = c.has("scale") ? c.real("scale") : 1 / std::sqrt(static_cast<double>(q.size(3)));
-    rule = {scale, c.flag("is_causal")};
+    rule = {scale, c.flag("is_causal"), dropout};
     if (q.size(3) == 0 && v.size(3) > 0) fail(ErrorKind::Unsupported, "the queries have no features");
   }
 
@@ -90,13 +94,14 @@ struct AttentionOperands {
 
   bool is_empty() const { return q.count() == 0 || v.count() == 0; }
 
-  // Adds the mask to a primitive's other inputs.
+  // Adds the masks to a primitive's other inputs.
   Vals with_mask(Vals inputs) const {
     if (mask) inputs.push_back(mask);
+    if (kept) inputs.push_back(kept);
     return inputs;
   }
 
-  Val q, k, v, mask;
+  Val q, k, v, mask, kept;
   DType dtype;  // that the primitive's inputs share
   Dims rows, output;
   prim::AttentionRule rule{};
@@ -227,12 +232,13 @@ void add_products(Registry& table) {
   table.add("bmm(self, mat2)", kProduct, multiply<3, 3>);
   table.add("_int_mm(self, mat2)", Multiplying, integer_product);
   table.add("_weight_int8pack_mm(self, mat2, scales)", Multiplying, int8_linear);
-  table.add("weft.int4_linear(self, mat2, group, tables, block, by_halves)", Multiplying, int4_linear);
+  table.add("weft.int4_linear(self, mat2, group, tables, block, by_halves)", {Multiplying, OnlyOnCpu}, int4_linear);
   // These three are for inference, on tensors that may have room to spare: see LiveAttention and MatMul.
-  table.add("weft.mm(self, mat2, bias, rows)", Multiplying, live_product);
-  table.add("weft.quantized_linear(self, codes, scales, columns, bias, rows)", Multiplying, quantized_linear);
+  table.add("weft.mm(self, mat2, bias, rows)", {Multiplying, OnlyOnCpu}, live_product);
+  table.add("weft.quantized_linear(self, codes, scales, columns, bias, rows)", {Multiplying, OnlyOnCpu},
+            quantized_linear);
   table.add("weft.attention(query, key, value, dropout_p, is_causal, attn_mask, scale, queries, keys)",
-            {Preserved, Multiplying}, live_attention);
+            {Preserved, Multiplying, OnlyOnCpu}, live_attention);
   table.add("addmv(self, mat1, mat2, beta, alpha)", kProduct, multiply_add<2, 1>);
   table.add("addmm(self, mat1, mat2, beta, alpha)", kProduct, multiply_add<2, 2>);
   table.add("baddbmm addbmm[sums_batch](self, mat1, mat2, beta, alpha)", kProduct, multiply_add<3, 3>);
@@ -246,6 +252,12 @@ void add_products(Registry& table) {
       "_scaled_dot_product_flash_attention_for_cpu_backward(grad, query, key, value, out, logsumexp, dropout_p, "
       "is_causal, attn_mask, scale)",
       {Preserved, Multiplying}, attention_backward);
+  table.add("weft.dropout_attention(query, key, value, dropout_p, is_causal, attn_mask, scale, kept)",
+            {Preserved, Multiplying, OnlyOnCpu}, attention);
+  table.add(
+      "weft.dropout_attention_backward(grad, query, key, value, out, logsumexp, dropout_p, is_causal, attn_mask, "
+      "scale, kept)",
+      {Preserved, Multiplying, OnlyOnCpu}, attention_backward);
 }
 
 }  // namespace weft::ops

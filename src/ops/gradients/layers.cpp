@@ -29,6 +29,7 @@ class PlainAttention {
   // `in` is as AttentionBackward takes it.
   PlainAttention(const prim::AttentionRule& rule, const Vals& in)
       : scale_(rule.scale.to_double()), query_(in[1].sizes()), k_(widen(in[2])), v_(widen(in[3])) {
+    if (rule.dropout != 0) fail(ErrorKind::Unsupported, "attention with dropout has only its own backward op");
     dout_ = stacked(in[0]);
     q_ = stacked(in[1]);
     out_ = stacked(in[4]);

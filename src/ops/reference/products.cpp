@@ -37,7 +37,7 @@ void round_block(std::span<double> block) {
 
 // The operands of attention. Rows of q are numbered through [B, H, L], and rows of k and v through [B, G, S].
 struct Scores {
-  Scores(const prim::AttentionRule& rule, Tensors qkv, Tensors optional_mask)
+  Scores(const prim::AttentionRule& rule, Tensors qkv, Tensors masks)
       : rule(rule),
         q(qkv[0]),
         k(qkv[1]),
@@ -48,7 +48,12 @@ struct Scores {
         value_width(qkv[2].sizes()[3]),
         heads_per_key_head(qkv[0].sizes()[1] / qkv[1].sizes()[1]),
         rows(q.count() / width) {
-    if (!optional_mask.empty()) mask.emplace(optional_mask[0]);
+    if (masks.size() > rule.extra_inputs()) mask.emplace(masks[0]);
+    if (rule.dropout != 0) kept.emplace(masks.back());
+  }
+
+  double dropout_factor(int64_t row, int64_t key) const {
+    return kept ? (*kept)[row * keys + key] / (1 - rule.dropout) : 1;
   }
 
   int64_t first_key(int64_t row) const { return row / queries / heads_per_key_head * keys; }
@@ -67,14 +72,15 @@ struct Scores {
     double total = 0;
     for (double& score : scores) total += score = std::exp(score - top);
     for (int64_t key = 0; key < key_count; ++key) {
-      add_scaled(result, scores[key] / total, &v[(first_key(row) + key) * value_width], value_width);
+      add_scaled(result, scores[key] / total * dropout_factor(row, key), &v[(first_key(row) + key) * value_width],
+                 value_width);
     }
     return top + std::log(total);
   }
 
   prim::AttentionRule rule;
   Dense<double> q, k, v;
-  std::optional<Dense<double>> mask;
+  std::optional<Dense<double>> mask, kept;
   int64_t queries, keys, width, value_width, heads_per_key_head, rows;
 };
 
@@ -161,9 +167,9 @@ void run(const prim::AttentionBackward& attention, Tensors in, Tensors out) {
     for (int64_t key = 0; key < s.visible_keys(row); ++key) {
       const int64_t at = s.first_key(row) + key;
       const double weight = std::exp(s.score(row, key) - log_sums[row]);
-      const double dweight = dot(tangent, &s.v[at * s.value_width], s.value_width);
+      const double dweight = dot(tangent, &s.v[at * s.value_width], s.value_width) * s.dropout_factor(row, key);
       const double dproduct = weight * (dweight - expected) * s.rule.scale.to_double();
-      add_scaled(&dv[at * s.value_width], weight, tangent, s.value_width);
+      add_scaled(&dv[at * s.value_width], weight * s.dropout_factor(row, key), tangent, s.value_width);
       add_scaled(&dq[row * s.width], dproduct, &s.k[at * s.width], s.width);
       add_scaled(&dk[at * s.width], dproduct, &s.q[row * s.width], s.width);
     }

@@ -98,8 +98,10 @@ class NodeVerifier {
     expect_convolution(conv.geometry, in(0), out(), in(1));
   }
 
-  void operator()(const prim::Attention&) const {
-    expect_counts(node_.inputs.size() == 4 ? 4 : 3, 2);
+  void operator()(const prim::Attention& attention) const {
+    expect_counts(
+        std::clamp<size_t>(node_.inputs.size() - attention.rule.extra_inputs(), 3, 4) + attention.rule.extra_inputs(),
+        2);
     expect_attention(0, out(0), out(1), 3);
   }
   void operator()(const prim::LiveAttention&) const {
@@ -107,8 +109,10 @@ class NodeVerifier {
     verify(is_count(3) && is_count(4) && !out().empty(), "lacks a count");
     expect_attention(0, out(), Dims(out().begin(), out().end() - 1), 5);
   }
-  void operator()(const prim::AttentionBackward&) const {
-    expect_counts(node_.inputs.size() == 7 ? 7 : 6, 3);
+  void operator()(const prim::AttentionBackward& attention) const {
+    expect_counts(
+        std::clamp<size_t>(node_.inputs.size() - attention.rule.extra_inputs(), 6, 7) + attention.rule.extra_inputs(),
+        3);
     expect_attention(1, in(4), in(5), 6);
     verify(in(0) == in(4) && out(0) == in(1) && out(1) == in(2) && out(2) == in(3), "has a gradient of other sizes");
   }
@@ -200,9 +204,10 @@ class NodeVerifier {
     const Dims& v = in(first + 2);
     verify(q.size() == kHeadsRank && k.size() == kHeadsRank && v.size() == kHeadsRank, "has an operand without heads");
     verify(k[1] > 0 && q[1] % k[1] == 0 && k == Dims{q[0], v[1], v[2], q[3]} && v[0] == q[0] &&
-               result == Dims{q[0], q[1], q[2], v[3]} && log_sums == Dims{q[0], q[1], q[2]} &&
-               (mask == node_.inputs.size() || in(mask) == Dims{q[0], q[1], q[2], k[2]}),
+               result == Dims{q[0], q[1], q[2], v[3]} && log_sums == Dims{q[0], q[1], q[2]},
            "has sizes that do not match");
+    for (; mask < node_.inputs.size(); ++mask)
+      verify(in(mask) == Dims{q[0], q[1], q[2], k[2]}, "has a mask of other sizes");
   }
 
   void expect_pool(size_t inputs, size_t outputs) const {

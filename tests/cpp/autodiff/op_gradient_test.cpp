@@ -24,6 +24,10 @@ struct Exemption {
 constexpr Exemption kExemptions[] = {
     {"detach", "it stops gradients on purpose"},
     {"special_zeta*", "as in PyTorch, the derivative by the exponent is refused", true},
+    {"weft.attention", "it is for inference, and refuses to be differentiated"},
+    {"weft.dropout_attention*", "PyTorch's autograd pairs the two, which tests/python holds to eager's gradients"},
+    {"weft.quantized_linear", "it rounds its input"},
+    {"weft.int4_linear", "it sums in float32, which is too short to difference"},
     {"_amp_update_scale", "it takes only float32, which is too short to difference"},
 };
 

@@ -16,7 +16,7 @@ namespace weft::test {
 namespace {
 
 bool writes_to_sink(const Primitive& primitive) {
-  return is_any_of<prim::MatMul, prim::Conv, prim::ConvInputGrad>(primitive);
+  return is_any_of<prim::MatMul, prim::QuantizedMatMul, prim::Conv, prim::ConvInputGrad>(primitive);
 }
 
 // Gathers the blocks into a matrix, and counts how often each element comes.
@@ -25,7 +25,7 @@ class RecordingSink final : public cpu::Sink {
   RecordingSink(const KernelCase& test, int threads, bool with_destination) : threads_(threads) {
     const Tensor& output = test.outputs[0];
     Dims order = identity_order(output.sizes().size());
-    if (!is_any_of<prim::MatMul>(test.primitive)) std::rotate(order.begin() + 1, order.begin() + 2, order.end());
+    if (!is_matrix_product(test.primitive)) std::rotate(order.begin() + 1, order.begin() + 2, order.end());
     columns_ = output.sizes()[order.back()];
     rows_ = element_count(output.sizes()) / columns_;
     result_ = Tensor::empty(output.dtype, Layout::dense(output.sizes(), order));
@@ -96,7 +96,9 @@ std::vector<Tensor> fresh_outputs(const KernelCase& test) {
 std::vector<Tensor> run_once(const KernelCase& test, const Setting& setting) {
   const auto kernel = cpu::make_kernel(setting.target, request_for(test, setting));
   check(kernel != nullptr, "no tuned kernel took ", primitive_name(test.primitive));
-  EXPECT_NE(kernel->name().find(test.kernel_name), std::string::npos) << "the kernel is " << kernel->name();
+  const bool is_in_panels = setting.weight_is_constant && kernel->name().starts_with("panels of");
+  EXPECT_TRUE(is_in_panels || kernel->name().find(test.kernel_name) != std::string::npos)
+      << "the kernel is " << kernel->name();
   const auto threads = make_thread_pool(setting.threads);
 
   std::vector<void*> inputs;
@@ -111,7 +113,14 @@ std::vector<Tensor> run_once(const KernelCase& test, const Setting& setting) {
   std::vector<void*> pointers(test.outputs.size());
   if (writes_to_sink(test.primitive)) {
     RecordingSink sink(test, setting.threads > 1 ? kMostPartsPerThread * setting.threads : 1, setting.with_destination);
-    kernel->run({inputs, pointers, packed.data, &sink, *threads});
+    const bool counts_rows = test.inputs.back().sizes().empty();
+    kernel->run({inputs,
+                 pointers,
+                 packed.data,
+                 &sink,
+                 *threads,
+                 {},
+                 counts_rows ? static_cast<int64_t*>(inputs.back()) : nullptr});
     return {sink.finish()};
   }
   std::vector<Tensor> outputs = fresh_outputs(test);
@@ -151,10 +160,20 @@ double term_magnitude(const KernelCase& test, const Tensor& expected) {
   if (const auto* scatter = std::get_if<prim::Scatter>(&test.primitive)) {
     if (scatter->combine != prim::Combine::Add && scatter->combine != prim::Combine::Multiply) return 0;
   }
-  if (is_any_of<prim::Attention, prim::AttentionBackward>(test.primitive)) {
+  if (is_any_of<prim::QuantizedMatMul>(test.primitive)) {
+    const double weight =
+        128 * largest_finite(test.inputs[2]) +
+        (test.inputs.size() > 3 && is_float(test.inputs[3].dtype) ? largest_finite(test.inputs[3]) : 0);
+    return weight * largest_finite(test.inputs[0]) * std::sqrt(static_cast<double>(test.inputs[0].sizes()[1]));
+  }
+  if (is_any_of<prim::Attention, prim::LiveAttention, prim::AttentionBackward>(test.primitive)) {
     // An absolute error in a score is a relative error in its probability.
     const auto* const backward = std::get_if<prim::AttentionBackward>(&test.primitive);
-    const Scalar scale = (backward ? backward->rule : std::get<prim::Attention>(test.primitive).rule).scale;
+    const auto* const live = std::get_if<prim::LiveAttention>(&test.primitive);
+    const Scalar scale = (backward ? backward->rule
+                          : live   ? live->rule
+                                   : std::get<prim::Attention>(test.primitive).rule)
+                             .scale;
     const Tensor* const q = &test.inputs[backward ? 1 : 0];
     const double score = std::abs(scale.to_double()) * largest_finite(q[0]) * largest_finite(q[1]) *
                          std::sqrt(static_cast<double>(q->sizes().back()));

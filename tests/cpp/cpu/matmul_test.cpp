@@ -59,6 +59,26 @@ void expect_each_transposition(Rng& rng, const Shape& shape, DType dtype = DType
   }
 }
 
+TEST(MatMul, GivesZerosPastItsRowCount) {
+  for (uint64_t seed = 0; seed < 40 && !HasFailure(); ++seed) {
+    Rng rng(seed);
+    const Shape shape{rng.pick({1, 5, 70}), rng.pick({3, 64, 2100}), rng.pick({1, 20, 130})};
+    const DType dtype = any_float(rng);
+    KernelCase test = product(shape, any_matrices(rng, dtype, shape.left()), any_matrices(rng, dtype, shape.right()));
+    test.inputs.push_back(tensor_of(DType::I64, {}, {static_cast<double>(rng.integer(-1, shape.rows + 1))}));
+    expect_matches_reference(test);
+  }
+}
+
+TEST(MatMul, ShortFloatsOfOddAndEvenDepth) {
+  Rng rng(1);
+  for (const DType dtype : {DType::BF16, DType::F16}) {
+    for (const int64_t depth : {1, 2, 31, 64, 301, 1400}) {
+      expect_each_transposition(rng, {rng.pick({1, 2, 14}), depth, rng.pick({3, 16, 75})}, dtype);
+    }
+  }
+}
+
 TEST(MatMul, EachRegisterTile) {
   Rng rng(1);
   for (int64_t rows = 1; rows <= 13; ++rows) {

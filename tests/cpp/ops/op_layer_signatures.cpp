@@ -34,13 +34,42 @@ Arguments product(Sample& s) {
          Arguments{s.number(), s.number(), s.flag()};
 }
 
+Argument some_of(Sample& s, int64_t count) { return s.maybe(s.indices({}, count + 2)); }
+
+Arguments narrow_product(Sample& s) {
+  const int64_t rows = width(s);
+  const int64_t columns = s.name_has("int4") ? 16 * s.rng.integer(1, 5) : s.rng.integer(1, 40);
+  const int64_t depth = s.name_has("int4") ? 64 : s.rng.integer(1, 70);
+  const NodeRef x = s.tensor({rows, depth});
+  const Argument bias = s.maybe(s.tensor({columns}));
+  const auto bytes = [&](const Dims& sizes, bool is_signed) {
+    return is_signed ? s.tensor(sizes, DType::I8, {-128, 127}) : s.tensor(sizes, DType::U8, {0, 255});
+  };
+  const auto scales = [&](const Dims& sizes) { return s.tensor(sizes, s.dtype, {-0.02, 0.02}); };
+  if (s.name == "weft.mm") return {x, s.tensor({depth, columns}), bias, some_of(s, rows)};
+  if (s.name_has("int8")) return {x, bytes({columns, depth}, true), scales({columns})};
+  if (s.name_has("int4")) return {x, bytes({columns, depth / 2}, false), 32, scales({2, columns, 2}), 32, s.flag()};
+  const bool has_bytes = s.flag();
+  const int64_t panels = ceil_div(columns, 16);
+  const int64_t blocks = ceil_div(depth, 32);
+  return {x,
+          bytes({panels, blocks * (has_bytes ? 8 : 4), 16, 4}, has_bytes),
+          scales({panels, s.flag() ? blocks : 1, 16}),
+          columns,
+          bias,
+          some_of(s, rows)};
+}
+
 Arguments attention(Sample& s) {
   const int64_t batch = s.rng.integer(1, 2);
   const int64_t key_heads = s.rng.integer(1, 2);
   const Dims query{batch, key_heads * s.rng.integer(1, 2), width(s), width(s)};
   const Dims key{batch, key_heads, width(s), query[3]};
   const Arguments operands{s.tensor(query), s.tensor(key), s.tensor(ops::with_size(key, 3, width(s)))};
-  const Arguments options{0.0, s.flag(), s.flag() ? s.tensor({query[2], key[2]}) : Argument(), s.maybe(0.3)};
+  const bool drops = s.name_has("dropout");
+  Arguments options{drops ? 0.3 : 0.0, s.flag(), s.flag() ? s.tensor({query[2], key[2]}) : Argument(), s.maybe(0.3)};
+  if (drops) options.emplace_back(s.tensor(ops::with_size(query, 3, key[2]), DType::Bool));
+  if (s.name == "weft.attention") options = options + Arguments{some_of(s, query[2]), some_of(s, key[2])};
   if (!is_backward(s)) return operands + options;
   const NodeRef results = s.forward(operands + options);
   return Arguments{s.like(s.item(results, 0))} + operands + Arguments{s.item(results, 0), s.item(results, 1)} + options;
@@ -179,6 +208,8 @@ std::vector<Signature> all() {
   return {
       {"dot vdot mv mm bmm addmv addmm baddbmm addbmm addr _addmm_activation", product},
       {"_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward", attention},
+      {"weft.attention weft.dropout_attention*", attention},
+      {"weft.mm weft.quantized_linear weft.int4_linear _weight_int8pack_mm", narrow_product},
       {"convolution convolution_backward", convolution},
       {"max_pool?d_with_indices* adaptive_max_pool?d* avg_pool?d* _adaptive_avg_pool?d*", pool},
       {"upsample_* _upsample_*", upsampling},

@@ -109,7 +109,9 @@ std::vector<std::string> ops_for_gpus() {
   const uint64_t step = gpu_share() == "all" ? 1 : std::strtoull(gpu_share().c_str(), nullptr, 10);
   check(step > 0, "got WEFT_TEST_GPU_OPS=", gpu_share(), ", expected all or a positive number");
   std::vector<std::string> ops = op_names();
-  std::erase_if(ops, [&](const std::string& op) { return first_seed(op) % step != 0 || !draw_for(op); });
+  std::erase_if(ops, [&](const std::string& op) {
+    return first_seed(op) % step != 0 || !draw_for(op) || has_trait(op, ops::Trait::OnlyOnCpu);
+  });
   return ops;
 }
 
@@ -160,8 +162,9 @@ TEST(GpuGenerator, TakesEveryOp) {
     uint64_t seed = first_seed(op);
     std::string last_refusal;
     if (!draw_for(op)) continue;
-    compare_calls(op, round_of_dtypes(), seed, last_refusal, [](const GraphCase& call, uint64_t) {
+    compare_calls(op, round_of_dtypes(), seed, last_refusal, [&](const GraphCase& call, uint64_t) {
       const auto error = error_of([&] { cuda_sources(call); });
+      if (error && has_trait(op, ops::Trait::OnlyOnCpu)) return error->kind() == ErrorKind::Unsupported;
       EXPECT_FALSE(error) << error->what() << "\n" << call.listing();
       return true;
     });

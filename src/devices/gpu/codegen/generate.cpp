@@ -39,6 +39,7 @@ void refuse_float64_tensors(const Problem& problem) {
 void add_step(StepCode& code, const Step& step) {
   if (!step.call) return add_loop(code, step.loop.value());
   const KernelCall& call = *step.call;
+  if (has_dropout(call.primitive)) fail(ErrorKind::Unsupported, "there is no GPU kernel for attention with dropout");
   std::visit(
       [&]<class P>(const P& primitive) {
         if constexpr (std::is_same_v<P, prim::MatMul>) {

@@ -66,6 +66,7 @@ class PanelWorker {
           T keep[kPanel<T>];
           score_panel<T>(problem_, mask, query_panel, queries, keys_, seen, {scores_, kPanel<T>});
           exponentiate(seen.size(), maxima_ + first, sums_ + first, keep);
+          if (problem_.kept) drop_weights(head, queries, seen);
           T* const result = results_ + first * problem_.value_width;
           if (key_block > 0) scale(result, keep);
           multiply<T>({values_, problem_.by_one.data(), problem_.by_value_width.data()}, {scores_, kPanel<T>},
@@ -101,6 +102,13 @@ class PanelWorker {
       store(hn::MulAdd(load(sums + lane), factor, added[i]), sums + lane);
       store(top[i], maxima + lane);
     }
+  }
+
+  void drop_weights(int64_t head, Range queries, Range keys) const {
+    T factors[kBlockKeys * kPanel<T>];
+    dropout_panel(problem_, launch_, head, queries, keys, factors);
+    for (int64_t i = 0; i < keys.size() * kPanel<T>; i += kLanes<T>)
+      store(hn::Mul(load(scores_ + i), load(factors + i)), scores_ + i);
   }
 
   // Multiplies each query's result by its own factor.
@@ -206,7 +214,8 @@ template void Forward::zero_dead_queries<double>(const Launch&) const;
 std::unique_ptr<Kernel> make_attention(const KernelRequest& request) {
   const DType dtype = request.inputs[0].dtype;
   const auto fits = [&](const OperandSpec& input) {
-    return input.access.axes.empty() || (is_float(input.dtype) && compute_type(input.dtype) == compute_type(dtype));
+    return input.access.axes.empty() || input.dtype == DType::Bool ||
+           (is_float(input.dtype) && compute_type(input.dtype) == compute_type(dtype));
   };
   if (!std::ranges::all_of(request.inputs, fits)) return nullptr;
   if (const auto* backward = std::get_if<prim::AttentionBackward>(&request.primitive)) {
@@ -216,7 +225,8 @@ std::unique_ptr<Kernel> make_attention(const KernelRequest& request) {
   const prim::AttentionRule& rule = live != nullptr ? live->rule : std::get<prim::Attention>(request.primitive).rule;
   // Rows sum a score in another order than the backward pass, which must find the very scores behind the log-sums.
   const int64_t panel = dtype == DType::F64 ? kPanel<double> : kPanel<float>;
-  if ((live != nullptr || !request.outputs[1].is_wanted) && request.inputs[0].access.sizes()[2] <= panel / 4)
+  if ((live != nullptr || !request.outputs[1].is_wanted) && rule.dropout == 0 &&
+      request.inputs[0].access.sizes()[2] <= panel / 4)
     return make_attention_by_rows(request, rule);
   if (dtype == DType::F64) return std::make_unique<Attention<double>>(request, rule);
   return std::make_unique<Attention<float>>(request, rule);

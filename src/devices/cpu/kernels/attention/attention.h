@@ -80,13 +80,16 @@ struct AttentionProblem {
   AttentionProblem(const KernelRequest& request, const prim::AttentionRule& rule, size_t first, size_t mask_input);
 
   std::optional<HeadMatrix> mask_of(const Launch& launch, int64_t head) const {
-    return mask ? std::optional(mask->matrix(launch.inputs.back(), head)) : std::nullopt;
+    return mask ? std::optional(mask->matrix(launch.inputs[mask_input], head)) : std::nullopt;
   }
   // Queries below `query_end` see only keys below this.
   int64_t visible_keys(int64_t query_end) const { return causal ? std::min(query_end, keys) : keys; }
 
   HeadTensor q, k, v;
+  size_t mask_input;
   std::optional<HeadTensor> mask;
+  std::optional<HeadTensor> kept;  // by dropout; the last input
+  double kept_scale;
   double scale;
   bool causal;
   int64_t heads;  // in the whole batch
@@ -172,6 +175,11 @@ void read_panel(const HeadMatrix& matrix, Range rows, T factor, T* panel);
 template <class T>
 void score_panel(const AttentionProblem& problem, const std::optional<HeadMatrix>& mask, const T* query_panel,
                  Range queries, const T* packed_keys, Range keys, Strided<T> scores);
+
+// factors[key][query] = 1 / (1 - dropout) for the weights that are kept, and 0 for the others.
+template <class T>
+void dropout_panel(const AttentionProblem& problem, const Launch& launch, int64_t head, Range queries, Range keys,
+                   T* factors);
 
 // For arguments that are not positive, but for rounding.
 HWY_INLINE Vec<float> softmax_exp(Vec<float> x) { return vector_exp_nonpositive(x); }

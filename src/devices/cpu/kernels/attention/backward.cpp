@@ -116,7 +116,8 @@ class Worker {
   }
 
   // Turns a panel's scores into weights, and the weights' gradients into the scores'.
-  void differentiate_softmax(int64_t first, int64_t keys) const {
+  template <bool kDrops>
+  void differentiate_softmax(int64_t first, int64_t keys, const T* factors = nullptr) const {
     T* const weights = weights_ + first;
     T* const dscores = dscores_ + first;
     const Vec<T> shift[2] = {load(log_sums_ + first), load(log_sums_ + first + kLanes<T>)};
@@ -125,8 +126,11 @@ class Worker {
       for (int i = 0; i < 2; ++i) {
         const int64_t at = j * kBlockQueries + i * kLanes<T>;
         const Vec<T> weight = any_exp(hn::Sub(load(weights + at), shift[i]));
-        store(weight, weights + at);
-        store(hn::Mul(weight, hn::Sub(load(dscores + at), expected[i])), dscores + at);
+        const auto dropped = [&](Vec<T> x) __attribute__((always_inline)) HWY_ATTR {
+          return kDrops ? hn::Mul(x, load(factors + j * kPanel<T> + i * kLanes<T>)) : x;
+        };
+        store(dropped(weight), weights + at);
+        store(hn::Mul(weight, hn::Sub(dropped(load(dscores + at)), expected[i])), dscores + at);
       }
     }
   }
@@ -166,7 +170,13 @@ class Worker {
         multiply<T>({values_, problem_.by_value_width.data(), problem_.by_one.data()},
                     {dout_panels_ + first * value_width, kPanel<T>}, {dscores_ + first, kBlockQueries, false}, seen,
                     value_width);
-        differentiate_softmax(first, seen);
+        if (problem_.kept) {
+          T factors[kGradientKeys * kPanel<T>];
+          dropout_panel(problem_, launch_, head, queries, {first_key, first_key + seen}, factors);
+          differentiate_softmax<true>(first, seen, factors);
+        } else {
+          differentiate_softmax<false>(first, seen);
+        }
         for (int64_t j = seen; j < keys.size(); ++j) {
           for (T* matrix : {weights_, dscores_}) std::fill_n(matrix + j * kBlockQueries + first, kPanel<T>, T{});
         }

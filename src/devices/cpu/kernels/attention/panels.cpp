@@ -9,9 +9,12 @@ AttentionProblem::AttentionProblem(const KernelRequest& request, const prim::Att
     : q(request.inputs[first]),
       k(request.inputs[first + 1]),
       v(request.inputs[first + 2]),
+      mask_input(mask_input),
+      kept_scale(1 / (1 - rule.dropout)),
       scale(rule.scale.to_double()),
       causal(rule.causal) {
-  if (mask_input < request.inputs.size()) mask.emplace(request.inputs[mask_input]);
+  if (mask_input + rule.extra_inputs() < request.inputs.size()) mask.emplace(request.inputs[mask_input]);
+  if (rule.dropout != 0) kept.emplace(request.inputs.back());
   const Dims q_sizes = request.inputs[first].access.sizes();
   const Dims v_sizes = request.inputs[first + 2].access.sizes();
   heads = q_sizes[0] * q_sizes[1];
@@ -55,6 +58,29 @@ void score_panel(const AttentionProblem& problem, const std::optional<HeadMatrix
   }
 }
 
+template <class T>
+void dropout_panel(const AttentionProblem& problem, const Launch& launch, int64_t head, Range queries, Range keys,
+                   T* factors) {
+  const HeadMatrix kept = problem.kept.value().matrix(launch.inputs.back(), head);
+  const auto scale = static_cast<T>(problem.kept_scale);
+  const int64_t count = keys.size();
+  T rows[kPanel<T> * kBlockKeys];
+  for (int64_t q = 0; q < queries.size(); ++q) {
+    const char* const HWY_RESTRICT from = kept.at(queries.begin + q, keys.begin);
+    T* const HWY_RESTRICT to = rows + q * kBlockKeys;
+    if (kept.strides.column == 1) {
+      for (int64_t j = 0; j < count; ++j) to[j] = static_cast<T>(from[j] != 0) * scale;
+    } else {
+      for (int64_t j = 0; j < count; ++j) to[j] = static_cast<T>(from[j * kept.strides.column] != 0) * scale;
+    }
+  }
+  std::fill(rows + queries.size() * kBlockKeys, rows + kPanel<T> * kBlockKeys, T{});
+  read_block(rows, sizeof(T) == sizeof(double) ? DType::F64 : DType::F32, {1, kBlockKeys}, factors, kPanel<T>, count,
+             kPanel<T>);
+}
+
+template void dropout_panel(const AttentionProblem&, const Launch&, int64_t, Range, Range, float*);
+template void dropout_panel(const AttentionProblem&, const Launch&, int64_t, Range, Range, double*);
 template void read_panel(const HeadMatrix&, Range, float, float*);
 template void read_panel(const HeadMatrix&, Range, double, double*);
 template void score_panel(const AttentionProblem&, const std::optional<HeadMatrix>&, const float*, Range, const float*,

@@ -59,36 +59,18 @@ class PanelProduct : public Kernel {
     for (size_t i = 2; i < request.inputs.size() && !request.inputs[i].access.axes.empty(); ++i)
       tables_.push_back({request.inputs[i].dtype, request.inputs[i].access.layout()});
     groups_ = tables_.empty() ? 0 : tables_[0].layout.sizes[1];
-    constexpr int64_t kBytesFetchedInAStep = 32 << 10;
-    const int64_t head_start = std::min(request.steps_since_stream * kBytesFetchedInAStep, cache_sizes().l2 / 2);
-    if (streams_weight() && split(rows_).second > 1) head_start_ = std::min(head_start / panel_bytes(), panels_ / 3);
   }
 
   std::string name() const override { return text("panels of ", kernel_.name); }
 
-  bool streams_weight() const final { return rows_ <= kernel_.mr; }
-
-  Upcoming::Ranges stream_of(int part, const char* weight, const char* scales) const override {
-    const int parts = split(rows_).second;
-    if (part >= parts) return {};
-    const Range panels = panels_of(parts, part);
-    const int64_t count = std::min(panels.size(), cache_sizes().l2 * 3 / 4 / panel_bytes());
-    const auto range = [&](const char* first, int64_t bytes) {
-      return std::span(first + panels.begin * bytes, static_cast<size_t>(count * bytes));
-    };
-    const bool has_dense_scales = !tables_.empty() && tables_[0].layout.strides[0] == groups_ * kPanelColumns;
-    return {
-        has_dense_scales ? range(scales, groups_ * kPanelColumns * size_of(tables_[0].dtype)) : std::span<const char>(),
-        range(weight, panel_bytes())};
-  }
-
   void run(const Launch& launch) const override {
     const int64_t rows = launch.live_rows(rows_);
     const auto [row_parts, column_parts] = split(rows);
-    launch.run_parts(
-        rows > 0 ? row_parts * column_parts : 0, [&, down = row_parts, across = column_parts](int part) HWY_ATTR {
-          run_part(launch, part, share(rows, down, part / across, kernel_.mr), panels_of(across, part % across));
-        });
+    launch.run_parts(rows > 0 ? row_parts * column_parts : 0,
+                     [&, down = row_parts, across = column_parts](int part) HWY_ATTR {
+                       run_part(launch, part, share(rows, down, part / across, kernel_.mr),
+                                share(panels_, across, part % across, kernel_.nr / kPanelColumns));
+                     });
     if (rows < rows_) hand_over_zeros<float>(launch, {rows, rows_}, columns_, threads_);
   }
 
@@ -127,12 +109,6 @@ class PanelProduct : public Kernel {
       least = std::min(least, cost);
     }
     return best;
-  }
-
-  // The first thread runs the steps before, and so takes less.
-  Range panels_of(int parts, int part) const {
-    const Range own = share(panels_ + head_start_, parts, part, rows_ > 2 ? kernel_.nr / kPanelColumns : 1);
-    return {std::max<int64_t>(own.begin - head_start_, 0), std::max<int64_t>(own.end - head_start_, 0)};
   }
 
   // False if the kernel cannot take these rows.
@@ -207,7 +183,6 @@ class PanelProduct : public Kernel {
   int64_t blocks_;
   int64_t panels_;
   int64_t groups_;
-  int64_t head_start_ = 0;  // in panels
   std::vector<GroupTable> tables_;
 };
 
