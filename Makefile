@@ -60,6 +60,8 @@ gpu-check:
 
 bench: setup
 	$(PYTHON) bench/models.py $(ARGS)
+	$(PYTHON) bench/serving.py
+	$(PYTHON) bench/lora.py
 	$(PYTHON) bench/programs.py
 	$(PYTHON) bench/device_overhead.py
 	WEFT_DEVICES=opencl $(PYTHON) bench/fused_chain.py

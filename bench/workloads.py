@@ -21,6 +21,8 @@ WORKLOADS = {
     "mobilenet_v2/infer": 1,
     "minilm/infer": 8,
 }
+LORA = "smollm2_lora/train"
+LORA_TOKENS = (4, 512)
 
 
 @dataclasses.dataclass
@@ -28,6 +30,7 @@ class Workload:
     model: torch.nn.Module
     inputs: torch.Tensor
     labels: torch.Tensor
+    has_own_loss: bool = False
 
 
 def is_text(name: str) -> bool:
@@ -41,6 +44,8 @@ def load(name: str, batch: int | None = None) -> Workload:
         raise SystemExit(f"got {name!r}, expected MODEL/train or MODEL/infer, such as {', '.join(WORKLOADS)}")
     batch = batch or WORKLOADS.get(name, 8)
     torch.manual_seed(0)
+    if name == LORA:
+        return _lora()
     workload = _text(model_name, batch) if is_text(name) else _vision(model_name, batch)
     workload.model.train(mode == "train")
     return workload
@@ -78,6 +83,19 @@ def _text(name: str, batch: int) -> Workload:
     return Workload(model, tokens, tokens.flatten() if name == "distilgpt2" else tokens[:, 0] % 2)
 
 
+def _lora() -> Workload:
+    import peft
+    import transformers
+
+    sizes = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
+    config = transformers.LlamaConfig(**sizes, **heads, tie_word_embeddings=True, use_cache=False)
+    adapters = peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
+    model = peft.get_peft_model(transformers.LlamaForCausalLM(config), adapters)
+    tokens = torch.randint(config.vocab_size, LORA_TOKENS)
+    return Workload(model.train(), tokens, tokens, has_own_loss=True)
+
+
 def device_named(name: str) -> torch.device:
     if name.startswith("weft"):
         import torch_weft
@@ -89,6 +107,10 @@ def device_named(name: str) -> torch.device:
 def as_run_by(contender: str, model: torch.nn.Module) -> Callable[..., Any]:
     if contender == "weft":
         return torch.compile(model, backend="weft", options={"freeze": not model.training})
+    if contender == "weft-optimize":
+        import torch_weft
+
+        return torch_weft.optimize(model, freeze=not model.training)
     if contender == "inductor":
         from torch._inductor import config
 
@@ -115,7 +137,10 @@ def make_step(
 
     def train() -> torch.Tensor:
         optimizer.zero_grad()
-        loss = F.cross_entropy(logits().flatten(0, -2), labels)
+        if workload.has_own_loss:
+            loss = run(input_ids=inputs, labels=labels).loss
+        else:
+            loss = F.cross_entropy(logits().flatten(0, -2), labels)
         loss.backward()
         if updates:
             optimizer.step()

@@ -209,7 +209,9 @@ void bind_capture(nb::module_& module) {
   nb::class_<Watch>(module, "Watch")
       .def(nb::init<>())
       .def("add", &Watch::add, "container"_a, "keys"_a.none())
-      .def("first_change", &Watch::first_change);
+      .def("first_change", &Watch::first_change)
+      .def("add_object", &Watch::add_object)
+      .def("has_an_object_changed", &Watch::has_an_object_changed);
   nb::class_<TensorPattern>(module, "TensorPattern").def(nb::init<DType, Dims, Dims, bool>());
   nb::class_<TensorPatterns>(module, "TensorPatterns")
       .def(nb::init<std::vector<TensorPattern>, size_t>())

@@ -7,6 +7,9 @@
 namespace weft::python {
 namespace {
 
+// For prefetching, since a model's weights have been through the caches since the last call.
+constexpr size_t kAhead = 16;
+
 // Changes with each write to a dict, in the Pythons that count those. Otherwise it is 0.
 uint64_t version_of([[maybe_unused]] PyObject* container) {
 #if PY_VERSION_HEX < 0x030C0000
@@ -61,8 +64,6 @@ bool Watch::is_unchanged(const Container& container, std::span<const Item> items
 }
 
 int64_t Watch::first_change() const {
-  // A model's weights have been through the caches since the last call.
-  constexpr size_t kAhead = 16;
   size_t first = 0;
   for (size_t i = 0; i < containers_.size(); first = containers_[i++].end) {
     __builtin_prefetch(containers_[std::min(i + kAhead, containers_.size() - 1)].object);
@@ -70,6 +71,30 @@ int64_t Watch::first_change() const {
       return static_cast<int64_t>(i);
   }
   return -1;
+}
+
+Watch::Fields Watch::fields_of(PyObject* object) {
+  if (PyFunction_Check(object))
+    return {PyFunction_GET_CODE(object), PyFunction_GET_DEFAULTS(object), PyFunction_GET_KW_DEFAULTS(object)};
+  const nb::object attributes = nb::steal(PyObject_GenericGetDict(object, nullptr));
+  if (!attributes) PyErr_Clear();
+  return {reinterpret_cast<PyObject*>(Py_TYPE(object)), attributes.ptr(), nullptr};
+}
+
+nb::list Watch::add_object(nb::handle object) {
+  nb::list fields;
+  for (PyObject* field : objects_.emplace_back(object.ptr(), fields_of(object.ptr())).second) {
+    if (field != nullptr) fields.append(nb::handle(field));
+  }
+  return fields;
+}
+
+bool Watch::has_an_object_changed() const {
+  for (size_t i = 0; i < objects_.size(); ++i) {
+    __builtin_prefetch(objects_[std::min(i + kAhead, objects_.size() - 1)].first);
+    if (fields_of(objects_[i].first) != objects_[i].second) return true;
+  }
+  return false;
 }
 
 }  // namespace weft::python

@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <array>
 #include <span>
 #include <vector>
 
@@ -19,6 +20,10 @@ class Watch {
   // The number of the first container that may have changed, or -1.
   int64_t first_change() const;
 
+  // Watches an object's class and which dict holds its attributes, or a function's code and defaults. Gives those.
+  nb::list add_object(nb::handle object);
+  bool has_an_object_changed() const;
+
  private:
   struct Item {
     Py_ssize_t position;  // where PyDict_Next finds it
@@ -33,10 +38,14 @@ class Watch {
     uint64_t version;
   };
 
+  using Fields = std::array<PyObject*, 3>;
+
+  static Fields fields_of(PyObject* object);
   static bool is_unchanged(const Container& container, std::span<const Item> items);
 
   std::vector<Container> containers_;
   std::vector<Item> items_;
+  std::vector<std::pair<PyObject*, Fields>> objects_;
 };
 
 }  // namespace weft::python

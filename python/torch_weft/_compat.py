@@ -353,10 +353,12 @@ def accept_any_tangent_strides() -> bool:
 
 # optimize
 
-wrapper_subclass = torch.Tensor._make_wrapper_subclass
+wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
 # What Module.compile sets. It is left out of a module's pickles and copies.
 CALL_ATTRIBUTE = "_compiled_call_impl"
 function_mode_count = torch._C._len_torch_function_stack
+# None unless a function that torch.compile made is running.
+dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 

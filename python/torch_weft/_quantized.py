@@ -14,7 +14,9 @@ _PANEL = 16
 _BLOCK = 32
 
 _library = torch.library.Library("weft", "FRAGMENT")
-_library.define("quantized_linear(Tensor self, Tensor codes, Tensor scales, int columns, Tensor? bias, int? rows) -> Tensor")
+_library.define(
+    "quantized_linear(Tensor self, Tensor codes, Tensor scales, int columns, Tensor? bias, int? rows) -> Tensor"
+)
 
 
 @functools.cache
@@ -36,7 +38,9 @@ def _linear(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, columns:
 
 
 @torch.library.register_fake("weft::quantized_linear", lib=_library)
-def _linear_shape(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, columns: int, bias: Any, rows: None) -> Any:
+def _linear_shape(
+    x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, columns: int, bias: Any, rows: None
+) -> Any:
     return x.new_empty((x.shape[0], columns))
 
 
@@ -55,7 +59,13 @@ class QuantizedWeight(torch.Tensor):
     __torch_function__ = NO_TORCH_FUNCTION
 
     def __new__(
-        cls, codes: torch.Tensor, scales: torch.Tensor, columns: int, depth: int, dtype: torch.dtype, is_transposed: bool
+        cls,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        columns: int,
+        depth: int,
+        dtype: torch.dtype,
+        is_transposed: bool,
     ) -> "QuantizedWeight":
         sizes, strides = ((depth, columns), (1, depth)) if is_transposed else ((columns, depth), (depth, 1))
         made: Any = wrapper_subclass(cls, sizes, strides, dtype=dtype, device="cpu")
@@ -130,7 +140,9 @@ def _decoded(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     return (values.reshape(*scales.shape, _BLOCK) * scales.float()[..., None]).flatten(-2)
 
 
-def linear_by_definition(x: torch.Tensor, codes: Any, scales: Any, columns: int, bias: Any, _: None = None) -> torch.Tensor:
+def linear_by_definition(
+    x: torch.Tensor, codes: Any, scales: Any, columns: int, bias: Any, _: None = None
+) -> torch.Tensor:
     """quantized_linear in PyTorch's own ops."""
     wide = torch.promote_types(x.dtype, torch.float32)
     blocks = torch.nn.functional.pad(x.float(), (0, -x.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))

@@ -16,8 +16,8 @@ from .._compat import (
     inductor_modes,
     inductor_options,
     input_origin,
-    is_compiling_ahead,
     is_buffer,
+    is_compiling_ahead,
     is_in_dual_level,
     keep_saved_tensors,
     through_aot_autograd,
@@ -89,7 +89,7 @@ def _through_aot_autograd(module: Any, example_inputs: Sequence[Any], compiler: 
 
 
 def _read_freeze(options: Mapping[str, Any]) -> bool:
-    """Inductor's options tune code that Weft does not generate, so all but its own word for freezing are passed over."""
+    """Inductor's options tune code that Weft does not generate, so all but `freezing` are passed over."""
     if unknown := sorted(set(options) - {"freeze"}, key=str):
         known = set(inductor_options())
         if unknown := [name for name in unknown if str(name).replace("-", "_") not in known]:

@@ -35,7 +35,11 @@ def tile_dropout_attention(module: GraphModule) -> None:
 
 def _is_suited(node: Node) -> bool:
     given: Any = map_arg({**dict(zip(_PARAMETERS.split(), node.args, strict=False)), **node.kwargs}, example_of)
-    operands, mask, p = [given[name] for name in ("query", "key", "value")], given.get("attn_mask"), given.get("dropout_p")
+    operands, mask, p = (
+        [given[name] for name in ("query", "key", "value")],
+        given.get("attn_mask"),
+        given.get("dropout_p"),
+    )
     if not isinstance(p, float) or not 0 < p < 1 or not isinstance(given.get("scale") or 0.0, (int, float)):
         return False
     if not all(is_plain(x) and x.is_cpu and x.dim() == 4 and x.numel() > 0 for x in operands):
@@ -93,7 +97,9 @@ def _by_definition(query: _Tensor, key: _Tensor, value: _Tensor, *settings: Any)
         return (weights * settings[4] / (1 - settings[0]) @ values).to(query.dtype), log_sums
 
 
-def _gradients(grad: _Tensor, query: _Tensor, key: _Tensor, value: _Tensor, out: _Tensor, _: Any, *settings: Any) -> Any:
+def _gradients(
+    grad: _Tensor, query: _Tensor, key: _Tensor, value: _Tensor, out: _Tensor, _: Any, *settings: Any
+) -> Any:
     p, _, _, scale, kept = settings
     weights, _, keys, values = _weights(query, key, value, *settings)
     grad, factors = grad.to(weights.dtype), kept.to(weights.dtype) / (1 - p)

@@ -37,7 +37,9 @@ def _rewrite(loss: Node) -> bool:
     if any(unusual) or given.get("label_smoothing", 0) != 0 or given.get("reduction", "mean") not in ("mean", "sum"):
         return False
     logits, target = example_of(given["input"]), example_of(given["target"])
-    if not (is_plain(logits) and logits.is_cpu and logits.dim() == 2 and is_plain(target) and target.dtype == torch.int64):
+    if not (
+        is_plain(logits) and logits.is_cpu and logits.dim() == 2 and is_plain(target) and target.dtype == torch.int64
+    ):
         return False
     rows, classes = hints(logits.shape)
     blocks = min(math.ceil(rows * classes / LOGITS_IN_A_BLOCK), rows // FEWEST_ROWS, _MOST_BLOCKS)
@@ -65,14 +67,20 @@ def _rewrite(loss: Node) -> bool:
 def _way_to_linear(node: Node) -> list[Node] | None:
     """From the logits back, through steps that keep each row whole and that nothing else reads."""
     chain, classes, may_reshape = [], example_of(node).shape[-1], True
-    while len(node.users) == 1 and is_plain(example_of(node)) and hints(example_of(node).shape[-1:]) == hints([classes]):
+    while (
+        len(node.users) == 1 and is_plain(example_of(node)) and hints(example_of(node).shape[-1:]) == hints([classes])
+    ):
         chain.append(node)
         if node.target is F.linear:
             return chain
         name, operand = called_name(node), node.args[0] if node.args else None
         if node.target is operator.getitem and _slices_rows(node):
             may_reshape = False
-        elif not isinstance(operand, Node) or node.op != "call_method" or name not in (*_CONVERSIONS, *_RESHAPES * may_reshape):
+        elif (
+            not isinstance(operand, Node)
+            or node.op != "call_method"
+            or name not in (*_CONVERSIONS, *_RESHAPES * may_reshape)
+        ):
             return None
         assert isinstance(operand, Node)
         before, after = example_of(operand), example_of(node)
@@ -102,7 +110,10 @@ def _is_undisturbed(linear: Node, loss: Node) -> bool:
     return True
 
 
-_WRITING_OPERATORS = {operator.setitem, *(getattr(operator, f"i{name}") for name in ("add", "sub", "mul", "truediv", "pow"))}
+_WRITING_OPERATORS = {
+    operator.setitem,
+    *(getattr(operator, f"i{name}") for name in ("add", "sub", "mul", "truediv", "pow")),
+}
 
 
 def head_loss(

@@ -53,4 +53,6 @@ def _segment(group: int, device: torch.device) -> _native.Segment:
     x, packed, tables = (graph.add_input(_native.InputKind.TENSOR) for _ in range(3))
     arguments = engine_arguments(INT4_LINEAR, {"self": x, "mat2": packed, "group": group, "tables": tables}, None)
     graph.add_output(graph.add_node("weft.int4_linear", list(arguments.values())), [0, 1], caller_allocates=True)
-    return _native.Segment(graph, [0, 1, 2], [0], functools.partial(allocate_output, device, {}), *segment_place(device))
+    return _native.Segment(
+        graph, [0, 1, 2], [0], functools.partial(allocate_output, device, {}), *segment_place(device)
+    )

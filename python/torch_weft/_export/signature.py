@@ -165,7 +165,11 @@ def parameters_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     found: dict[str, torch.Tensor] = {}
     for name, weight in model.named_parameters(remove_duplicate=False):
         is_quantized = isinstance(weight, QuantizedWeight)
-        found |= {f"{name}.{part}": getattr(weight, part) for part in ("codes", "scales")} if is_quantized else {name: weight}
+        found |= (
+            {f"{name}.{part}": getattr(weight, part) for part in ("codes", "scales")}
+            if is_quantized
+            else {name: weight}
+        )
     return found
 
 

@@ -136,7 +136,9 @@ class _Calls:
             result = self._inputs.call(self._model, tensors)
         named = named_tensors(result, "" if _has_names(result) else "output", {})
         if not named:
-            raise TypeError(f"got a {type(result).__name__} from the model, expected tensors, or mappings, lists or tuples of them")
+            raise TypeError(
+                f"got a {type(result).__name__} from the model, expected tensors, or mappings, lists or tuples of them"
+            )
         named = {name: by_id.get(id(tensor), tensor) for name, tensor in named.items()}
         gradients.check_outputs(named.values() if self.is_trainable else ())
         for (name, tensor), fake in zip(tensors.items(), given, strict=True):
@@ -145,14 +147,20 @@ class _Calls:
         now = _members(self._model)
         for name, each in self._inputs.objects.items():
             now |= {way: by_id.get(id(tensor), tensor) for way, tensor in held_tensors(each, name).items()}
-        if made := sorted(way for way in now.keys() - self.real.keys() if way.partition(".")[0] in self._inputs.objects):
-            raise NotImplementedError(f"the model makes {made[0]!r}, expected state that is there; call the model once before")
+        if made := sorted(
+            way for way in now.keys() - self.real.keys() if way.partition(".")[0] in self._inputs.objects
+        ):
+            raise NotImplementedError(
+                f"the model makes {made[0]!r}, expected state that is there; call the model once before"
+            )
         changed = _changed_weights(now, self._weights, weights)
         for table, before in self._tables:
             table.update(before)
-        for name, tensor in self._inputs.state.items():
+        for name in self._inputs.state:
             if now[name] is not by_name[name]:
-                raise NotImplementedError(f"the model replaces {name!r}, expected state of fixed sizes that it writes in place")
+                raise NotImplementedError(
+                    f"the model replaces {name!r}, expected state of fixed sizes that it writes in place"
+                )
         return {name: current_value(tensor) for name, tensor in named.items()}, changed
 
 

@@ -109,6 +109,8 @@ def check(model: Callable[..., Any], inputs: tuple[Any, ...], keywords: dict[str
         errors = _compare_results(trial, got, findings)
         cost = quantization_cost(model, got, trial.eager)
     sizes = {name: largest(widened(got[name]).abs()) for name in errors}
-    comparison = Comparison(findings.difference, findings.checked, tuple(sorted(findings.unchecked)), errors, sizes, cost)
+    comparison = Comparison(
+        findings.difference, findings.checked, tuple(sorted(findings.unchecked)), errors, sizes, cost
+    )
     print(comparison)
     return comparison

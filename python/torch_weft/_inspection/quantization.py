@@ -53,6 +53,8 @@ def quantization_cost(
     weights = {name: (weight.bits, weight.error) for name, weight in named if isinstance(weight, QuantizedWeight)}
     if not weights:
         return None
-    exact = {name: widened(x) for name, x in run(_InFloats()).items() if name.startswith("output") and x.is_floating_point()}
+    exact = {
+        name: widened(x) for name, x in run(_InFloats()).items() if name.startswith("output") and x.is_floating_point()
+    }
     pairs = {name: (widened(got[name]), x) for name, x in exact.items() if name in got and got[name].shape == x.shape}
     return QuantizationCost(weights, {name: float((a - b).norm() / b.norm()) for name, (a, b) in pairs.items()})

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import re
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -24,6 +25,7 @@ LAYOUT_COPY = "layout copy"
 FALLBACK = "fall-back"
 # Those that are worth a remark come first.
 KINDS = (FALLBACK, LAYOUT_COPY, "copy", "pack", "kernel", "loop")
+_NARROW_KERNEL = re.compile(r"(?:panels of|in) (int[48]|bfloat16)( in float32)?")
 WRITE_BACK = "an input or a buffer is updated in place, once nothing else reads its old value"
 
 
@@ -50,6 +52,8 @@ class Step:
     bytes: float = 0
     # What the plan's temporaries and outputs hold while it runs.
     memory: int = 0
+    # What a CPU's product multiplies: the weight's format, and the activations' if that is another.
+    precision: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -247,6 +251,16 @@ def _classify(profile: _native.StepProfile, nodes: list[Node]) -> tuple[str, str
     return word, "a kernel needs its operand in memory"
 
 
+def _precision(profile: _native.StepProfile, nodes: list[Node]) -> str:
+    found = {
+        f"{weight} x float32" if is_widened else weight if weight == "bfloat16" else f"{weight} x int8"
+        for weight, is_widened in _NARROW_KERNEL.findall(profile.description)
+    }
+    if found or not any(cost_of(node.target) == Cost.MULTIPLYING for node in nodes):
+        return ", ".join(sorted(found))
+    return "float64" if any(buffer.dtype == _native.DType.float64 for buffer in profile.reads) else "float32"
+
+
 def _sources(nodes: list[Node]) -> tuple[Source, ...]:
     return tuple(source for source in dict.fromkeys(map(source_of, nodes)) if str(source))
 
@@ -272,6 +286,7 @@ def _engine_step(step: EngineStep, profile: _native.StepProfile, start: float, a
         profile.flops,
         profile.bytes,
         profile.live_bytes,
+        _precision(profile, nodes) if step.device.type == "cpu" and kind == "kernel" else "",
     )
 
 

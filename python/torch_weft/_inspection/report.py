@@ -173,7 +173,7 @@ def _shortened(text: str, width: int) -> str:
 
 
 def _table(explanation: Explanation, number: int) -> list[str]:
-    rows = [("step", "time", "share", "of peak", "memory", "fused ops", "result", "source")]
+    rows = [("step", "time", "share", "of peak", "memory", "fused ops", "precision", "result", "source")]
     for index, step in enumerate(explanation.graphs[number].steps):
         rows.append(
             (
@@ -183,6 +183,7 @@ def _table(explanation: Explanation, number: int) -> list[str]:
                 of_peak(explanation, step)[0],
                 size(step.memory) if step.bytes else "",
                 _shortened(work(step), _WIDEST_WORK),
+                step.precision,
                 first_of(step.results),
                 first_of(_shortened(str(source), _WIDEST_SOURCE) for source in step.sources),
             )

@@ -13,6 +13,7 @@ import torch
 from .._compat import uncompiled, without_recompile_limit
 from .._compile import backend, program
 from .._journal import Journal
+from .._optimize.entry import as_written, is_frozen
 from .._snapshot import Snapshot
 
 Watcher = Callable[[program.Program, list[Any]], list[Any]]
@@ -64,7 +65,8 @@ class Trial:
         self._model, self._inputs, self._keywords = model, inputs, keywords
         # One that the user has compiled keeps its options.
         is_compiled = original is not model or hasattr(model, "get_compiler_config")
-        self._compiled = model if is_compiled else torch.compile(model, backend=backend.compile_graph)
+        options: Any = {"freeze": True} if is_frozen(model) else None
+        self._compiled = model if is_compiled else torch.compile(model, backend=backend.compile_graph, options=options)
         self._tangents: dict[tuple[str, torch.Size], torch.Tensor] = {}
         self._journal = Journal()
         # A whole training step does. The first call tells.
@@ -101,7 +103,7 @@ class Trial:
         # What autocast has kept would hide a parameter from this call, or carry this call's noise into the next.
         torch.clear_autocast_cache()
         try:
-            with around or contextlib.nullcontext():
+            with around or contextlib.nullcontext(), as_written():
                 outputs = dict(comparable_values("output", function(*self._inputs, **self._keywords)))
                 gradients = self._gradients(outputs)
             if not keep:

@@ -4,13 +4,14 @@ Inference goes to the tracer, whose traces serve all sizes. What that cannot cap
 Dynamo to the back end.
 """
 
+import contextlib
 import copy
 import dataclasses
 import logging
 import threading
 import types
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from .. import _native
 from .._compat import (
     CALL_ATTRIBUTE,
     call_with_hooks,
+    dynamo_callback,
     function_mode_count,
     graph_breaks,
     guarding_hooks,
@@ -46,6 +48,21 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+
+
+@contextlib.contextmanager
+def as_written() -> Iterator[None]:
+    """Under it, this thread's calls run the modules' own Python."""
+    before, _thread.is_inside = _thread.is_inside, True
+    try:
+        yield
+    finally:
+        _thread.is_inside = before
+
+
+def is_frozen(model: Any) -> bool:
+    entry = getattr(getattr(model, "__self__", model), CALL_ATTRIBUTE, None)
+    return isinstance(entry, Entry) and entry.settings.freeze
 
 
 @dataclasses.dataclass
@@ -117,7 +134,7 @@ class Entry:
         self._compiled: Callable[..., Any] | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or _thread.is_inside:
+        if torch.compiler.is_compiling() or _thread.is_inside or dynamo_callback() is not None:
             return call_with_hooks(self.module, *args, **kwargs)
         return self._call(args, kwargs)
 
@@ -151,8 +168,8 @@ class Entry:
                 if (match := trace.match(args, kwargs, modes)) is None:
                     raise Uncapturable("its tensors overlap, or change as it runs")
             variant = trace.variant_for(match.values)
-        except Uncapturable as reason:
-            self._refuse(kind, str(reason))
+        except Uncapturable as refusal:
+            self._refuse(kind, str(refusal))
             return _MISSED
         except Exception as error:
             reason = f"tracing it raised {type(error).__name__}: {error}"
@@ -172,7 +189,9 @@ class Entry:
         if any(trace.is_gone for trace in self.traces):
             settings.constants.forget()
         self.traces = [trace for trace in self.traces if not trace.is_gone]
-        self._varying |= {path for path, value in _integers_in(args, kwargs, self._integers) if value != self._integers[path]}
+        self._varying |= {
+            path for path, value in _integers_in(args, kwargs, self._integers) if value != self._integers[path]
+        }
         trace = Trace(self.module, args, kwargs, self._varying, shared, (Entry, _Heir))
         if settings.bits is not None and quantize_factors(self.module, trace.right_factors(), settings.bits):
             trace = Trace(self.module, args, kwargs, self._varying, shared, (Entry, _Heir))

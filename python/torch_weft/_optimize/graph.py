@@ -51,8 +51,7 @@ def in_order(roots: Iterable[Node]) -> list[Node]:
     done: dict[Node, None] = {}
     pending = [(root, root.operands()) for root in roots][::-1]
     while pending:
-        node, operands = pending[-1]
-        for operand in operands:
+        for operand in pending[-1][1]:
             if operand not in done:
                 pending.append((operand, operand.operands()))
                 break

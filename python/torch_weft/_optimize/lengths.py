@@ -20,7 +20,9 @@ _SAME_PLACE += "fill.Scalar fill.Tensor zero gelu silu hardswish hardsigmoid lea
 _REORDERING = "permute transpose.int t unsqueeze squeeze squeeze.dim squeeze.dims stack getitem repeat constant_pad_nd "
 _REORDERING += "native_layer_norm _fused_rms_norm cumsum"
 _SIZED = "view _unsafe_view expand zeros ones full empty.memory_format new_zeros new_ones new_full new_empty"
-_ALONG_DIM = "split.Tensor split_with_sizes unbind.int max.dim min.dim argmax argmin var.correction var_mean.correction "
+_ALONG_DIM = (
+    "split.Tensor split_with_sizes unbind.int max.dim min.dim argmax argmin var.correction var_mean.correction "
+)
 _ALONG_DIM += "std.correction linalg_vector_norm topk sort sort.stable glu slice_scatter select_scatter logsumexp flip"
 _IDENTITIES: dict[str, Any] = dict.fromkeys(["sum", "sum.dim_IntList", "any", "any.dim", "any.dims"], 0)
 _IDENTITIES |= dict.fromkeys(["all", "all.dim", "all.dims"], 1) | {"amin": math.inf}
@@ -131,7 +133,9 @@ class Padding:
 
     def _rewrite(self, old: Node, node: Node) -> Node:
         """The nodes keep their live sizes as metas."""
-        if not (self._lengths_of(node) or any(map(self._lengths_of, node.operands())) or self._has_length_argument(node)):
+        if not (
+            self._lengths_of(node) or any(map(self._lengths_of, node.operands())) or self._has_length_argument(node)
+        ):
             return node
         if old in self._appends:
             return self._append(node, self._appends[old].axis)
@@ -184,7 +188,9 @@ class Padding:
 
     def _axes(self, node: Node) -> list[int]:
         rank, dim = len(node.arguments["self"].sizes), node.arguments.get("dim", node.arguments.get("dims"))
-        return list(range(rank)) if dim in (None, []) else [axis % rank for axis in (dim if type(dim) is list else [dim])]
+        return (
+            list(range(rank)) if dim in (None, []) else [axis % rank for axis in (dim if type(dim) is list else [dim])]
+        )
 
     # The rules. Each gives None if it cannot serve.
 
@@ -263,7 +269,13 @@ class Padding:
         if not self.is_length(count):
             return node
         keeps_axes = node.arguments.get("keepdim", False)
-        total = self._op("sum.dim_IntList", self._masked(operand, axes, 0), axes, keeps_axes, torch.promote_types(dtype, torch.float32))
+        total = self._op(
+            "sum.dim_IntList",
+            self._masked(operand, axes, 0),
+            axes,
+            keeps_axes,
+            torch.promote_types(dtype, torch.float32),
+        )
         return self._op("_to_copy", self._op("div.Tensor", total, Number(count)), dtype, like=node)
 
     def _arange(self, node: Node) -> Node | None:
@@ -317,8 +329,12 @@ class Padding:
                 return None
             index = self._harmless(index)
             if self.is_length(size):  # an index counts from the live end, and raises past it
-                index = self._op("where.self", self._op("lt.Scalar", index, 0), self._op("add.Tensor", index, Number(size), 1), index)
-                is_outside = self._op("logical_or", self._op("lt.Scalar", index, 0), self._op("ge.Scalar", index, Number(size)))
+                index = self._op(
+                    "where.self", self._op("lt.Scalar", index, 0), self._op("add.Tensor", index, Number(size), 1), index
+                )
+                is_outside = self._op(
+                    "logical_or", self._op("lt.Scalar", index, 0), self._op("ge.Scalar", index, Number(size))
+                )
                 index = self._op("masked_fill.Scalar", index, is_outside, self.capacity(size))
             indices[axis] = index
         return node

@@ -149,7 +149,9 @@ class Arguments:
         else:
             self._require(f"[*{constant(mapping.keys)}({name})] == {constant(list(items))}")
         names = [f"v{len(self._source.lines)}x{index}" for index in range(len(items))]
-        self._source.lines.append(f"[{', '.join(names)}] = {f'{constant(mapping.values)}({name})' if mapping else name}")
+        self._source.lines.append(
+            f"[{', '.join(names)}] = {f'{constant(mapping.values)}({name})' if mapping else name}"
+        )
         return {key: self._visit(items[key], own, (*path, key)) for key, own in zip(items, names, strict=True)}
 
 
@@ -189,7 +191,7 @@ class Results:
             return self._names[id(value)]
         if kind is Integer:
             return f"({value.size})"
-        if isinstance(value, torch.Tensor) and (kind is not QuantizedWeight or type(value.codes) is StandIn):
+        if isinstance(value, torch.Tensor) and (not isinstance(value, QuantizedWeight) or type(value.codes) is StandIn):
             self.tensors.append(value)
             return self._names.setdefault(id(value), f"t[{len(self.tensors) - 1}]")
         if isinstance(value, tuple) and (kind is torch.Size or hasattr(kind, "n_fields") or _base_of(kind)):
@@ -206,7 +208,9 @@ class Results:
             self._source.lines.append(f"list.extend({name}, [{', '.join(map(self._made, contents(value)))}])")
         elif base is not object:
             for key, item in contents(value).items():
-                self._source.lines.append(f"{constant(base.__setitem__)}({name}, {self._made(key)}, {self._made(item)})")
+                self._source.lines.append(
+                    f"{constant(base.__setitem__)}({name}, {self._made(key)}, {self._made(item)})"
+                )
         if namespace := attributes(value):
             items = ", ".join(f"{constant(key)}: {self._made(item)}" for key, item in namespace.items())
             self._source.lines.append(f"{name}.__dict__.update({{{items}}})")

@@ -65,8 +65,12 @@ def _as_swap(cat: Node) -> Node | None:
         if (given["start"] or 0, given["step"]) != (start, 1):
             return None
     halves = Meta(dtype, (*sizes[:-1], 2, half))
-    swapped = Node("flip", {"self": Node("view", {"self": whole, "size": list(halves.sizes)}, halves), "dims": [-2]}, halves)
+    swapped = Node(
+        "flip", {"self": Node("view", {"self": whole, "size": list(halves.sizes)}, halves), "dims": [-2]}, halves
+    )
     first, second = (-1 if part.op == "neg" else 1 for part in parts)
     signs = Node("linspace", {"start": first, "end": second, "steps": 2, "dtype": dtype}, Meta(dtype, (2,)))
     signs = Node("view", {"self": signs, "size": [2, 1]}, Meta(dtype, (2, 1)))
-    return Node("view", {"self": Node("mul.Tensor", {"self": swapped, "other": signs}, halves), "size": list(sizes)}, cat.meta)
+    return Node(
+        "view", {"self": Node("mul.Tensor", {"self": swapped, "other": signs}, halves), "size": list(sizes)}, cat.meta
+    )

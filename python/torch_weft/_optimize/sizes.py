@@ -1,10 +1,10 @@
-"""Sizes as polynomials in a trace's symbols. They are small enough to need no algebra system, which is slow to trace with."""
+"""Sizes as polynomials in a trace's symbols. They need no algebra system, which is slow to trace with."""
 
 import functools
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 
@@ -34,7 +34,7 @@ class Polynomial:
     """Never a constant, which is an int. Equal ones are one object. Its repr is Python over the symbols' values `s`."""
 
     __slots__ = ("__weakref__", "_text", "symbols", "terms")
-    _known: "weakref.WeakValueDictionary[str, Polynomial]" = weakref.WeakValueDictionary()
+    _known: "ClassVar[weakref.WeakValueDictionary[str, Polynomial]]" = weakref.WeakValueDictionary()
     _text: str
     symbols: frozenset[int]
     terms: Terms
@@ -47,7 +47,7 @@ class Polynomial:
         text = "+".join("*".join([str(factor), *map(_spelled, monomial)]) for monomial, factor in terms.items())
         if (made := cls._known.get(text)) is None:
             made = cls._known[text] = cls()
-            made._text, made.terms = text, terms  # noqa: SLF001
+            made._text, made.terms = text, terms
             atoms = [atom for monomial in terms for atom in monomial]
             made.symbols = frozenset().union(*(atom if len(atom) == 1 else symbols_in(atom[1:]) for atom in atoms))
         return made
@@ -168,13 +168,21 @@ def solve(conditions: Iterable[Condition], count: int) -> tuple[list[Size], froz
     values = [symbol(number) for number in range(count)]
     pending = [size for size, relation in conditions if relation == "=="]
     for _ in range(count):
-        pending = [size for size in (evaluated(each, values) for each in pending) if size != 0]
+        pending = [_cancelled(size) for size in (evaluated(each, values) for each in pending) if size != 0]
         found = next((solution for size in pending if (solution := _solved(size))), None)
         if found is None:
             break
         step = [found[1] if number == found[0] else symbol(number) for number in range(count)]
         values = [evaluated(value, step) for value in values]
     return values, symbols_in(evaluated(size, values) for size in pending)
+
+
+def _cancelled(size: Size) -> Size:
+    """Without the symbols that divide it, since none is zero."""
+    for number in symbols_in([size]):
+        while rest := quotient(size, symbol(number)):
+            size = rest
+    return size
 
 
 def _solved(size: Size) -> "tuple[int, Size] | None":

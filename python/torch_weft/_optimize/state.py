@@ -31,9 +31,29 @@ SCALARS |= {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.
 _MOST_OBJECTS = 200_000
 _ABSENT: Any = object()
 # What these do is not part of a model, and is done only while it is traced.
-_OUTSIDE = ("logging", "warnings", "importlib", "_frozen_importlib", "_frozen_importlib_external", "typing", "re", "abc")
+_OUTSIDE = (
+    "logging",
+    "warnings",
+    "importlib",
+    "_frozen_importlib",
+    "_frozen_importlib_external",
+    "typing",
+    "re",
+    "abc",
+)
 _PURE_MODULES = {"builtins", "math", "_operator", "_functools", "itertools", "_collections", "_contextvars", "_abc"}
-_PURE_MODULES |= {"torch", "_thread", "_warnings", "_weakref", "weakref", "re", "sys", "collections", "_struct", "unicodedata"}
+_PURE_MODULES |= {
+    "torch",
+    "_thread",
+    "_warnings",
+    "_weakref",
+    "weakref",
+    "re",
+    "sys",
+    "collections",
+    "_struct",
+    "unicodedata",
+}
 _IMPURE = {"print", "input", "open", "exec", "eval", "globals", "breakpoint", "start_new_thread", "manual_seed", "seed"}
 _BUILT_IN_METHODS = (types.MethodDescriptorType, types.ClassMethodDescriptorType, types.BuiltinMethodType)
 _LRU_CACHE = type(functools.cache(id))
@@ -51,7 +71,8 @@ _PARTS: dict[type, tuple[str, ...]] = {
 
 def contents(container: Any) -> Any:
     if isinstance(container, dict):
-        return dict(collections.OrderedDict.items(container) if _is_ordered(container) else dict.items(container))
+        kind: Any = collections.OrderedDict if _is_ordered(container) else dict
+        return dict(kind.items(container))
     if isinstance(container, list):
         return list(list.__iter__(container))
     try:
@@ -119,22 +140,31 @@ class Verdict(enum.Enum):
 
 
 class Guard:
-    def __init__(self, noted: list[Noted], checks: list[tuple[Callable[[], Any], Any]]) -> None:
+    def __init__(self, noted: list[Noted], checks: list[tuple[Callable[[], Any], Any]], objects: list[Any]) -> None:
         self._noted, self._checks = noted, checks
+        self._identities = _native.Watch()
+        self._held = [(each, self._identities.add_object(each)) for each in objects]
         self._watch_anew()
 
     def _watch_anew(self) -> None:
         watch = _native.Watch()
-        held = [dict.copy(each.container) if each.names is not None else contents(each.container) for each in self._noted]
+        held = [
+            dict.copy(each.container) if each.names is not None else contents(each.container) for each in self._noted
+        ]
         for each in self._noted:
             watch.add(each.container, each.names)
         # The values that are not watched may go.
-        self._watch = watch, [
-            (list(now), [now[name] for name in now.keys() & each.names]) if each.names is not None else now
-            for each, now in zip(self._noted, held, strict=True)
-        ]
+        self._watch = (
+            watch,
+            [
+                (list(now), [now[name] for name in now.keys() & each.names]) if each.names is not None else now
+                for each, now in zip(self._noted, held, strict=True)
+            ],
+        )
 
     def verdict(self) -> Verdict:
+        if self._identities.has_an_object_changed():
+            return Verdict.GONE
         first = self._watch[0].first_change()
         if first >= 0:
             for noted in self._noted[first:]:
@@ -220,7 +250,11 @@ class State:
         for noted in self._noted.values():
             if noted.names is not None:
                 noted.old = {name: noted.old[name] for name in noted.old.keys() & noted.names}
-        return Guard(list(self._noted.values()), self._checks)
+        ran = {code for code, _ in self._codes}
+        objects = [each for each in self.objects.values() if type(each) is types.FunctionType and each.__code__ in ran]
+        owners = [noted.owner[0] for noted in self._noted.values() if noted.owner]
+        objects += [each for each in owners if not issubclass(type(each), (type, types.FunctionType, types.ModuleType))]
+        return Guard(list(self._noted.values()), self._checks, objects)
 
     def note(self, *roots: Any) -> None:
         pending = list(roots)
@@ -253,7 +287,7 @@ class State:
         return [old[name] for name in old.keys() & self.names]
 
     def _parts(self, value: Any) -> list[Any]:
-        kind = type(value)
+        kind: Any = type(value)
         if value is sys or value is builtins or issubclass(kind, self._opaque) or kind.__module__ == "torch._ops":
             return []
         if kind in (tuple, frozenset):
@@ -336,7 +370,9 @@ class State:
         for value in list(frame.f_locals.values()) if is_reflective else ():
             if type(value) is str:
                 self._add_names({value})
-            elif code.co_name != "__getattribute__" and (namespace := attributes(value)) and id(namespace) in self._noted:
+            elif (
+                code.co_name != "__getattribute__" and (namespace := attributes(value)) and id(namespace) in self._noted
+            ):
                 self.note(*self._container(namespace))
 
 

@@ -67,7 +67,9 @@ class Templates:
         self._connection: sqlite3.Connection | None = None
         self._used: dict[bytes, list[Template]] = {}
 
-    def find(self, key: Hashable, name: Callable[[], str], values: Sequence[int], make: Callable[[], Template]) -> Template:
+    def find(
+        self, key: Hashable, name: Callable[[], str], values: Sequence[int], make: Callable[[], Template]
+    ) -> Template:
         """`name` spells the key for other processes. The result's conditions hold for the symbols' `values`."""
         for template in _known.get(key, ()):
             if all(holds(condition, values) for condition in template.conditions):
@@ -99,7 +101,9 @@ class Templates:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._connection = sqlite3.connect(self._path, timeout=1)
             self._connection.execute("PRAGMA synchronous = OFF")  # each row has a checksum
-            self._connection.execute("CREATE TABLE IF NOT EXISTS templates (key BLOB PRIMARY KEY, data BLOB, used REAL)")
+            self._connection.execute(
+                "CREATE TABLE IF NOT EXISTS templates (key BLOB PRIMARY KEY, data BLOB, used REAL)"
+            )
         return self._connection
 
     def _packed(self, digest: bytes) -> bytes:

@@ -19,9 +19,9 @@ from .._compat import (
     TorchDispatchMode,
     is_mutable,
     python_dispatcher,
+    size_conditions,
     size_functions,
     size_symbol,
-    size_conditions,
     without_dispatch_modes,
 )
 from .._compile.importer import DTYPES, engine_arguments, engine_name

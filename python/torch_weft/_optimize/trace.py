@@ -56,7 +56,7 @@ def modes_now() -> tuple[Any, ...]:
 
 
 class Trace:
-    """Making one leaves the module and the arguments as they were. It raises Uncapturable, or what the module raises."""
+    """Making one leaves the module and the arguments as they were. It raises Uncapturable, or the module's error."""
 
     def __init__(
         self,
@@ -143,7 +143,9 @@ class Trace:
             if roots.count(node) == 1 and roots.index(node) < len(orders) and roots.index(node) not in has_views
         }
         names = {number: self._shared.name_of(operands[number].tensor) for number in frozen} if self._shared else {}
-        self.computation = Computation(roots, orders, written, appends, count, self._weights, names, tracer.pointwise_ops)
+        self.computation = Computation(
+            roots, orders, written, appends, count, self._weights, names, tracer.pointwise_ops
+        )
         self._free = symbols_in(solved) - unsolved
         self._growing = self._free & self._cache_symbols(operands[:count], values, solved)
         self._lengths = self._growing

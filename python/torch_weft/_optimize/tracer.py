@@ -37,7 +37,20 @@ _READS_VALUES = {_T.__bool__, _T.item, _T.tolist, _T.__int__, _T.__float__, _T._
 _READS_VALUES |= {torch.equal, _T.equal, torch.allclose, _T.allclose, torch.is_nonzero, _T.is_nonzero}
 _READS_LAYOUT = {_T.stride, _T.is_contiguous}
 # Fake tensors would answer these, and wrongly.
-_REFUSED = ("data_ptr", "storage", "numpy", "array", "dlpack", "repr", "format", "copy__", "reduce", "grad", "hook", "_base")
+_REFUSED = (
+    "data_ptr",
+    "storage",
+    "numpy",
+    "array",
+    "dlpack",
+    "repr",
+    "format",
+    "copy__",
+    "reduce",
+    "grad",
+    "hook",
+    "_base",
+)
 _MOST_REPLAYED_CALLS = 24
 _LARGEST_REPLAYED = 1 << 20
 
@@ -131,7 +144,7 @@ class Tracer(TorchFunctionMode):
         self._sizes: dict[tuple[int, int, int], Size] = {}
 
     def add_operand(self, tensor: torch.Tensor, may_vary: bool = False) -> Value:
-        """If it `may_vary` its sizes are symbols, which it shares with equal sizes on the same axis of other operands."""
+        """If it `may_vary` its sizes are symbols, shared with equal sizes on the same axis of other operands."""
         is_plain = type(tensor) in PLAIN_TENSORS and tensor.is_cpu and tensor.layout == torch.strided
         if not is_plain or tensor.is_nested or tensor.is_neg() or tensor.is_complex() or tensor.dtype not in DTYPES:
             raise Uncapturable(f"it reads a {type(tensor).__name__} of {tensor.dtype} on {tensor.device}")
@@ -227,6 +240,7 @@ class Tracer(TorchFunctionMode):
         if isinstance(value, torch.Tensor):
             tensors.append(note(value))
             return Ref(len(tensors) - 1)
+        plain: Any
         for plain in (float, int, str, tuple):  # such as NumPy's floats, enums and named tuples
             if isinstance(value, plain):
                 return self._encoded(plain(value) if plain is not str else str.__str__(value), tensors, note)
@@ -329,7 +343,9 @@ def replayed(calls: list[Call], operands: list[torch.Tensor], size: Callable[[Si
     result = None
     for call in calls:
         tensors = [
-            results[id(value.call[0])][value.call[1]] if value.call else operands[value.storage.base.arguments["number"]]
+            results[id(value.call[0])][value.call[1]]
+            if value.call
+            else operands[value.storage.base.arguments["number"]]
             for value in call.operands
         ]
         args, named = rebuilt(call.arguments, tensors.__getitem__, size)

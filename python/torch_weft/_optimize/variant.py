@@ -73,7 +73,9 @@ class Variant:
         self._padded_outputs: list[tuple[int, list[int]]] = []
         self._build(roots, [appends.get(root) for root in old_roots], values)
 
-    def run(self, tensors: list[torch.Tensor], values: list[int], constants: _native.FrozenConstants | None) -> list[Any]:
+    def run(
+        self, tensors: list[torch.Tensor], values: list[int], constants: _native.FrozenConstants | None
+    ) -> list[Any]:
         """Gives the results of the roots that have an order."""
         computation = self._computation
         slots: list[Any] = [*tensors, *computation.weights, *self._blanks, *self._size_values(self._extended(values))]
@@ -176,7 +178,9 @@ class Variant:
 
     def _probe(self, graph: _native.Graph, bindings: list[Any], values: list[int]) -> None:
         value = functools.cache(lambda size: evaluated(size, values))
-        failure = graph.probe([(each[0], list(map(value, each[1]))) if type(each) is tuple else value(each) for each in bindings])
+        failure = graph.probe(
+            [(each[0], list(map(value, each[1]))) if type(each) is tuple else value(each) for each in bindings]
+        )
         if failure is not None and self._padding.lengths:
             raise Unpaddable(symbols_in(self._padding.lengths))
         if failure is not None:

@@ -28,10 +28,15 @@ Val quantized_product(Val x, const Panels& weight, int64_t columns, prim::Activa
   check(groups > 0 ? blocks % groups == 0 : blocks == 0, "got ", groups, " groups, expected a divisor of the ", blocks,
         " blocks of ", kBlockDepth, " in ", x);
   const auto narrow_enough = [](Val y) { return y.dtype() == DType::F64 ? cast(y, DType::F32) : y; };
-  Vals inputs{narrow_enough(x), codes, narrow_enough(scales)};
+  Vals inputs{x, codes, narrow_enough(scales)};
   if (offsets) inputs.push_back(narrow_enough(expect_sizes(offsets, "offsets", scales.sizes())));
+  Primitive product = prim::QuantizedMatMul{activations};
+  if (x.dtype() == DType::F64 && blocks > 0) {  // the kernels sum in float32
+    inputs = {x, transpose(cast(dequantized(weight, columns, x.size(1)), DType::F64), 0, 1)};
+    product = prim::MatMul{};
+  }
   if (row_count) inputs.push_back(row_count);
-  return emit_sum(prim::QuantizedMatMul{activations}, inputs, {x.size(0), columns});
+  return emit_sum(product, inputs, {x.size(0), columns});
 }
 
 Val dequantized(const Panels& weight, int64_t columns, int64_t depth) {

@@ -24,7 +24,8 @@ void require_fit(bool fits) { check(fits, "the op does not suit its operand"); }
 ProgramValue ProgramBuilder::input(const Tensor& tensor, InputRole role) {
   inputs.emplace_back(tensor);
   roles.push_back(role);
-  const InputKind kind = freezes_ && role == InputRole::Weight ? InputKind::FrozenTensor : InputKind::Tensor;
+  const bool is_weight = role == InputRole::Weight || role == InputRole::Codes;
+  const InputKind kind = freezes_ && is_weight ? InputKind::FrozenTensor : InputKind::Tensor;
   return typed(graph.add_input(kind, TensorType{tensor.dtype, tensor.sizes()}));
 }
 

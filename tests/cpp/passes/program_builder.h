@@ -22,7 +22,10 @@ enum class InputRole : uint8_t {
   Data,
   Weight,  // frozen, in a program that freezes
   Fixed,   // has no gradient, and an oracle must not disturb it
+  Codes,   // a weight that is fixed
 };
+
+inline bool is_continuous(InputRole role) { return role == InputRole::Data || role == InputRole::Weight; }
 
 class ProgramBuilder {
  public:

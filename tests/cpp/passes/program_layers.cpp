@@ -219,6 +219,15 @@ Value pool(Builder& b, const Value& x) {
   }
 }
 
+// Bytes times a scale for each group of them, as quantising libraries write a weight.
+Value dequantized(Builder& b, const Value& x, int64_t columns, int64_t depth) {
+  const int64_t group = depth % 32 == 0 && b.rng.chance(0.7) ? 32 : depth;
+  const Value codes = b.input(DType::I8, {columns, depth / group, group}, InputRole::Codes, {-127, 127});
+  const Value wide = b.op("_to_copy", {codes, x.dtype, {}, {}, {}, false, {}});
+  const Value scales = b.weight(x, {columns, depth / group, 1}, depth * 64 * 64);
+  return reshape(b, b.op("mul.Tensor", {wide, scales}), {columns, depth});
+}
+
 Value product(Builder& b, const Value& x) {
   require_fit(x.rank() >= 2);
   const int64_t depth = x.sizes.back();
@@ -227,7 +236,8 @@ Value product(Builder& b, const Value& x) {
   require_fit(x.count() * std::max(made, height) <= kMostMultiplies);
   if (b.rng.chance(0.7)) {
     const Value rows = reshape(b, x, {x.count() / depth, depth});
-    const Value weight = b.op("t", {b.weight(x, {made, depth}, depth)});
+    const bool is_quantized = x.dtype == DType::F32 && b.rng.chance(0.25);
+    const Value weight = b.op("t", {is_quantized ? dequantized(b, x, made, depth) : b.weight(x, {made, depth}, depth)});
     const Value y =
         b.rng.chance(0.3) ? b.op("mm", {rows, weight}) : b.op("addmm", {b.weight(x, {made}), rows, weight, 1, 1});
     return reshape(b, y, resized(x.sizes, x.rank() - 1, made));

@@ -99,7 +99,7 @@ void RandomProgram::add_gradients(ProgramBuilder& builder, const std::vector<Pro
     largest_count_ = std::max(largest_count_, static_cast<double>(value.count()));
   std::vector<NodeRef> targets;
   for (int i = 0; i < std::ssize(builder.roles); ++i) {
-    if (builder.roles[i] == InputRole::Fixed || builder.rng.chance(0.15)) continue;
+    if (!is_continuous(builder.roles[i]) || builder.rng.chance(0.15)) continue;
     split_.targets.push_back(i);
     targets.push_back({builder.graph.graph().inputs()[i].node});
   }
@@ -167,7 +167,7 @@ std::vector<Tensor> RandomProgram::run_on(const std::vector<RunValue>& inputs, c
 std::vector<RunValue> RandomProgram::disturbed_inputs(Rng& rng) const {
   std::vector<RunValue> inputs = case_.inputs;
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (roles_[i] == InputRole::Fixed) continue;
+    if (!is_continuous(roles_[i])) continue;
     auto& tensor = std::get<Tensor>(inputs[i]);
     std::vector<double> values = values_of(tensor);
     for (double& value : values) value *= 1 + rng.real(-1, 1) * usual_error(epsilon_);

@@ -47,7 +47,9 @@ def origins_of(function, *inputs):
 
 
 def test_each_name_has_a_test_here():
-    defined = {name for name in vars(_compat) if re.search(rf"^(def )?{name}(\(| =)", inspect.getsource(_compat), re.M)}
+    defined = {
+        name for name in vars(_compat) if re.search(rf"^(def )?{name}(\(| =|: Any =)", inspect.getsource(_compat), re.M)
+    }
     tested = set(re.findall(r"_compat\.(\w+)", Path(__file__).read_text()))
     assert {name for name in {*defined, *_compat.__all__} if not name.startswith("_")} <= tested
 
@@ -297,6 +299,79 @@ def test_arithmetic_on_sizes_has_known_classes():
     terms = {"floordiv": n // 2, "mod": n % 3, "truediv": n / 2, "min": torch.sym_min(n, 5), "lt": n < 9, "mul": n * 2}
     for name, term in terms.items():
         assert _compat.size_functions()[type(term.node.expr)] == f"sym.{name}"
+
+
+def test_inductor_names_its_modes_and_options():
+    assert "max-autotune" in _compat.inductor_modes() and "freezing" in _compat.inductor_options()
+
+
+def test_a_graph_is_saved_when_compiling_ahead():
+    seen = []
+    under_dynamo(torch.sin, lambda module: seen.append(_compat.is_compiling_ahead()), torch.ones(2))
+    assert seen == [False] and hasattr(_compat.serializable_callable(), "serialize_compile_artifacts")
+    module = _compat.graph_from_bytes(_compat.graph_to_bytes(make_fx(lambda x: x * 2)(torch.ones(2))))
+    assert module(torch.ones(2)).tolist() == [2, 2]
+
+
+def test_a_wrapper_subclass_has_no_memory():
+    class Wrapper(torch.Tensor):
+        __torch_function__ = _compat.NO_TORCH_FUNCTION
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            return torch.ones(1)
+
+    wrapper = _compat.wrapper_subclass(Wrapper, (2**20, 2**20))
+    assert wrapper.shape == (2**20, 2**20) and type(wrapper.sin()) is torch.Tensor
+
+
+def test_a_module_calls_its_call_attribute():
+    module = torch.nn.Identity()
+    module.register_forward_hook(lambda _, args, result: result + 1)
+    setattr(module, _compat.CALL_ATTRIBUTE, lambda x: 10 * _compat.call_with_hooks(module, x))
+    assert module(1) == 20 and _compat.CALL_ATTRIBUTE not in module.__getstate__()
+
+
+def test_modes_and_transforms_are_seen():
+    assert _compat.function_mode_count() == 0 and not _compat.is_intercepted()
+    with torch.device("cpu"):
+        assert _compat.function_mode_count() == 1
+    for context in (_compat.FakeTensorMode, forward_ad.dual_level):
+        with context():
+            assert _compat.is_intercepted()
+    assert torch.vmap(lambda x: x + _compat.is_intercepted())(torch.zeros(1)) == 1
+    with _compat.python_dispatcher():
+        assert torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PythonDispatcher)
+
+
+def test_a_hook_that_comes_later_is_guarded():
+    module = torch.nn.Linear(2, 2)
+    with _compat.guarding_hooks():
+        compiled = under_dynamo(lambda x: module(x), id, torch.ones(2))
+        module.register_forward_hook(lambda _, args, result: result * 0)
+        assert not compiled(torch.ones(2)).any()
+
+
+def test_a_frame_is_skipped_but_not_what_it_calls():
+    def inner(x):
+        return x.cos()
+
+    def outer(x):
+        assert _compat.dynamo_callback() is not None
+        return inner(x.sin())
+
+    graphs = []
+    assert _compat.dynamo_callback() is None
+    _compat.never_compile_alone(outer)
+    under_dynamo(outer, lambda module: graphs.append(module.code), torch.ones(2))
+    assert len(graphs) == 1 and "sin" not in graphs[0]
+
+
+def test_what_is_assumed_of_a_size_is_listed():
+    environment = ShapeEnv()
+    symbol = _compat.size_symbol(environment, "length", 7, may_be_one=False)
+    assert environment.create_symintnode(symbol, hint=7) > 5
+    assert _compat.size_conditions(environment) == [symbol > 5]
 
 
 def test_the_device_is_registered_by_name(device):

@@ -24,9 +24,20 @@ def run(function, inputs):
 def test_attention_with_dropout(seed):
     rng = random.Random(seed)
     length, keys, groups = rng.randint(33, 70), rng.randint(33, 140), rng.choice([1, 2])
-    inputs = [torch.randn(2, heads, size, 8, requires_grad=True) for heads, size in [(2, length), *[(groups, keys)] * 2]]
-    masks = [{}, {"is_causal": True}, {"attn_mask": torch.rand(length, keys) > 0.3}, {"attn_mask": torch.randn(keys)[None]}]
-    settings = masks[seed % 4] | {"dropout_p": rng.choice([0.1, 0.5]), "enable_gqa": True, "scale": rng.choice([None, 0.2])}
+    inputs = [
+        torch.randn(2, heads, size, 8, requires_grad=True) for heads, size in [(2, length), *[(groups, keys)] * 2]
+    ]
+    masks = [
+        {},
+        {"is_causal": True},
+        {"attn_mask": torch.rand(length, keys) > 0.3},
+        {"attn_mask": torch.randn(keys)[None]},
+    ]
+    settings = masks[seed % 4] | {
+        "dropout_p": rng.choice([0.1, 0.5]),
+        "enable_gqa": True,
+        "scale": rng.choice([None, 0.2]),
+    }
 
     def attend(*operands):
         return F.scaled_dot_product_attention(*operands, **settings)
@@ -43,7 +54,9 @@ def test_attention_with_dropout(seed):
 LOSSES = {
     "flat": lambda logits, y: F.cross_entropy(logits.float().view(-1, 50), y.view(-1)),
     "shifted": lambda logits, y: F.cross_entropy(logits[..., :-1, :].contiguous().flatten(0, 1), y[:, 1:].flatten()),
-    "summed": lambda logits, y: F.cross_entropy(logits.reshape(-1, 50), y.view(-1).abs() % 50, None, None, 3, reduction="sum"),
+    "summed": lambda logits, y: F.cross_entropy(
+        logits.reshape(-1, 50), y.view(-1).abs() % 50, None, None, 3, reduction="sum"
+    ),
     "all ignored": lambda logits, y: F.cross_entropy(logits.view(-1, 50), y.view(-1) * 0 - 100),
 }
 WHOLE = {
@@ -76,4 +89,6 @@ def test_a_target_out_of_range_raises(monkeypatch):
     monkeypatch.setattr(head_loss, "LOGITS_IN_A_BLOCK", 500)
     monkeypatch.setattr(head_loss, "FEWEST_ROWS", 4)
     with pytest.raises(_native.IndexError):
-        weft(lambda x, w, y: F.cross_entropy(F.linear(x, w), y))(torch.ones(40, 8), torch.ones(50, 8), torch.full((40,), 50))
+        weft(lambda x, w, y: F.cross_entropy(F.linear(x, w), y))(
+            torch.ones(40, 8), torch.ones(50, 8), torch.full((40,), 50)
+        )

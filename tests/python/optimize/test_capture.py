@@ -159,7 +159,9 @@ def test_what_is_not_captured_runs_once_and_is_named(allow_fallbacks, capsys):
 
     calls = []
     model = twin(Lambda(noisy))
-    with pytest.warns(UserWarning, match=r"leaves a part of Lambda \(.*test_capture.py, line \d+\) to PyTorch") as caught:
+    with pytest.warns(
+        UserWarning, match=r"leaves a part of Lambda \(.*test_capture.py, line \d+\) to PyTorch"
+    ) as caught:
         for _ in range(3):
             assert_close(model(torch.ones(2)), torch.full((2,), 2.0))
     assert len(caught) == 1 and capsys.readouterr().out == "here\n" * 3

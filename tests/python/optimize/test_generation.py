@@ -76,7 +76,9 @@ def test_a_conversation_needs_a_handful_of_plans():
     model, ids, caches = twin(plain, freeze=True), prompt(1, 0), [T.DynamicCache(), T.DynamicCache()]
     for turn in range(16):
         ids = torch.cat([ids, prompt(1, 17 + turn * 7 % 40)], 1)
-        got, want = (answer(each, ids, 4, past_key_values=cache) for each, cache in zip((model, plain), caches, strict=True))
+        got, want = (
+            answer(each, ids, 4, past_key_values=cache) for each, cache in zip((model, plain), caches, strict=True)
+        )
         assert_close(got.logits, want.logits)
         ids = want.sequences
     assert_close(caches[0].layers[1].keys, caches[1].layers[1].keys)

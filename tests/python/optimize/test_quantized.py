@@ -138,5 +138,6 @@ def test_explain_and_check_say_what_quantising_did(capsys):
     assert found.quantization.weights == {"0.weight": (4, pytest.approx(error_of(floats, plain[0].weight)))}
     exact = F.linear(x, floats, model[0].bias).relu()
     assert list(found.quantization.outputs.values()) == [pytest.approx(error_of(model(x), exact), rel=0.01)]
-    torch_weft.explain(model, x)
-    assert "panels of int4" in capsys.readouterr().out
+    assert [step.precision for step in torch_weft.explain(model, x).steps] == ["int4 x int8"]
+    assert "int4 x int8" in capsys.readouterr().out
+    assert {step.precision for step in torch_weft.explain(plain, x).steps} - {""} == {"float32"}

@@ -85,7 +85,9 @@ CHANGES = {
     "a new layer": lambda m, _: m.layers.append(nn.Sigmoid()),
     "a replaced layer": lambda m, _: setattr(m, "linear", nn.Linear(4, 4)),
     "a hook": lambda m, _: m.linear.register_forward_hook(lambda *given: given[2] * 2).remove,
-    "a hook on all modules": lambda m, _: nn.modules.module.register_module_forward_hook(lambda *given: -given[2]).remove,
+    "a hook on all modules": lambda m, _: (
+        nn.modules.module.register_module_forward_hook(lambda *given: -given[2]).remove
+    ),
     "a weight's values": lambda m, _: m.linear.weight.mul_(2),
     "a weight's data": lambda m, _: m.linear.weight.data.mul_(2),
     "a weight's memory": lambda m, _: setattr(m.linear.weight, "data", torch.randn(4, 4).t()),

@@ -40,6 +40,15 @@ def test_generation(run):
     assert run("examples/generate_text.py", "One, two, three, four,").startswith("One, two, three, four, five, six")
 
 
+def test_an_exported_chat_model_continues_in_cpp(run):
+    from transformers import AutoTokenizer
+
+    question = run("examples/export_chat.py", "chat.safetensors").split()
+    answer = output_of([ROOT / "build/dev/examples/weft_example_continue_tokens", "chat.safetensors", "12", *question])
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert "Paris" in tokenizer.decode(list(map(int, answer.split())))
+
+
 def test_sentence_search(run):
     first, second = run("examples/find_sentence.py").splitlines()
     assert "Bread" in first

@@ -37,6 +37,8 @@ def test_public_names():
         "empty_cache",
         "explain",
         "export",
+        "load",
+        "optimize",
         "reset_stats",
         "stats",
     }
@@ -57,14 +59,38 @@ def test_counters():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"options": {"frozen": True}}, "unknown option 'frozen', expected only 'freeze'"),
+        ({"options": {"frozen": True}}, "unknown option 'frozen', expected 'freeze' or one of Inductor's"),
         ({"options": {"freeze": "no"}}, "got 'no' for the option 'freeze', expected True or False"),
-        ({"mode": "max-autotune"}, "got mode='max-autotune', but Weft has no modes"),
+        ({"mode": "fastest"}, "got mode='fastest', expected one of"),
     ],
 )
 def test_bad_options(settings, message):
     with pytest.raises(RuntimeError, match=message):
         weft(torch.sin, **settings)(torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    "settings", [{"mode": "max-autotune"}, {"mode": "reduce-overhead"}, {"options": {"triton.cudagraphs": True}}]
+)
+def test_inductors_settings_are_taken(settings):
+    x = torch.randn(5)
+    assert_close(weft(lambda x: x.sin() + 1, **settings)(x), x.sin() + 1)
+    assert torch_weft.stats()["plans_built"] + torch_weft.stats()["plan_hits"] == 1
+
+
+@pytest.mark.skipif(not hasattr(torch.compiler, "load_compiled_function"), reason="this PyTorch has no aot_compile")
+def test_a_function_compiled_ahead_runs_in_another_process(tmp_path):
+    x, weight = torch.randn(3, 4), torch.randn(4, 4)
+    compiled = torch.compile(lambda x, w: (x @ w).relu(), backend="weft", fullgraph=True).aot_compile(((x, weight), {}))
+    assert_close(compiled(x, weight), (x @ weight).relu())
+    compiled.save_compiled_function(str(tmp_path / "saved"))
+    script = """
+import sys, torch, torch_weft
+with open(sys.argv[1], "rb") as file:
+    loaded = torch.compiler.load_compiled_function(file)
+print(loaded(torch.ones(3, 4), torch.ones(4, 4)).sum().item(), torch_weft.stats()["plans_built"])
+"""
+    assert output_of([sys.executable, "-c", script, tmp_path / "saved"]) == "48.0 1\n"
 
 
 def test_a_bad_fallback_policy(monkeypatch):

@@ -7,7 +7,7 @@ import torch
 import torch_weft
 from support import assert_close
 from torch_weft._compat import CALL_ATTRIBUTE
-from torch_weft._optimize.entry import _thread
+from torch_weft._optimize.entry import as_written
 
 
 class Lambda(torch.nn.Module):
@@ -27,12 +27,16 @@ def entry_of(module):
     return getattr(module, CALL_ATTRIBUTE)
 
 
+def entries(model):
+    return [entry for entry in map(entry_of, model.modules()) if entry]
+
+
 def refusals(model):
-    return [reason for module in model.modules() for reason in entry_of(module).refusals.values()]
+    return [reason for entry in entries(model) for reason in entry.refusals.values()]
 
 
 def traces(model):
-    return sum(len(entry_of(module).traces) for module in model.modules())
+    return sum(len(entry.traces) for entry in entries(model))
 
 
 def plans():
@@ -41,11 +45,8 @@ def plans():
 
 def agrees(model, *args, **kwargs):
     """With the module's own Python, in the state that it has now."""
-    _thread.is_inside = True
-    try:
+    with as_written():
         want = model(*copy.deepcopy(args), **copy.deepcopy(kwargs))
-    finally:
-        _thread.is_inside = False
     got = model(*args, **kwargs)
     assert_close(got, want)
     return got
