@@ -11,8 +11,8 @@ _INTRODUCTION = """\
 
 <!-- Written by scripts/list_ops.py. Do not edit. -->
 
-The op table has {count} entries. They have ATen's names, arguments and meaning, and each runs on every device, in any
-layout. Overloads stand in brackets, where `default` is the one without a name.
+The op table has {count} entries. They have ATen's names, arguments and meaning, and each of ATen's runs on every
+device, in any layout. Overloads stand in brackets, where `default` is the one without a name.
 
 Much more of PyTorch runs natively than is listed here. It rewrites ops such as `linear`, `matmul`, `einsum` and
 `cross_entropy` into these, and the in-place, `out=`, `_foreach_` and `*_copy` forms come from the functional ones.
@@ -54,7 +54,8 @@ def page() -> str:
             ),
             "## Weft's own ops",
             "These have the prefix `weft.`. They stand for the ATen ops whose results depend on strides, or have a\n"
-            "size that one op must count before another can be planned.",
+            "size that one op must count before another can be planned. The products and attention take\n"
+            "quantised weights, run-time lengths or dropout's mask, and run only on the CPU.",
             _listing(own["weft."]),
             "Python's arithmetic on sizes has the prefix `sym.`.",
             _listing(own["sym."]),

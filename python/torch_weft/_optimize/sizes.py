@@ -34,7 +34,7 @@ class Polynomial:
     """Never a constant, which is an int. Equal ones are one object. Its repr is Python over the symbols' values `s`."""
 
     __slots__ = ("__weakref__", "_text", "symbols", "terms")
-    _known: "ClassVar[weakref.WeakValueDictionary[str, Polynomial]]" = weakref.WeakValueDictionary()
+    _known: ClassVar["weakref.WeakValueDictionary[str, Polynomial]"] = weakref.WeakValueDictionary()
     _text: str
     symbols: frozenset[int]
     terms: Terms

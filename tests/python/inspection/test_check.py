@@ -14,8 +14,8 @@ aten = torch.ops.aten
 
 def miscompile(monkeypatch, op, instead):
     """Makes the engine run another op in its place."""
-    engine_name = importer._engine_name
-    monkeypatch.setattr(importer, "_engine_name", lambda target: instead if target is op else engine_name(target))
+    engine_name = importer.engine_name
+    monkeypatch.setattr(importer, "engine_name", lambda target: instead if target is op else engine_name(target))
 
 
 def layer(x, weight):

@@ -21,11 +21,13 @@ RUN_ELSEWHERE = {
     "make demo": ("tests/python/project/test_examples.py", "bench/demo.py"),
     ".venv/bin/python examples/export_resnet.py": ("tests/python/export/test_export_models.py", "export_resnet.py"),
     "build/dev/examples/weft_example_classify": ("tests/python/export/test_export_models.py", "weft_example_classify"),
+    ".venv/bin/python examples/export_chat.py": ("tests/python/project/test_examples.py", "export_chat.py"),
+    "build/dev/examples/weft_example_continue_tokens": ("tests/python/project/test_examples.py", "continue_tokens"),
 }
 REPORT = "python -m torch_weft"
 # The tests below run these, but for the README's C++ project, which scripts/test-cpp-install.sh builds.
 RUN = {
-    "python": {"README.md", "usage.md", "device.md", "inspecting.md", "export.md"},
+    "python": {"README.md", "optimize.md", "usage.md", "device.md", "inspecting.md", "export.md"},
     "cpp": {"README.md", "cpp.md", "export.md"},
     "cmake": {"README.md"},
 }
@@ -74,9 +76,13 @@ def test_blocks_are_found_wherever_they_stand(tmp_path):
 
 def test_the_readme(device):
     left = run_python("README.md")
-    # Each of the two routes adds the number of output pixels.
-    assert left["model"].bias.grad.tolist() == [2 * 2 * 30 * 30] * 8
+    assert left["model"].bias.grad.tolist() == [2 * 30 * 30] * 8  # the number of output pixels
     assert torch_weft.stats()["plans_built"] + torch_weft.stats()["plan_hits"] > 2
+
+
+def test_optimize():
+    assert run_python("optimize.md")["model"].lm_head.weight.bits == 8
+    assert torch_weft.stats()["plan_hits"] > 0
 
 
 @torch.no_grad()
