@@ -92,7 +92,7 @@ def export(
 def load(path: str | _os.PathLike[str]) -> "ExportedModel":
     """A file that `export` wrote, as a callable. It takes tensors by position or by name.
 
-    It gives a dict of the outputs by name, or the one tensor if there is only one.
+    It gives a dict of the outputs by name, or the tensor if the model gave a bare one.
     """
     from ._export.loading import ExportedModel
 

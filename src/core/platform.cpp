@@ -110,9 +110,8 @@ void drop_file_pages(const void* first, int64_t bytes) {
       pread(map, entries.data(), entries.size() * sizeof(uint64_t), static_cast<off_t>(begin * sizeof(uint64_t)));
   close(map);
   const auto is_file_page = [](uint64_t entry) { return (entry & kIsFilePage) != 0; };
-  if (got > 0 && std::ranges::all_of(entries, is_file_page))
-    madvise(reinterpret_cast<void*>(begin * page), entries.size() * page,
-            MADV_DONTNEED);  // NOLINT(performance-no-int-to-ptr)
+  char* const start = const_cast<char*>(static_cast<const char*>(first)) + (-reinterpret_cast<uintptr_t>(first) % page);
+  if (got > 0 && std::ranges::all_of(entries, is_file_page)) madvise(start, entries.size() * page, MADV_DONTNEED);
 }
 
 bool is_address_space_limited() {

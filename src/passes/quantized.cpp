@@ -10,7 +10,7 @@
 namespace weft {
 namespace {
 
-using namespace ops;
+using ops::Val;
 
 // Float32 holds the sum of so many products of two bytes exactly.
 constexpr int64_t kDeepestExactSum = 1024;
@@ -46,7 +46,7 @@ struct Viewed {
     Val x = value;
     for (auto view = views.rbegin(); view != views.rend(); ++view) {
       const Primitive primitive = x.program().producer(*view).primitive;
-      x = emit_one(primitive, {x}, x.dtype(), Dims(x.program().type(*view).sizes));
+      x = ops::emit_one(primitive, {x}, x.dtype(), Dims(x.program().type(*view).sizes));
     }
     return x;
   }
@@ -69,7 +69,7 @@ struct Viewed {
 // Of a [depth, columns] matrix, the first row of each group.
 Val by_group(const Viewed& table, int64_t group) {
   const Val whole = transpose(table.seen(), 0, 1);
-  return cast(view(whole, Placement::whole(whole.sizes()).slice(1, 0, whole.size(1) / group, group)), DType::F32);
+  return cast(view(whole, ops::Placement::whole(whole.sizes()).slice(1, 0, whole.size(1) / group, group)), DType::F32);
 }
 
 // x (codes - zero points) * scales, where each of the last two may be missing.
@@ -83,7 +83,8 @@ Val float_product(Val x, const Viewed& weight, Val row_count) {
   int64_t group = is_scaled ? weight.operand(1).group() : depth;
   if (is_shifted) group = std::gcd(group, centred.operand(1).group());
   if (group != depth && group % kBlockDepth != 0) return {};
-  const Val scales = is_scaled ? by_group(weight.operand(1), group) : full(x.program(), {columns, 1}, 1, DType::F32);
+  const Val scales =
+      is_scaled ? by_group(weight.operand(1), group) : ops::full(x.program(), {columns, 1}, 1, DType::F32);
   const Val offsets = is_shifted ? groups_in_panels(-by_group(centred.operand(1), group) * scales) : Val{};
   return quantized_product(x, {codes_in_panels(transpose(codes.seen(), 0, 1)), groups_in_panels(scales), offsets},
                            columns, prim::Activations::Exact, row_count);
@@ -99,13 +100,14 @@ Val integer_product(const Viewed& left, const Viewed& weight) {
   Val total;
   for (int64_t first = 0; first < x.size(1); first += kDeepestExactSum) {
     const int64_t depth = std::min(kDeepestExactSum, x.size(1) - first);
-    const Panels part{codes_in_panels(narrow(codes, 1, first, depth)),
-                      full(x.program(), {ceil_div(codes.size(0), kPanelColumns), 1, kPanelColumns}, 1, DType::F32)};
+    const ops::Panels part{
+        codes_in_panels(narrow(codes, 1, first, depth)),
+        ops::full(x.program(), {ceil_div(codes.size(0), kPanelColumns), 1, kPanelColumns}, 1, DType::F32)};
     const auto times = [&](Val rows) {
       return cast(quantized_product(rows, part, codes.size(0), prim::Activations::Int8), DType::I64);
     };
     Val sums = times(narrow(x, 1, first, depth));
-    if (shift != 0) sums = sums + times(full(x.program(), {1, depth}, 1, DType::F32)) * shift;
+    if (shift != 0) sums = sums + times(ops::full(x.program(), {1, depth}, 1, DType::F32)) * shift;
     total = total ? total + sums : sums;
   }
   return total;

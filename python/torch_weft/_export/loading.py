@@ -22,7 +22,7 @@ class ExportedModel:
         self._lock = threading.Lock()
 
     def __call__(self, /, *args: torch.Tensor, **kwargs: torch.Tensor) -> Any:
-        """A dict of the outputs by name, or the one tensor if there is only one."""
+        """A dict of the outputs by name, or the tensor if the model gave a bare one."""
         names = self.input_names
         if len(args) > len(names) or sorted([*names[: len(args)], *kwargs]) != sorted(names):
             raise TypeError(f"got {len(args)} inputs by position and {list(kwargs)} by name, expected {names}")
@@ -35,7 +35,7 @@ class ExportedModel:
         inputs = [given[name].detach().resolve_conj().resolve_neg() for name in names]
         with self._lock:
             outputs = self._model.run(inputs, lambda: int(torch.randint(2**62, (), device="cpu")))
-        return next(iter(outputs.values())) if len(outputs) == 1 else outputs
+        return outputs["output"] if list(outputs) == ["output"] else outputs
 
     def reset(self) -> None:
         """Puts what calls have written to, such as a key-value cache, back as it is in the file."""

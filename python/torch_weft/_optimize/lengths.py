@@ -67,7 +67,7 @@ class Padding:
 
     def __init__(self, symbols: frozenset[int], first: int, pointwise: Collection[str]) -> None:
         self._symbols, self._first = symbols, first
-        self._unmixed = {*pointwise, "mul.Tensor", *_SAME_PLACE.split()}
+        self._unmixed = {*pointwise, "mul.Tensor", "floor_divide", *_SAME_PLACE.split()}
         # For each axis that is not static: the lengths and static sizes that it is made of, outermost first.
         self._factors: dict[Size, tuple[Size, ...]] = {}
         self.lengths: list[Size] = []

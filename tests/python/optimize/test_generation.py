@@ -109,6 +109,10 @@ def test_quantised_models(family, quantize, tmp_path):
     got = answer(model, ids)
     matrices = [weight for weight in model.parameters() if weight.dim() == 2 and min(weight.shape) >= 16]
     assert {weight.bits for weight in matrices} == {8, int(quantize[3:])} and not refusals(model)
+    for length in (10, 11, 12, 13):
+        before = plans()
+        answer(model, prompt(2, length), 2)
+    assert plans() == before
     model.save_pretrained(tmp_path)
     want = answer(type(model).from_pretrained(tmp_path), ids).logits[0]
     assert (got.logits[0] - want).norm() < 0.05 * want.norm()
@@ -126,7 +130,7 @@ def test_an_exported_model_keeps_its_cache(quantize, tmp_path):
     torch_weft.export(model, inputs, tmp_path / "model", dynamic_axes={"input_ids": {1: "length"}}, training=False)
     stored = torch_weft.load(tmp_path / "model")
     for _ in range(2):
-        got = torch.cat([stored(part) for part in ids.split([5, 1, 1, 5], 1)], 1)
+        got = torch.cat([stored(part)["logits"] for part in ids.split([5, 1, 1, 5], 1)], 1)
         assert (got - want).norm() < (0.02 if quantize else 1e-5) * want.norm()
         stored.reset()
     assert torch_weft.stats()["layout_copies"] == 0

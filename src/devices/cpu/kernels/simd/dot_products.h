@@ -39,10 +39,12 @@ HWY_INLINE void add_product(V& sum, V a, V b) {
 }
 
 // A member as an operand would keep a whole tile of sums in memory.
+// NOLINTBEGIN(bugprone-macro-parentheses): asm takes only a bare literal
 #define WEFT_ACCUMULATE(instruction, registers, sum, a, b)                        \
   auto raw = (sum).raw;                                                           \
   asm(instruction : "+" registers(raw) : registers((a).raw), registers((b).raw)); \
   (sum).raw = raw
+// NOLINTEND(bugprone-macro-parentheses)
 
 // sum += the two products of bfloat16 in each lane. Subnormal numbers count as zero.
 #if HWY_TARGET == HWY_AVX3
