@@ -36,6 +36,8 @@ def _simplest(node: Node) -> Node:
     arguments = node.arguments
     if node.op in _KEEP_VALUES or (node.op in _KEEP_VALUES_IF_SIZES and arguments["self"].meta == node.meta):
         return arguments["self"]  # type: ignore[no-any-return]
+    if node.op == "reshape":  # the engine's view is a logical one too
+        return Node("view", {"self": arguments["self"], "size": arguments["shape"]}, node.meta)
     if node.op == "cat":
         parts = [part for part in arguments["tensors"] if 0 not in part.sizes or part.meta.dtype != node.meta.dtype]
         arguments["tensors"] = parts or arguments["tensors"]

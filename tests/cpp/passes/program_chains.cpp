@@ -40,6 +40,8 @@ class ChainSpeller {
     return b_.op("full", {Dims{}, b_.rng.pick({0.75, 1.25}), dtype_, {}, {}, {}});
   }
 
+  ProgramValue cast(const ProgramValue& x, DType dtype) { return b_.op("_to_copy", {x, dtype, {}, {}, {}, false, {}}); }
+
   ProgramValue apply(const std::string& stage, int64_t singles, const ProgramValue& x) {
     const auto is_one_of = [&](std::initializer_list<const char*> names) {
       return std::ranges::count(names, stage) > 0;
@@ -50,6 +52,7 @@ class ChainSpeller {
     }
     if (is_one_of({"maximum", "minimum", "logical_and", "logical_or"})) return b_.op(stage, {x, operand(singles > 0)});
     if (stage == "fma") return b_.op("prims.fma", {x, operand(singles > 0), operand(singles > 1)});
+    if (stage == "bfloat16") return cast(cast(x, DType::BF16), x.dtype);
     if (stage != "where") return b_.op(stage, {x});
     const ProgramValue mask = x.dtype == DType::Bool ? x : b_.input(DType::Bool, sizes_, InputRole::Fixed, {0, 1});
     return b_.op("where.self", {mask, operand(singles > 0), operand(false)});

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/memory.h"
+#include "devices/cpu/loops/roundings.h"
 #include "devices/cpu/machine.h"
 #include "passes/coverage.h"
 #include "passes/verify/invalid_plan.h"
@@ -337,6 +338,7 @@ bool lies_across(LoopSpace& space) {
 
 LoopProgram::LoopProgram(LoopSpace loop_space, BufferId shared, const LoopFunctions& loop_functions, bool joins_chains)
     : space(std::move(loop_space)), functions(&loop_functions) {
+  if (joins_chains) turn_roundings_into_maps(space.loop);
   transposes = lies_across(space);
   Translator(*this, joins_chains).run();
   const std::vector<int> last = last_uses(*this);

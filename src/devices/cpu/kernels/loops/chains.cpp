@@ -4,6 +4,7 @@
 #include <string>
 
 #include "devices/cpu/kernels/loops/functions.h"
+#include "devices/cpu/kernels/simd/short_floats.h"
 #include "devices/cpu/kernels/simd/vector_math.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -63,6 +64,7 @@ WEFT_STAGE(Log, "log", 0, vector_log(x));
 WEFT_STAGE(Tanh, "tanh", 0, vector_tanh(x));
 WEFT_STAGE(Erf, "erf", 0, vector_erf(x));
 WEFT_STAGE(Sigmoid, "sigmoid", 0, vector_sigmoid(x));
+WEFT_STAGE(Rounded, "bfloat16", 0, rounded_to<BFloat16>(x));
 WEFT_STAGE(LowerBound, "maximum", 1, at_least(x, a));
 WEFT_STAGE(UpperBound, "minimum", 1, at_most(x, a));
 #undef WEFT_STAGE
@@ -225,6 +227,28 @@ ChainTable make_table() {
   add_chain<By<Mul>, Erf>(table);
   add_chain<By<Mul>, Erf, By<Fma, 2>>(table);
   add_chain<By<Mul>, Erf, By<Fma, 2>, Mul>(table);
+  // In bfloat16: a norm, a residual and a rectifier, after a product or on their own, and the rectifier's gradient.
+  add_chain<Rounded>(table);
+  add_chain<Rounded, Fma>(table);
+  add_chain<Rounded, Fma, AtLeast>(table);
+  add_chain<Rounded, Fma, AtLeast, AtMost>(table);
+  add_chain<Rounded, Fma, Rounded>(table);
+  add_chain<Rounded, Fma, Rounded, Add>(table);
+  add_chain<Rounded, Fma, Rounded, Add, AtLeast>(table);
+  add_chain<Fma, Rounded>(table);
+  add_chain<Fma, Rounded, Add>(table);
+  add_chain<Fma, Rounded, Add, AtLeast>(table);
+  add_chain<Fma, Rounded, By<Le>>(table);
+  add_chain<Fma, Rounded, By<Le>, By<Where>>(table);
+  add_chain<Fma, Rounded, By<Outside, 2>>(table);
+  add_chain<Fma, Rounded, By<Outside, 2>, By<Where>>(table);
+  add_chain<Rounded, Add>(table);
+  add_chain<Rounded, Add, Rounded>(table);
+  add_chain<Rounded, Mul>(table);
+  add_chain<Add, Rounded>(table);
+  add_chain<Mul, Rounded>(table);
+  add_chain<Mul, Rounded, Add>(table);
+  add_chain<Mul, Rounded, Mul>(table);
   return table;
 }
 
