@@ -170,6 +170,13 @@ void add_each(ChainTable& table) {
   (add_chain<Stages>(table), ...);
 }
 
+template <class... Stages>
+void add_between_roundings(ChainTable& table) {
+  (add_chain<Rounded, Stages>(table), ...);
+  (add_chain<Stages, Rounded>(table), ...);
+  (add_chain<Rounded, Stages, Rounded>(table), ...);
+}
+
 // A chain is found by adding one stage at a time, so each of its beginnings is listed too.
 ChainTable make_table() {
   ChainTable table;
@@ -242,13 +249,7 @@ ChainTable make_table() {
   add_chain<Fma, Rounded, By<Le>, By<Where>>(table);
   add_chain<Fma, Rounded, By<Outside, 2>>(table);
   add_chain<Fma, Rounded, By<Outside, 2>, By<Where>>(table);
-  add_chain<Rounded, Add>(table);
-  add_chain<Rounded, Add, Rounded>(table);
-  add_chain<Rounded, Mul>(table);
-  add_chain<Add, Rounded>(table);
-  add_chain<Mul, Rounded>(table);
-  add_chain<Mul, Rounded, Add>(table);
-  add_chain<Mul, Rounded, Mul>(table);
+  add_between_roundings<Add, Sub, Mul, By<Add>, By<Mul>, Tanh>(table);
   return table;
 }
 
