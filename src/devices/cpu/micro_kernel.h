@@ -97,6 +97,9 @@ constexpr int64_t block_bytes(PanelFormat format) {
   return kBlockDepth * kPanelColumns * (format == PanelFormat::Int8 ? 1 : 2);
 }
 
+// So few rows wait for nothing but memory, which gives one stream a third more than it gives four.
+inline constexpr int64_t kMostRowsToStream = 2;
+
 // C = A B, for float32 C and whole panels.
 struct PanelGemm {
   const char* a;  // staged: [strip of mr rows][block][row]. The last strip may be lower.
@@ -109,6 +112,8 @@ struct PanelGemm {
   int64_t panels;
   int64_t blocks;
   int64_t groups;
+  // Up to kMostRowsToStream rows may give these instead of `scales`. They are then fetched along with B.
+  const BFloat16* narrow_scales = nullptr;
 };
 
 struct PanelKernel {

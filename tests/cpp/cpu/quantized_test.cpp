@@ -37,7 +37,9 @@ TEST(QuantizedMatMul, RandomShapesLayoutsAndDTypes) {
         random_tensor(rng, bytes, {table[0], blocks * kBlockDepth / depth_of_quad(bytes), kPanelColumns, kQuad},
                       rng.pick({LayoutKind::Contiguous, LayoutKind::Any}),
                       bytes == DType::I8 ? ValueRange{-128, 127} : ValueRange{0, 255}),
-        random_tensor(rng, any_float(), table)};
+        // Those of `optimize` are streamed.
+        seed % 2 == 0 ? random_tensor(rng, DType::BF16, table, LayoutKind::Contiguous)
+                      : random_tensor(rng, any_float(), table)};
     if (activations == Activations::Exact && rng.chance(0.5)) inputs.push_back(random_tensor(rng, any_float(), table));
     if (rng.chance(0.3)) inputs.push_back(tensor_of(DType::I64, {}, {static_cast<double>(rng.integer(0, rows))}));
     expect_matches_reference(product(activations, inputs, columns));

@@ -253,6 +253,8 @@ struct ByteMatrices : ByteDots<ArmDots, kBits> {
 };
 #endif
 
+constexpr int64_t kStreamAhead = 4096;
+
 // A tile fetches `bytes` from `next` on with each block.
 struct Fetching {
   const char* next;
@@ -274,7 +276,15 @@ HWY_NOINLINE void multiply_panel_tile(const PanelGemm& gemm, int64_t row, int64_
     WEFT_UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] = splat(0.0F);
   }
   const int64_t group_blocks = gemm.groups > 0 ? gemm.blocks / gemm.groups : 0;
+  const bool widens = kRows <= kMostRowsToStream && kVectors == kPanelVectors && gemm.narrow_scales != nullptr;
+  const BFloat16* narrow = widens ? gemm.narrow_scales + panel * panel_scales : nullptr;
+  float widened[kPanelColumns];
   for (int64_t blocks = gemm.blocks, left = group_blocks; blocks > 0; --blocks) {
+    if (widens) {
+      prefetch_to_read(reinterpret_cast<uintptr_t>(narrow) + kStreamAhead / kBlockBytes * sizeof(widened));
+      convert_row(narrow, widened, kPanelColumns);
+      in.scales = widened;
+    }
     for (const char* const end = fetching.next + fetching.bytes; fetching.next < end; fetching.next += kCacheLine)
       prefetch_to_read(reinterpret_cast<uintptr_t>(fetching.next));
     if constexpr (kRows * kVectors <= 4 && Method::kStaged != DType::I8) {
@@ -291,6 +301,7 @@ HWY_NOINLINE void multiply_panel_tile(const PanelGemm& gemm, int64_t row, int64_
     in.b += kBlockBytes;
     if (--left != 0) continue;
     left = group_blocks;
+    if (widens) narrow += kPanelColumns;
     in.scales += kPanelColumns;
     in.offsets += kPanelColumns;
   }
@@ -313,9 +324,6 @@ void multiply_panels(const PanelGemm& gemm) {
   static constexpr auto kNarrow = panel_tiles_of_each_height<Method, kPanelVectors>(kHeights);
   constexpr int64_t kWidePanels = Method::kTileVectors / kPanelVectors;
   constexpr int64_t kBlockBytes = block_bytes(Method::kFormat);
-  // Memory gives one stream a third more than it gives four, and so few rows wait for nothing else.
-  constexpr int64_t kMostRowsToStream = 2;
-  constexpr int64_t kStreamAhead = 4096;
   const int64_t strips = ceil_div(gemm.m, Method::kTileRows);
   for (int64_t panel = 0; panel < gemm.panels;) {
     const int64_t width = gemm.m > kMostRowsToStream && panel + kWidePanels <= gemm.panels ? kWidePanels : 1;

@@ -36,6 +36,8 @@ struct GroupTable {
     }
   }
 
+  bool can_stream() const { return dtype == DType::BF16 && layout.strides == Layout::contiguous(layout.sizes).strides; }
+
   void prefetch(const void* data, Range panels) const {
     const auto first = reinterpret_cast<uintptr_t>(element_at(data, dtype, panels.begin * layout.strides[0]));
     const int64_t bytes = panels.size() * layout.sizes[1] * kPanelColumns * size_of(dtype);
@@ -59,6 +61,7 @@ class PanelProduct : public Kernel {
     for (size_t i = 2; i < request.inputs.size() && !request.inputs[i].access.axes.empty(); ++i)
       tables_.push_back({request.inputs[i].dtype, request.inputs[i].access.layout()});
     groups_ = tables_.empty() ? 0 : tables_[0].layout.sizes[1];
+    can_stream_scales_ = tables_.size() == 1 && tables_[0].can_stream();
   }
 
   std::string name() const override { return text("panels of ", kernel_.name); }
@@ -150,7 +153,8 @@ class PanelProduct : public Kernel {
 
     for (int64_t row = rows.begin; row < rows.end; row += band) {
       const Range own{row, std::min(rows.end, row + band)};
-      const Range first{panels.begin, std::min(panels.end, panels.begin + width)};
+      const bool streams = can_stream_scales_ && own.size() <= kMostRowsToStream;
+      const Range first{panels.begin, std::min(panels.end, panels.begin + (streams ? 1 : width))};
       if (!tables_.empty()) tables_[0].prefetch(launch.inputs[2], first);
       for (int64_t i = 0; i < 1024; i += kCacheLine)
         prefetch_to_read(reinterpret_cast<uintptr_t>(b + panels.begin * panel_bytes() + i));
@@ -159,13 +163,15 @@ class PanelProduct : public Kernel {
       if (kernel->a == DType::F32 && tables_.size() == 1) std::fill_n(offsets, table_size, 0.0F);
       for (int64_t panel = panels.begin; panel < panels.end; panel += width) {
         const Range block{panel, std::min(panels.end, panel + width)};
-        for (size_t i = 0; i < tables_.size(); ++i) {
+        for (size_t i = 0; i < tables_.size() && !streams; ++i) {
           tables_[i].read(launch.inputs[2 + i], block, scales + i * table_size);
           tables_[i].prefetch(launch.inputs[2 + i], {block.end, std::min(panels.end, block.end + width)});
         }
         const int64_t stride = block.size() * kPanelColumns;
+        const BFloat16* const narrow =
+            streams ? static_cast<const BFloat16*>(launch.inputs[2]) + panel * groups_ * kPanelColumns : nullptr;
         kernel->run({staged, b + panel * panel_bytes(), scales, offsets, sums, stride, own.size(), block.size(),
-                     blocks_, groups_});
+                     blocks_, groups_, narrow});
         launch.sink->accept(part, sums, stride, own,
                             {panel * kPanelColumns, std::min(columns_, block.end * kPanelColumns)});
       }
@@ -183,6 +189,7 @@ class PanelProduct : public Kernel {
   int64_t blocks_;
   int64_t panels_;
   int64_t groups_;
+  bool can_stream_scales_;
   std::vector<GroupTable> tables_;
 };
 
