@@ -1,7 +1,9 @@
 // The CPU device: a schedule, its fused regions, and a task for each region and each other step.
 #include <map>
+#include <utility>
 
 #include "core/error.h"
+#include "devices/cpu/lone_step.h"
 #include "devices/cpu/regions/executor.h"
 #include "devices/cpu/regions/legality.h"
 #include "devices/devices.h"
@@ -38,6 +40,7 @@ class CpuDevice final : public Device {
     Lowering lowering{schedule.buffers};
     StepCompiler compiler(target_, control, lowering);
     auto region = regions.begin();
+    LoneStep* last = nullptr;
     for (size_t i = 0; i < schedule.steps.size(); ++i) {
       const Step& step = schedule.steps[i];
       Task task{.donation = step.donation, .constant = step.constant, .origin = step.origin};
@@ -45,7 +48,9 @@ class CpuDevice final : public Device {
         task = compile_region(schedule, *region, compiler);
         i = region++->steps.back();
       } else {
-        task.run = [compiled = compiler.compile(step, threads, task)](const Frame& frame) { compiled.run(frame); };
+        const auto own = std::make_shared<LoneStep>(LoneStep{compiler.compile(step, threads, task)});
+        task.run = [own](const Frame& frame) { own->run(frame); };
+        if (!step.constant) own->follow(std::exchange(last, own.get()));
       }
       lowering.tasks.push_back(std::move(task));
     }

@@ -4,7 +4,7 @@
 
 #include <span>
 
-#include "core/dtype.h"
+#include "core/element.h"
 #include "devices/cpu/epilogue/post_ops.h"
 #include "devices/cpu/machine.h"
 #include "devices/cpu/prefetch.h"
