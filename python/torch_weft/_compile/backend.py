@@ -35,6 +35,7 @@ from .overlaps import InputOverlaps, untraceable_write, written_inputs
 from .partition import partition, partition_in_pytorch
 from .second_order import refuse_second_derivatives
 from .strides import axis_order
+from .unused_outputs import spare_zero_tangents
 
 
 def compile_graph(
@@ -85,6 +86,8 @@ def _through_aot_autograd(module: Any, example_inputs: Sequence[Any], compiler: 
     )
     for function in autograd_functions() - earlier:
         refuse_second_derivatives(function)
+        if not uses_compiled_autograd():  # which takes no missing tangents
+            spare_zero_tangents(function)
     return compiled
 
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support import FULL, weft
+from support import FULL, assert_close, weft
 from torch_weft import _native
-from torch_weft._compile import head_loss
+from torch_weft._compile import head_loss, program
 
 
 def run(function, inputs):
@@ -92,3 +92,24 @@ def test_a_target_out_of_range_raises(monkeypatch):
         weft(lambda x, w, y: F.cross_entropy(F.linear(x, w), y))(
             torch.ones(40, 8), torch.ones(50, 8), torch.full((40,), 50)
         )
+
+
+@pytest.mark.parametrize("used", [(0,), (1,), (0, 1), (3,)])
+def test_an_unused_output_needs_no_tangent_in_memory(used, monkeypatch):
+    def function(x):
+        logits = x.sin() * torch.linspace(0, 1, 1024)
+        return logits.logsumexp(1).mean(), logits, logits.argmax(1), x.cos().t()
+
+    x, strides, run = torch.randn(1024, 1, requires_grad=True), [], program.Program.__call__
+
+    def watching(self, args):
+        strides.extend(each.stride() for each in args if getattr(each, "shape", None) == (1024, 1024))
+        return run(self, args)
+
+    def gradient(route):
+        outputs = route(x)
+        return torch.autograd.grad(sum(outputs[index].square().mean() for index in used), x)
+
+    monkeypatch.setattr(program.Program, "__call__", watching)
+    assert_close(gradient(weft(function)), gradient(function))
+    assert ((0, 0) in strides) == (1 not in used)
