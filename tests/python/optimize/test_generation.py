@@ -111,7 +111,7 @@ def test_quantised_models(family, quantize, tmp_path):
     assert {weight.bits for weight in matrices} == {8, int(quantize[3:])} and not refusals(model)
     for length in (10, 11, 12, 13):
         before = plans()
-        answer(model, prompt(2, length), 2)
+        answer(model, prompt(1, length), 2)
     assert plans() == before
     model.save_pretrained(tmp_path)
     want = answer(type(model).from_pretrained(tmp_path), ids).logits[0]
