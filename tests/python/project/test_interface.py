@@ -78,8 +78,9 @@ def test_inductors_settings_are_taken(settings):
     assert torch_weft.stats()["plans_built"] + torch_weft.stats()["plan_hits"] == 1
 
 
-@pytest.mark.skipif(not hasattr(torch.compiler, "load_compiled_function"), reason="this PyTorch has no aot_compile")
 def test_a_function_compiled_ahead_runs_in_another_process(tmp_path):
+    if not hasattr(weft(torch.sin), "aot_compile"):
+        pytest.skip("this PyTorch has aot_compile switched off")
     x, weight = torch.randn(3, 4), torch.randn(4, 4)
     compiled = torch.compile(lambda x, w: (x @ w).relu(), backend="weft", fullgraph=True).aot_compile(((x, weight), {}))
     assert_close(compiled(x, weight), (x @ weight).relu())
