@@ -41,9 +41,8 @@ def weights_to_store(model: torch.nn.Module, state: Mapping[str, torch.Tensor], 
 
 
 def _weights_in(model: torch.nn.Module, state: Mapping[str, torch.Tensor], training: bool) -> list[Weight]:
-    weights_of(
-        model, state, training
-    )  # so that one which cannot be stored is refused before any of the model's code runs
+    # So that one which cannot be stored is refused before any of the model's code runs.
+    weights_of(model, state, training)
     with in_mode(model, training) as journal:
         weights = weights_of(model, state, training)
         for weight in weights:

@@ -134,8 +134,9 @@ class _Calls:
             StandIns(by_id, self.snapshot, self._call.__code__),
         ):
             result = self._inputs.call(self._model, tensors)
-        named = named_tensors(result, "" if _has_names(result) else "output", {})
-        if not named:
+        left_out: dict[str, Any] = {}
+        named = named_tensors(result, "" if _has_names(result) else "output", left_out)
+        if left_out and not named:
             raise TypeError(
                 f"got a {type(result).__name__} from the model, expected tensors, or mappings, lists or tuples of them"
             )

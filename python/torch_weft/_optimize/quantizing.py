@@ -44,14 +44,11 @@ def quantize_layers(model: torch.nn.Module, bits: int) -> None:
 def quantize_factors(model: torch.nn.Module, factors: Sequence[tuple[torch.Tensor, bool]], bits: int) -> bool:
     """Other parameters show only in use that they are a product's weight, and which way round. True if any did."""
     places = _places(model) if factors else {}
-    return (
-        sum(
-            _replace(places.pop(id(weight)), bits, is_transposed)
-            for weight, is_transposed in factors
-            if id(weight) in places
-        )
-        > 0
-    )
+    has_changed = False
+    for weight, is_transposed in factors:
+        if id(weight) in places:
+            has_changed |= _replace(places.pop(id(weight)), bits, is_transposed)
+    return has_changed
 
 
 def _places(model: torch.nn.Module) -> dict[int, Places]:

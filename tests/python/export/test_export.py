@@ -215,7 +215,7 @@ REFUSALS = {
     "written_input": (lambda m, x: x.relu_(), {}, NotImplementedError, "writes to its input 'x'"),
     "unseen_write": (clamp_unseen, {}, NotImplementedError, "under no_grad, clamp_ writes"),
     "object": (lambda m, x: (x, object()), {}, RuntimeError, "got a object as 'output.1'"),
-    "no_output": (lambda m, x: None, {}, RuntimeError, "got a NoneType from the model, expected tensors"),
+    "no_output": (lambda m, x: None, {}, RuntimeError, "no outputs"),
     "unknown_input": (None, {"dynamic_axes": {"y": {0: "n"}}}, ValueError, r"got 'y' .* \['x'\]"),
     "unknown_axis": (None, {"dynamic_axes": {"x": {2: "n"}}}, ValueError, "some of its 2 axes"),
     "unequal_axes": (None, {"dynamic_axes": {"x": {0: "n", 1: "n"}}}, ValueError, "got the size 3 for the axis 'n'"),
