@@ -10,7 +10,9 @@ namespace weft {
 // In the order in which they run.
 enum class Optimisation : uint8_t {
   Quantized,
+  Blocks,
   Fold,
+  Narrow,
   Inline,
   Layouts,
   Fuse,
@@ -23,9 +25,9 @@ enum class Optimisation : uint8_t {
   Chains,
 };
 
-inline constexpr auto kOptimisationNames =
-    std::to_array<std::string_view>({"quantized", "fold", "inline", "layouts", "fuse", "direct_writes", "regions",
-                                     "halos", "donation", "winograd", "post_ops", "chains"});
+inline constexpr auto kOptimisationNames = std::to_array<std::string_view>(
+    {"quantized", "blocks", "fold", "narrow", "inline", "layouts", "fuse", "direct_writes", "regions", "halos",
+     "donation", "winograd", "post_ops", "chains"});
 static_assert(kOptimisationNames.size() == static_cast<size_t>(Optimisation::Chains) + 1);
 static_assert(kOptimisationNames.size() < 8 * sizeof(Optimisations::bits));
 

@@ -7,6 +7,7 @@
 #include "passes/fold.h"
 #include "passes/fuse.h"
 #include "passes/make_steps.h"
+#include "passes/narrow.h"
 #include "passes/plan_memory.h"
 #include "passes/stored_values.h"
 #include "passes/verify/verify.h"
@@ -85,7 +86,9 @@ Schedule order_steps(Problem& problem, const FusionHint& hint) {
   remove_dead_code(problem);
   after_pass("decompose", problem);
   if (control.allows(Optimisation::Fold)) fold(problem);
-  after_pass("fold", problem, true);
+  after_pass("fold", problem);
+  if (control.allows(Optimisation::Narrow)) narrow_values(problem);
+  after_pass("narrow", problem, true);
 
   for (ProblemOutput& output : problem.outputs) output.writes_directly &= control.allows(Optimisation::DirectWrites);
   Schedule schedule = make_and_fuse(problem, hint);

@@ -4,9 +4,11 @@
 
 #include "core/error.h"
 #include "devices/cpu/lone_step.h"
+#include "devices/cpu/machine.h"
 #include "devices/cpu/regions/executor.h"
 #include "devices/cpu/regions/legality.h"
 #include "devices/devices.h"
+#include "passes/block_products.h"
 #include "passes/optimisations.h"
 #include "passes/quantized.h"
 #include "runtime/device.h"
@@ -24,6 +26,7 @@ class CpuDevice final : public Device {
   Lowering lower(Problem& problem, int threads) const override {
     PassControl& control = problem.control;
     if (control.allows(Optimisation::Quantized)) find_quantized_products(problem);
+    if (control.allows(Optimisation::Blocks)) block_products(problem, 32 * cache_sizes().l2);
     const FusionHint hint = [&](const std::vector<Step>& steps, const Buffers& buffers) {
       return buffers_for_regions(steps, buffers, threads);
     };
@@ -49,6 +52,7 @@ class CpuDevice final : public Device {
         i = region++->steps.back();
       } else {
         const auto own = std::make_shared<LoneStep>(LoneStep{compiler.compile(step, threads, task)});
+        task.bytes_held += sizeof(LoneStep);
         task.run = [own](const Frame& frame) { own->run(frame); };
         if (!step.constant) own->follow(std::exchange(last, own.get()));
       }

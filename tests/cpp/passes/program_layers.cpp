@@ -283,6 +283,22 @@ Value sliced(Builder& b, const Value& x, std::vector<Argument> slice) {
 
 Value crop(Builder& b, const Value& x) { return sliced(b, x, some_slice(b, x)); }
 
+// Little of one axis, as a classifier takes one token.
+Value few(Builder& b, const Value& x) {
+  const int64_t axis = x.rank() >= 2 && b.rng.chance(0.7) ? x.rank() - 2 : b.axis_of(x);
+  const int64_t first = b.rng.integer(0, x.sizes[axis] - 1);
+  const int64_t step = b.rng.integer(1, 4);
+  return sliced(b, x, {axis, first, b.rng.chance(0.5) ? first + 1 : x.sizes[axis], step});
+}
+
+// A function of a tall input, times a narrow weight.
+Value tall_product(Builder& b, const Value& x) {
+  const int64_t depth = b.rng.integer(64, 80);
+  const Value tall = b.input(x.dtype, {b.rng.integer(512, 800), depth});
+  const Value left = b.op("mul.Tensor", {activation(b, tall), b.partner(tall)});
+  return b.op("mm", {left, b.weight(x, {depth, b.rng.integer(1, 8)}, depth)});
+}
+
 Value pad(Builder& b, const Value& x) {
   Dims widths(2 * std::min<int64_t>(b.axis_of(x) + 1, 3));
   const bool is_constant = b.rng.chance(0.7);
@@ -420,10 +436,11 @@ Layer layer_for(ProgramFamily family) {
                     kCommon>;
     case ProgramFamily::Sequences:
       return one_of<kCommon, kCommon, product, product, attention, other_norm, other_norm, kAssembly, indexing,
-                    one_of<rearrange, along_axis, kAnyConvolution, cast>>;
+                    one_of<rearrange, along_axis, kAnyConvolution, cast, tall_product>,
+                    in_turn<perhaps<attention>, product, perhaps<other_norm>, perhaps<rearrange>, few>>;
     default:
       return one_of<kCommon, kCommon, kAssembly, kAssembly, rearrange, rearrange, indexing, along_axis, product,
-                    one_of<kAnyConvolution, pool, cast>>;
+                    one_of<kAnyConvolution, pool, cast>, in_turn<kCommon, rearrange, perhaps<rearrange>, few>>;
   }
 }
 

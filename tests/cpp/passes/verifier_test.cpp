@@ -215,7 +215,7 @@ TEST(Disable, IsPartOfThePlansKeyAndIsTakenAsTyped) {
   }
   EXPECT_EQ(g.steps(cpu_device()).size(), fused);
   const ScopedVariable without("WEFT_DISABLE", "fusion");
-  expect_rejected([&] { g.run(cpu_device()); }, "WEFT_DISABLE: got 'fusion', expected some of quantized, fold");
+  expect_rejected([&] { g.run(cpu_device()); }, "WEFT_DISABLE: got 'fusion', expected some of quantized, blocks");
 }
 
 TEST(Disable, WinogradHasASettingOfItsOwnToo) {
@@ -246,10 +246,10 @@ TEST(Dump, HoldsTheProgramAfterEachPass) {
     files[entry.path().filename().string()] = {std::istreambuf_iterator<char>(file), {}};
   }
   fs::remove_all(folder);
-  EXPECT_EQ(files.size(), 9);
+  EXPECT_EQ(files.size(), 10);
   EXPECT_NE(files["0000-graph.txt"].find("slice_scatter"), std::string::npos);
   EXPECT_NE(files["0002-fold.txt"].find("assemble"), std::string::npos);
-  EXPECT_NE(files["0004-fuse.txt"].find("step 2: conv"), std::string::npos);
+  EXPECT_NE(files["0005-fuse.txt"].find("step 2: conv"), std::string::npos);
 
   PlanCache::shared().clear();
   const ScopedVariable dump("WEFT_DUMP", "/dev/null/plans");
