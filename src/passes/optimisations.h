@@ -21,13 +21,14 @@ enum class Optimisation : uint8_t {
   Halos,
   Donation,
   Winograd,
+  Compression,
   PostOps,
   Chains,
 };
 
 inline constexpr auto kOptimisationNames = std::to_array<std::string_view>(
     {"quantized", "blocks", "fold", "narrow", "inline", "layouts", "fuse", "direct_writes", "regions", "halos",
-     "donation", "winograd", "post_ops", "chains"});
+     "donation", "winograd", "compression", "post_ops", "chains"});
 static_assert(kOptimisationNames.size() == static_cast<size_t>(Optimisation::Chains) + 1);
 static_assert(kOptimisationNames.size() < 8 * sizeof(Optimisations::bits));
 

@@ -38,6 +38,7 @@ struct KernelRequest {
   bool weight_is_constant = false;   // input 1 never changes, so packing it costs nothing
   int threads = 1;
   bool allows_winograd = true;
+  bool allows_compression = true;
 };
 
 // Takes the result of MatMul, Conv or ConvInputGrad block by block, while it is in cache, and runs the fused epilogue

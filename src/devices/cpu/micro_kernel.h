@@ -114,6 +114,9 @@ struct PanelGemm {
   int64_t groups;
   // Up to kMostRowsToStream rows may give these instead of `scales`. They are then fetched along with B.
   const BFloat16* narrow_scales = nullptr;
+  // With `plain`, which has room for the nr columns of a tile, B is as in kernels/gemm/compression.h.
+  const char* overflow = nullptr;
+  char* plain = nullptr;
 };
 
 struct PanelKernel {

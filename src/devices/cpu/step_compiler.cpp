@@ -121,7 +121,8 @@ void StepCompiler::add_kernels(const Step& step, int threads, Launches launches,
                                 specs_of(launch.outputs),
                                 reuses_weight,
                                 threads,
-                                control_.allows(Optimisation::Winograd)};
+                                control_.allows(Optimisation::Winograd),
+                                control_.allows(Optimisation::Compression)};
     auto& [kernel, packed] = compiled.kernels[shape];
     kernel = target_.make_kernel(request);
     if (!kernel && step.loop) fail(ErrorKind::Unsupported, step.origin, ": no kernel takes ", step.summary());

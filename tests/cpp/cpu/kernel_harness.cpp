@@ -96,8 +96,12 @@ std::vector<Tensor> fresh_outputs(const KernelCase& test) {
 std::vector<Tensor> run_once(const KernelCase& test, const Setting& setting) {
   const auto kernel = cpu::make_kernel(setting.target, request_for(test, setting));
   check(kernel != nullptr, "no tuned kernel took ", primitive_name(test.primitive));
-  const bool is_in_panels = setting.weight_is_constant && kernel->name().starts_with("panels of");
-  EXPECT_TRUE(is_in_panels || kernel->name().find(test.kernel_name) != std::string::npos)
+  const bool may_be_in_panels =
+      setting.weight_is_constant && is_any_of<prim::MatMul>(test.primitive) && is_short_float(test.inputs[0].dtype);
+  // Dot products of bfloat16 may make the direct kernel quicker than Winograd's. Without them it has no such name.
+  const bool is_in_pairs = test.kernel_name == "winograd" && kernel->name() == "direct convolution in bfloat16";
+  const bool is_in_panels = may_be_in_panels && kernel->name().starts_with("panels of");
+  EXPECT_TRUE(is_in_panels || is_in_pairs || kernel->name().find(test.kernel_name) != std::string::npos)
       << "the kernel is " << kernel->name();
   const auto threads = make_thread_pool(setting.threads);
 

@@ -6,6 +6,7 @@
 #include "cpu/kernel_harness.h"
 #include "devices/cpu/machine.h"
 #include "devices/devices.h"
+#include "support/graph_case.h"
 
 namespace weft::test::matmul_test {
 namespace {
@@ -75,6 +76,35 @@ TEST(MatMul, ShortFloatsOfOddAndEvenDepth) {
   for (const DType dtype : {DType::BF16, DType::F16}) {
     for (const int64_t depth : {1, 2, 31, 64, 301, 1400}) {
       expect_each_transposition(rng, {rng.pick({1, 2, 14}), depth, rng.pick({3, 16, 75})}, dtype);
+    }
+  }
+}
+
+// Rows of the identity pick out each weight, with few exceptions, with about as many as fit, and with many.
+TEST(MatMul, CompressedWeightsKeepEveryBit) {
+  Rng rng(0);
+  constexpr int64_t kDepth = 160;
+  constexpr int64_t kColumns = 165;
+  std::vector<double> values(kDepth * kColumns);
+  for (size_t i = 0; i < values.size(); ++i) {
+    const double odd = std::array{0.0, 0.001, 0.003, 0.004, 0.005, 0.3}[i % kColumns / 16 % 6];
+    const double usual = std::ldexp(rng.real(1, 2), static_cast<int>(rng.integer(-6, 6))) * rng.pick({1, -1});
+    values[i] = rng.chance(odd) ? usual * rng.pick({0.0, 0x1p-20, 0x1p-100}) : usual;
+  }
+  values[100] = 0x1p127;
+  const Tensor weight = tensor_of(DType::BF16, {kDepth, kColumns}, values);
+  values = values_of(weight);
+  for (const std::string& target : cpu_targets()) {
+    for (const int64_t rows : {1, 2, 5, 32}) {
+      for (int64_t first = 0; first < kDepth; first += rows) {
+        std::vector<double> picks(rows * kDepth);
+        for (int64_t r = 0; r < rows; ++r) picks[r * kDepth + first + r] = 1;
+        GraphCase graph;
+        const NodeRef x = graph.input(tensor_of(DType::BF16, {rows, kDepth}, picks));
+        graph.graph->add_output({graph.op("mm", {x, graph.input(weight, InputKind::FrozenTensor)})});
+        const std::vector<double> got = values_of(graph.run(cpu_device(target))[0]);
+        ASSERT_TRUE(std::equal(got.begin(), got.end(), values.begin() + first * kColumns)) << target << ", " << rows;
+      }
     }
   }
 }

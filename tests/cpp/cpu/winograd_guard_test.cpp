@@ -60,8 +60,7 @@ struct Problem {
     const std::array<Primitive, 3> primitives{prim::Conv{geometry}, prim::ConvInputGrad{geometry},
                                               prim::ConvWeightGrad{geometry}};
     KernelCase test{primitives[direction], {}, {blank_tensor(rng, compute_type(dtype), result, kind)}};
-    // Dot products of bfloat16 may make the direct kernel the quicker.
-    test.kernel_name = dtype == DType::F64 ? "direct" : dtype == DType::BF16 ? "" : "winograd";
+    test.kernel_name = dtype == DType::F64 ? "direct" : "winograd";
     for (const Values* const operand : {&first, &second}) {
       test.inputs.push_back(blank_tensor(rng, dtype, operand->sizes, kind));
       set_values(test.inputs.back(), operand->all);

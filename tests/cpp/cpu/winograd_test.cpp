@@ -42,11 +42,9 @@ std::array<KernelCase, 3> three_directions(Rng& rng, const Shape& shape, DType d
   const Tensor weight = random_tensor(rng, dtype, shape.weight(), weights);
   const auto blank = [&](const Dims& sizes) { return blank_tensor(rng, compute_type(dtype), sizes, weights); };
   const prim::ConvGeometry geometry = shape.geometry();
-  // Dot products of bfloat16 may make the direct kernel the quicker.
-  const char* const kernel = dtype == DType::BF16 ? "" : "winograd";
-  return {KernelCase{prim::Conv{geometry}, {x, weight}, {blank(shape.y())}, kernel, kErrorGrowth},
-          KernelCase{prim::ConvInputGrad{geometry}, {dy, weight}, {blank(shape.x())}, kernel, kErrorGrowth},
-          KernelCase{prim::ConvWeightGrad{geometry}, {x, dy}, {blank(shape.weight())}, kernel, kErrorGrowth}};
+  return {KernelCase{prim::Conv{geometry}, {x, weight}, {blank(shape.y())}, "winograd", kErrorGrowth},
+          KernelCase{prim::ConvInputGrad{geometry}, {dy, weight}, {blank(shape.x())}, "winograd", kErrorGrowth},
+          KernelCase{prim::ConvWeightGrad{geometry}, {x, dy}, {blank(shape.weight())}, "winograd", kErrorGrowth}};
 }
 
 std::string chosen_kernel(const KernelCase& test, std::string_view target) {

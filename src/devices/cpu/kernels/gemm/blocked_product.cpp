@@ -58,7 +58,7 @@ class BlockedProduct<T>::Part {
 
   void run() {
     if (columns_.size() == 0 || rows_.size() == 0 || bundles_.size() == 0) return;
-    staging_size_ = shape_.packs_ahead ? 0 : product_.panels_size(product_.block_columns_);
+    staging_size_ = shape_.packs_ahead && !product_.packs_short() ? 0 : product_.panels_size(product_.block_columns_);
     if (destination_ == nullptr) stride_ = round_up(product_.block_columns_ * product_.bundle_, kLanes<T>);
     const int64_t band_size = destination_ == nullptr ? product_.band_rows_ * stride_ : 0;
     const int64_t offset_bytes = round_up(product_.scratch_offsets_ * int64_t{sizeof(int64_t)}, kAlignment);
@@ -109,8 +109,15 @@ class BlockedProduct<T>::Part {
 
   Range first_rows(Range rows) const { return {rows.begin, product_.end_of_block(rows)}; }
 
-  const T* packed(const BlockOfB& block) const {
-    return static_cast<const T*>(launch_.packed) + product_.packed_offset(block);
+  const void* packed(const BlockOfB& block) const {
+    return static_cast<const char*>(launch_.packed) + product_.packed_offset(block);
+  }
+
+  PanelsB open_packed(const BlockOfB& block, T* staging) const {
+    if (!product_.packs_short()) return {packed(block), product_.nr(), product_.panel_stride()};
+    read_block(packed(block), product_.micro_kernel_.b, {0, 1}, staging, 0, 1,
+               product_.panels_size(block.columns.size()));
+    return {staging, product_.nr(), product_.panel_stride()};
   }
 
   // In the micro-kernel's vector multiply-adds, for one row of one slice.
@@ -122,7 +129,7 @@ class BlockedProduct<T>::Part {
     Prefetcher& prefetcher = scratch_.prefetchers[1];
     prefetcher.clear();
     if (shape_.packs_ahead) {
-      prefetcher.add({packed(block), 1, product_.panels_size(block.columns.size()) * int64_t{sizeof(T)}});
+      prefetcher.add({packed(block), 1, product_.panels_size(block.columns.size()) * product_.packed_size()});
     } else {
       product_.prefetch_b(launch_.inputs[1], block, prefetcher);
     }
@@ -178,9 +185,9 @@ class BlockedProduct<T>::Part {
     const int64_t members = product_.members_from(first.group);
     std::array<PanelsB, kLargestBundle> panels;
     for (int64_t m = 0; m < members; ++m) {
-      panels[m] = shape_.packs_ahead
-                      ? PanelsB{packed(block_of(pass, m)), product_.nr(), product_.panel_stride()}
-                      : product_.open_b(launch_.inputs[1], block_of(pass, m), staging_ + m * staging_size_, scratch_);
+      T* const staging = staging_ + m * staging_size_;
+      panels[m] = shape_.packs_ahead ? open_packed(block_of(pass, m), staging)
+                                     : product_.open_b(launch_.inputs[1], block_of(pass, m), staging, scratch_);
     }
     const Range band = band_of(pass);
     const int64_t row_work = work_across(members, first.columns.size());
@@ -347,12 +354,13 @@ void BlockedProduct<T>::add_partial_results(const Launch& launch, T* partials, i
 // Packed ahead, B is [group][slice][panel][depth][column].
 template <class T>
 int64_t BlockedProduct<T>::packed_offset(const BlockOfB& block) const {
-  return (block.group * shape_.slices + block.slice) * panels_size(shape_.columns) + panels_size(block.columns.begin);
+  const int64_t before = (block.group * shape_.slices + block.slice) * panels_size(shape_.columns);
+  return (before + panels_size(block.columns.begin)) * packed_size();
 }
 
 template <class T>
 int64_t BlockedProduct<T>::packed_bytes() const {
-  return shape_.packs_ahead ? packed_offset({shape_.groups, 0, {0, 0}}) * int64_t{sizeof(T)} : 0;
+  return shape_.packs_ahead ? packed_offset({shape_.groups, 0, {0, 0}}) : 0;
 }
 
 template <class T>
@@ -365,12 +373,16 @@ void BlockedProduct<T>::pack(const void* weight, void* packed, const Threads& th
   threads.run(parts, [&](int part) HWY_ATTR {
     const Storage values = allocate_scratch(scratch_values_ * int64_t{sizeof(T)});
     ProductScratch<T> scratch{static_cast<T*>(values.get()), nullptr, {}};
+    const Storage wide = packs_short() ? allocate_scratch(panels_size(width) * int64_t{sizeof(T)}) : nullptr;
     const Range mine = share(total, parts, part);
     for (int64_t i = mine.begin; i < mine.end; ++i) {
       const int64_t column = i % blocks * width;
       const BlockOfB block{i / blocks / shape_.slices, i / blocks % shape_.slices,
                            Range{column, std::min(shape_.columns, column + width)}};
-      open_b(weight, block, static_cast<T*>(packed) + packed_offset(block), scratch);
+      void* const to = static_cast<char*>(packed) + packed_offset(block);
+      T* const panels = static_cast<T*>(wide ? wide.get() : to);
+      open_b(weight, block, panels, scratch);
+      if (wide) write_block(panels, 0, to, micro_kernel_.b, {0, 1}, 1, panels_size(block.columns.size()));
     }
   });
 }

@@ -100,7 +100,10 @@ class BlockedProduct : public Kernel {
 
   int64_t bundles() const { return ceil_div(shape_.groups, bundle_); }
   int64_t panels_size(int64_t columns) const { return ceil_div(columns, nr()) * panel_stride(); }
-  int64_t packed_offset(const BlockOfB& block) const;
+  // Short floats that the micro-kernel takes singly are packed as they are, and widened block by block.
+  bool packs_short() const { return !pairs() && is_short_float(micro_kernel_.b); }
+  int64_t packed_size() const { return packs_short() ? size_of(micro_kernel_.b) : int64_t{sizeof(T)}; }
+  int64_t packed_offset(const BlockOfB& block) const;  // in bytes
   double cost(const Split& split) const;
   void add_partial_results(const Launch& launch, T* partials, int64_t live_rows) const;
 

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "devices/cpu/kernels/gemm/compression.h"
 #include "devices/cpu/kernels/gemm/micro_kernels.h"
 #include "devices/cpu/kernels/simd/dot_products.h"
 #include "devices/cpu/kernels/simd/short_floats.h"
@@ -261,13 +262,20 @@ struct Fetching {
   int64_t bytes;
 };
 
-template <class Method, int kRows, int kVectors>
+// The first strip of rows expands a compressed B block by block, and leaves it in gemm.plain for the others.
+template <class Method, int kRows, int kVectors, bool kExpands>
 HWY_NOINLINE void multiply_panel_tile(const PanelGemm& gemm, int64_t row, int64_t panel, Fetching fetching) {
   constexpr int64_t kBlockBytes = block_bytes(Method::kFormat);
   const int64_t panel_scales = gemm.groups * kPanelColumns;
+  const bool is_read_once = kExpands && gemm.m == kRows;
+  std::array<compression::Reader, kExpands ? kVectors / kPanelVectors : 0> readers;
+  for (int64_t i = 0; i < std::ssize(readers); ++i) {
+    readers[i] = {gemm.b + (panel + i) * compression::panel_bytes(gemm.blocks),
+                  gemm.overflow + (panel + i) * gemm.blocks * compression::kOverflowBytes, gemm.blocks};
+  }
   BlockOperands in{gemm.a + row * gemm.blocks * Method::kStagedBytes,
-                   gemm.b + panel * gemm.blocks * kBlockBytes,
-                   gemm.blocks * kBlockBytes,
+                   gemm.plain != nullptr ? gemm.plain : gemm.b + panel * gemm.blocks * kBlockBytes,
+                   is_read_once ? kBlockBytes : gemm.blocks * kBlockBytes,
                    gemm.scales + panel * panel_scales,
                    gemm.offsets + panel * panel_scales,
                    panel_scales};
@@ -287,6 +295,8 @@ HWY_NOINLINE void multiply_panel_tile(const PanelGemm& gemm, int64_t row, int64_
     }
     for (const char* const end = fetching.next + fetching.bytes; fetching.next < end; fetching.next += kCacheLine)
       prefetch_to_read(reinterpret_cast<uintptr_t>(fetching.next));
+    for (int64_t i = 0; i < std::ssize(readers); ++i)
+      readers[i].read_block(gemm.plain + (in.b - gemm.plain) + i * in.panel_bytes);
     if constexpr (kRows * kVectors <= 4 && Method::kStaged != DType::I8) {
       // So few sums would wait for each other. With sums of their own, blocks overlap.
       TileSums<kRows, kVectors> own;
@@ -298,7 +308,7 @@ HWY_NOINLINE void multiply_panel_tile(const PanelGemm& gemm, int64_t row, int64_
       Method::template add_block<kRows, kVectors>(sums, in);
     }
     in.a += kRows * Method::kStagedBytes;
-    in.b += kBlockBytes;
+    if (!is_read_once) in.b += kBlockBytes;
     if (--left != 0) continue;
     left = group_blocks;
     if (widens) narrow += kPanelColumns;
@@ -312,29 +322,40 @@ HWY_NOINLINE void multiply_panel_tile(const PanelGemm& gemm, int64_t row, int64_
   }
 }
 
-template <class Method, int kVectors, int... kIndex>
+template <class Method, int kVectors, bool kExpands, int... kIndex>
 constexpr auto panel_tiles_of_each_height(std::integer_sequence<int, kIndex...> /*all*/) {
-  return std::array{multiply_panel_tile<Method, kIndex + 1, kVectors>...};
+  return std::array{multiply_panel_tile<Method, kIndex + 1, kVectors, kExpands>...};
+}
+
+// The narrow ones, and the wide.
+template <class Method, bool kExpands>
+constexpr auto panel_tiles() {
+  constexpr auto kHeights = std::make_integer_sequence<int, Method::kTileRows>();
+  return std::array{panel_tiles_of_each_height<Method, kPanelVectors, kExpands>(kHeights),
+                    panel_tiles_of_each_height<Method, Method::kTileVectors, kExpands>(kHeights)};
 }
 
 template <class Method>
 void multiply_panels(const PanelGemm& gemm) {
-  constexpr auto kHeights = std::make_integer_sequence<int, Method::kTileRows>();
-  static constexpr auto kWide = panel_tiles_of_each_height<Method, Method::kTileVectors>(kHeights);
-  static constexpr auto kNarrow = panel_tiles_of_each_height<Method, kPanelVectors>(kHeights);
+  static constexpr auto kPlain = panel_tiles<Method, false>();
+  static constexpr auto kExpanding = panel_tiles<Method, Method::kFormat == PanelFormat::BFloat16>();
   constexpr int64_t kWidePanels = Method::kTileVectors / kPanelVectors;
-  constexpr int64_t kBlockBytes = block_bytes(Method::kFormat);
+  const bool is_compressed = gemm.plain != nullptr;
+  const int64_t block = is_compressed ? compression::kBlockBytes : block_bytes(Method::kFormat);
+  const int64_t panel_bytes = is_compressed ? compression::panel_bytes(gemm.blocks) : gemm.blocks * block;
   const int64_t strips = ceil_div(gemm.m, Method::kTileRows);
   for (int64_t panel = 0; panel < gemm.panels;) {
     const int64_t width = gemm.m > kMostRowsToStream && panel + kWidePanels <= gemm.panels ? kWidePanels : 1;
     // Otherwise the strips share out the fetching of the next tile's panels.
-    const int64_t ahead = strips * width == 1 ? kStreamAhead : width * gemm.blocks * kBlockBytes;
-    Fetching fetching{gemm.b + panel * gemm.blocks * kBlockBytes + ahead,
-                      round_up(ceil_div(width * kBlockBytes, strips), kCacheLine)};
-    const char* const end = fetching.next + width * gemm.blocks * kBlockBytes;
+    const int64_t ahead = strips * width == 1 ? kStreamAhead : width * panel_bytes;
+    Fetching fetching{gemm.b + panel * panel_bytes + ahead, round_up(ceil_div(width * block, strips), kCacheLine)};
+    const char* const end = fetching.next + width * panel_bytes;
+    // As much as the headers take.
+    for (; fetching.next < end - width * gemm.blocks * block; fetching.next += kCacheLine)
+      prefetch_to_read(reinterpret_cast<uintptr_t>(fetching.next));
     for (int64_t row = 0; row < gemm.m; row += Method::kTileRows) {
-      (width == 1 ? kNarrow : kWide)[std::min<int64_t>(Method::kTileRows, gemm.m - row) - 1](gemm, row, panel,
-                                                                                             fetching);
+      const auto& tiles = (is_compressed && row == 0 ? kExpanding : kPlain)[width > 1];
+      tiles[std::min<int64_t>(Method::kTileRows, gemm.m - row) - 1](gemm, row, panel, fetching);
       fetching.next += gemm.blocks * fetching.bytes;
       if (fetching.next >= end) fetching.bytes = 0;
     }

@@ -1,11 +1,13 @@
-// Products by a weight in panels: QuantizedMatMul, and MatMul by a constant of 16 bits, which stays that wide.
+// Products by a weight in panels: QuantizedMatMul, and MatMul by a constant of 16 bits, which gets no wider.
 #include <cstring>
 
 #include "core/error.h"
 #include "devices/cpu/kernels/factories.h"
 #include "devices/cpu/kernels/gemm/blocked_product.h"
+#include "devices/cpu/kernels/gemm/compression.h"
 #include "devices/cpu/kernels/gemm/matrix_operand.h"
 #include "devices/cpu/kernels/simd/short_floats.h"
+#include "passes/coverage.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE {
@@ -57,7 +59,10 @@ class PanelProduct : public Kernel {
         columns_(request.outputs[0].access.sizes().back()),
         depth_(axis_size(a_.depth)),
         blocks_(ceil_div(depth_, kBlockDepth)),
-        panels_(ceil_div(columns_, kPanelColumns)) {
+        panels_(ceil_div(columns_, kPanelColumns)),
+        is_compressed_(format == PanelFormat::BFloat16 && request.allows_compression &&
+                       blocks_ <= compression::kMostBlocks) {
+    if (is_compressed_) cover(Optimisation::Compression);
     for (size_t i = 2; i < request.inputs.size() && !request.inputs[i].access.axes.empty(); ++i)
       tables_.push_back({request.inputs[i].dtype, request.inputs[i].access.layout()});
     groups_ = tables_.empty() ? 0 : tables_[0].layout.sizes[1];
@@ -78,9 +83,9 @@ class PanelProduct : public Kernel {
   }
 
  protected:
-  int64_t blocks() const { return blocks_; }
-  int64_t panels() const { return panels_; }
-  int64_t panel_bytes() const { return blocks_ * block_bytes(kernel_.b); }
+  bool is_compressed() const { return is_compressed_; }
+  int64_t plain_bytes() const { return blocks_ * block_bytes(kernel_.b); }  // of a panel
+  int64_t total_bytes() const { return overflow_offset(panels_); }
 
   // Calls pack_one(panel, where it goes), on all threads.
   template <class Pack>
@@ -88,11 +93,23 @@ class PanelProduct : public Kernel {
     const int parts = parts_for(static_cast<double>(panels_ * panel_bytes()), threads.count());
     threads.run(parts, [&](int part) HWY_ATTR {
       const Range mine = share(panels_, parts, part);
-      for (int64_t p = mine.begin; p < mine.end; ++p) pack_one(p, static_cast<char*>(packed) + p * panel_bytes());
+      const Storage storage = is_compressed_ ? allocate_scratch(plain_bytes()) : nullptr;
+      char* const plain = static_cast<char*>(storage.get());
+      for (int64_t p = mine.begin; p < mine.end; ++p) {
+        char* const to = static_cast<char*>(packed) + p * panel_bytes();
+        pack_one(p, is_compressed_ ? plain : to);
+        if (is_compressed_)
+          compression::compress_panel(plain, blocks_, to, static_cast<char*>(packed) + overflow_offset(p));
+      }
     });
   }
 
  private:
+  int64_t panel_bytes() const { return is_compressed_ ? compression::panel_bytes(blocks_) : plain_bytes(); }
+  int64_t overflow_offset(int64_t panel) const {
+    return panels_ * panel_bytes() + (is_compressed_ ? panel * blocks_ * compression::kOverflowBytes : 0);
+  }
+
   // Each part stages its own rows and reads its own panels. The first costs as much as so many columns of the product,
   // and the second as so many rows.
   std::pair<int, int> split(int64_t rows) const {
@@ -144,8 +161,10 @@ class PanelProduct : public Kernel {
     const int64_t width = even_piece(panels.size(), std::clamp<int64_t>(2048 / band, 8, 32), tile_panels);
     const int64_t table_size = width * groups_ * kPanelColumns;
     const int64_t floats = band * width * kPanelColumns + 2 * table_size + blocks_ * kBlockDepth;
-    const Storage storage = allocate_scratch(floats * int64_t{sizeof(float)} + band * row_bytes);
-    float* const sums = static_cast<float*>(storage.get());
+    const int64_t expanded = is_compressed_ ? tile_panels * plain_bytes() : 0;
+    const Storage storage = allocate_scratch(expanded + floats * int64_t{sizeof(float)} + band * row_bytes);
+    char* const plain = static_cast<char*>(storage.get());
+    auto* const sums = reinterpret_cast<float*>(plain + expanded);
     float* const scales = sums + band * width * kPanelColumns;
     float* const offsets = scales + table_size;
     char* const staged = reinterpret_cast<char*>(sums + floats);
@@ -171,7 +190,7 @@ class PanelProduct : public Kernel {
         const BFloat16* const narrow =
             streams ? static_cast<const BFloat16*>(launch.inputs[2]) + panel * groups_ * kPanelColumns : nullptr;
         kernel->run({staged, b + panel * panel_bytes(), scales, offsets, sums, stride, own.size(), block.size(),
-                     blocks_, groups_, narrow});
+                     blocks_, groups_, narrow, b + overflow_offset(panel), is_compressed_ ? plain : nullptr});
         launch.sink->accept(part, sums, stride, own,
                             {panel * kPanelColumns, std::min(columns_, block.end * kPanelColumns)});
       }
@@ -188,6 +207,7 @@ class PanelProduct : public Kernel {
   int64_t depth_;
   int64_t blocks_;
   int64_t panels_;
+  bool is_compressed_;
   int64_t groups_;
   bool can_stream_scales_;
   std::vector<GroupTable> tables_;
@@ -204,7 +224,7 @@ class QuantizedProduct final : public PanelProduct {
         codes_(request.inputs[1].access.layout()),
         is_dense_(request.inputs[1].access == Access::of(Layout::contiguous(codes_.sizes))) {}
 
-  int64_t packed_bytes() const override { return is_dense_ ? 0 : panels() * panel_bytes(); }
+  int64_t packed_bytes() const override { return is_dense_ ? 0 : total_bytes(); }
   std::string packed_format() const override { return "dense codes"; }
 
   void pack(const void* weight, void* packed, const Threads& threads) const override {
@@ -215,7 +235,7 @@ class QuantizedProduct final : public PanelProduct {
         return read_block(first, DType::F32, {quad / kQuad, column / kQuad}, reinterpret_cast<float*>(to),
                           kPanelColumns, codes_.sizes[1], kPanelColumns);
       }
-      for (int64_t i = 0; i < panel_bytes(); ++i)
+      for (int64_t i = 0; i < plain_bytes(); ++i)
         to[i] = first[i / (kQuad * kPanelColumns) * quad + i / kQuad % kPanelColumns * column + i % kQuad * step];
     });
   }
@@ -232,8 +252,10 @@ class ShortFloatProduct final : public PanelProduct {
     if (format == PanelFormat::BFloat16) b_.pair();
   }
 
-  int64_t packed_bytes() const override { return panels() * panel_bytes(); }
-  std::string packed_format() const override { return text("whole panels of ", b_.dtype); }
+  int64_t packed_bytes() const override { return total_bytes(); }
+  std::string packed_format() const override {
+    return text(is_compressed() ? "compressed" : "whole", " panels of ", b_.dtype);
+  }
 
   void pack(const void* weight, void* packed, const Threads& threads) const override {
     pack_each(packed, threads, [&](int64_t p, char* to) HWY_ATTR {
@@ -242,7 +264,7 @@ class ShortFloatProduct final : public PanelProduct {
       const BlockStrides strides{inner_stride(b_.depth), inner_stride(b_.outer)};
       const void* const first = element_at(weight, b_.dtype, p * kPanelColumns * strides.column);
       if (width < kPanelColumns || depth * b_.elements_in_word() % kBlockDepth != 0 || b_.ends_alone)
-        std::memset(to, 0, panel_bytes());
+        std::memset(to, 0, plain_bytes());
       if (b_.pairing) {
         return b_.for_each_depth({0, depth}, [&](Range d, int64_t offset, Pairing pairing) {
           read_block(element_at(first, b_.dtype, offset), b_.dtype, pairing, strides,

@@ -78,14 +78,15 @@ template <class From, class To>
 void convert_across(const From* from, BlockStrides in, To* to, BlockStrides out, int64_t rows, int64_t columns) {
   constexpr int64_t kRows = 16;
   constexpr int64_t kColumns = 64;
-  constexpr BlockStrides kStaged{kColumns, 1};
+  // Short rows that follow each other, as the taps of filters do, are then converted as one.
+  const BlockStrides strides{std::min(kColumns, columns), 1};
   HWY_ALIGN float staged[kRows * kColumns];
   for (int64_t r = 0; r < rows; r += kRows) {
     for (int64_t c = 0; c < columns; c += kColumns) {
       const int64_t height = std::min(kRows, rows - r);
       const int64_t width = std::min(kColumns, columns - c);
-      move_block(from + r * in.row + c * in.column, in, staged, kStaged, height, width);
-      move_block<float>(staged, kStaged, to + r * out.row + c * out.column, out, height, width);
+      move_block(from + r * in.row + c * in.column, in, staged, strides, height, width);
+      move_block<float>(staged, strides, to + r * out.row + c * out.column, out, height, width);
     }
   }
 }

@@ -162,13 +162,14 @@ std::unique_ptr<Kernel> make_winograd(const KernelRequest& request) {
     return nullptr;
   }
 
+  const bool can_pair = (is_weight_gradient ? volume(tiled.sizes) : source.channels) % 2 == 0;
   const Problem problem{TileGrid(tiled),
                         source.channels,
                         tiled.channels,
                         is_weight_gradient,
                         request.weight_is_constant && !is_weight_gradient,
                         request.threads,
-                        micro_kernel_for(source.dtype, true).k_step};
+                        micro_kernel_for(source.dtype, can_pair).k_step};
   const std::optional<Blocking> blocking = best_blocking(problem);
   if (!blocking) return nullptr;
   cover(Optimisation::Winograd);
