@@ -9,6 +9,7 @@ namespace weft::serialize {
 namespace {
 
 constexpr size_t kMostChoices = 4096;
+constexpr int64_t kLargeState = int64_t{64} << 10;
 
 bool holds(const Condition& condition, const Dims& sizes) {
   std::vector<InputBinding> bindings;
@@ -116,15 +117,16 @@ Choice Dispatch::prepare(const Variant& variant, std::span<const TensorType> inp
   for (const GraphNode& node : std::span(variant.graph.nodes()).subspan(types.size())) {
     graph->add_node(node.op, node.args);
   }
-  // A copy of a whole key-value cache for each token would cost as much as the weights do.
-  const bool has_cache = std::ranges::count(variant.graph.nodes(), "weft.attention", &GraphNode::op) > 0;
   for (size_t i = 0; i < demands.outputs.size(); ++i) {
     GraphOutput output{variant.graph.outputs()[i].value};
     if (i < variant.outputs.size()) {
       output.order = identity_order(demands.outputs[i].sizes.size());
     } else {
-      output.writes_directly = has_cache;
       output.overwrites_input = static_cast<int>(inputs.size()) + variant.updates[i - variant.outputs.size()];
+      // Small state is written last, so that a call that fails leaves it as it was. A copy of a key-value cache for
+      // each token would cost as much as the weights do.
+      const TensorType& state = types[*output.overwrites_input];
+      output.writes_directly = !training && byte_count(state.sizes, state.dtype) >= kLargeState;
     }
     graph->add_output(output);
   }

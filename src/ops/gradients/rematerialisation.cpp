@@ -30,7 +30,8 @@ class Rematerialisation {
     for (size_t i = 0; i < candidates.size(); ++i) {
       const std::span<const int> rest = std::span(candidates).subspan(i + 1);
       Chain chain = chain_to(candidates[i]);
-      if (!is_cheaper(chain, candidates[i], rest.first(std::min(rest.size(), kNeighbours)))) chain = {{candidates[i]}};
+      if (!is_cheaper(chain, candidates[i], rest.first(std::min(rest.size(), kNeighbours))))
+        chain = {{smallest_source(candidates[i])}};
       saved_.merge(chain.starts);
     }
     return std::move(saved_);
@@ -74,6 +75,17 @@ class Rematerialisation {
       return false;
     });
     return chain;
+  }
+
+  // A tensor that only repeats a smaller one, as grouped keys do, is made again from that.
+  int smallest_source(int end) {
+    int smallest = end;
+    for (int id = end; at(id).cost == 0 && at(id).reads.size() == 1;) {
+      id = at(id).reads[0];
+      const Activation& source = at(id);
+      if (!source.is_never_saved && source.holder <= Holder::Keeper && source.bytes < at(smallest).bytes) smallest = id;
+    }
+    return smallest;
   }
 
   bool is_cheaper(const Chain& chain, int end, std::span<const int> following) {
