@@ -45,9 +45,9 @@ def _linear_shape(
 
 
 class QuantizedWeight(torch.Tensor):
-    """[columns, depth], or its transpose. Products along the depth and look-ups of rows read the codes.
+    """[columns, depth], its transpose, or a filter of one tap: [columns, depth] and `spatial` axes of size 1.
 
-    Any other op gets the floats that they stand for.
+    Products along the depth and look-ups of rows read the codes. Any other op gets the floats that they stand for.
     """
 
     codes: torch.Tensor
@@ -66,21 +66,22 @@ class QuantizedWeight(torch.Tensor):
         depth: int,
         dtype: torch.dtype,
         is_transposed: bool,
+        spatial: int = 0,
     ) -> "QuantizedWeight":
         sizes, strides = ((depth, columns), (1, depth)) if is_transposed else ((columns, depth), (depth, 1))
-        made: Any = wrapper_subclass(cls, sizes, strides, dtype=dtype, device="cpu")
+        made: Any = wrapper_subclass(cls, sizes + (1,) * spatial, strides + (1,) * spatial, dtype=dtype, device="cpu")
         made.codes, made.scales, made.is_transposed = codes, scales, is_transposed
-        made.settings = (columns, depth, dtype, is_transposed)
+        made.settings = (columns, depth, dtype, is_transposed, spatial)
         return made  # type: ignore[no-any-return]
 
     def __init__(self, *_: Any) -> None:
-        self.settings: tuple[int, int, torch.dtype, bool]
+        self.settings: tuple[int, int, torch.dtype, bool, int]
 
     @classmethod
     def of(cls, weight: torch.Tensor, bits: int, is_transposed: bool) -> "QuantizedWeight":
-        rows = weight.detach().t() if is_transposed else weight.detach()
+        rows = weight.detach().t() if is_transposed else weight.detach().flatten(1)
         codes, scales, error = _native.quantize(rows, bits)
-        made = cls(codes, scales, rows.shape[0], rows.shape[1], weight.dtype, is_transposed)
+        made = cls(codes, scales, rows.shape[0], rows.shape[1], weight.dtype, is_transposed, weight.dim() - 2)
         made.error = error
         return made
 
@@ -93,12 +94,12 @@ class QuantizedWeight(torch.Tensor):
         return self.codes, self.scales, *self.settings
 
     def dequantized(self) -> torch.Tensor:
-        columns, depth, dtype, is_transposed = self.settings
+        columns, depth, dtype, is_transposed, _ = self.settings
         rows = _decoded(self.codes.transpose(1, 2), self.scales.transpose(1, 2)).flatten(0, 1)[:columns, :depth]
-        return (rows.t() if is_transposed else rows).to(dtype).contiguous()
+        return (rows.t() if is_transposed else rows).to(dtype).contiguous().view(self.shape)
 
     def rows_at(self, indices: torch.Tensor) -> torch.Tensor:
-        columns, depth, dtype, _ = self.settings
+        columns, depth, dtype, *_ = self.settings
         # Through a table of their own, so that an index into the padding raises.
         checked = aten.embedding.default(torch.arange(columns, device="cpu")[:, None], indices)[..., 0]
         panels, places = checked // _PANEL, checked % _PANEL
@@ -161,19 +162,39 @@ def _product(x: Any, weight: Any, bias: Any = None, beta: Any = 1, alpha: Any = 
     return torch.ops.weft.quantized_linear.default(x, weight.codes, weight.scales, weight.settings[0], bias, None)
 
 
+def _convolved(x: Any, weight: Any, bias: Any, stride: Any, padding: Any, _: Any, transposed: bool, *rest: Any) -> Any:
+    if not isinstance(weight, QuantizedWeight) or transposed or rest[1] != 1 or any(padding) or min(stride) < 1:
+        return None
+    if x.dim() != weight.dim() or x.dim() < 3 or x.shape[1] != weight.shape[1] or 0 in x.shape:
+        return None
+    if len(stride) not in (1, x.dim() - 2) or (bias is not None and bias.shape != weight.shape[:1]):
+        return None
+    steps = [slice(None, None, stride[axis % len(stride)]) for axis in range(x.dim() - 2)]
+    pixels = x[(..., *steps)].movedim(1, -1)
+    rows = _product(pixels.flatten(0, -2), QuantizedWeight(*weight.parts()[:-2], True), bias)
+    if rows is None:
+        return None
+    y = rows.view(*pixels.shape[:-1], weight.shape[0]).movedim(-1, 1)
+    is_channels_last = x.dim() > 3 and x.stride(1) == 1 and not x.is_contiguous()
+    return y if is_channels_last else y.contiguous()
+
+
 def _transposed(weight: QuantizedWeight, first: int = 0, second: int = 1) -> Any:
-    return QuantizedWeight(*weight.parts()[:-1], weight.is_transposed != (first % 2 != second % 2))
+    if weight.dim() != 2:
+        return None
+    return QuantizedWeight(*weight.parts()[:-2], weight.is_transposed != (first % 2 != second % 2))
 
 
 def _converted(weight: QuantizedWeight, dtype: torch.dtype | None = None, device: Any = None, **_: Any) -> Any:
     if not (dtype or weight.dtype).is_floating_point or torch.device(device or "cpu").type != "cpu":
         return None
-    codes, scales, columns, depth, own, is_transposed = weight.parts()
-    return QuantizedWeight(codes.clone(), scales.clone(), columns, depth, dtype or own, is_transposed)
+    codes, scales, columns, depth, own, *arrangement = weight.parts()
+    return QuantizedWeight(codes.clone(), scales.clone(), columns, depth, dtype or own, *arrangement)
 
 
 def _looked_up(weight: Any, indices: Any, *_: Any) -> Any:
-    return weight.rows_at(indices) if isinstance(weight, QuantizedWeight) and not weight.is_transposed else None
+    is_table = isinstance(weight, QuantizedWeight) and weight.dim() == 2 and not weight.is_transposed
+    return weight.rows_at(indices) if is_table else None
 
 
 def _indexed(weight: Any, indices: list[Any]) -> Any:
@@ -197,6 +218,7 @@ def _copied(weight: Any, source: torch.Tensor, *_: Any) -> Any:
 _RULES: dict[Any, Any] = {
     aten.mm.default: _product,
     aten.addmm.default: lambda bias, x, weight, **factors: _product(x, weight, bias, **factors),
+    aten.convolution.default: _convolved,
     aten.t.default: _transposed,
     aten.transpose.int: _transposed,
     aten.permute.default: lambda weight, order: _transposed(weight, 0, order[0]),

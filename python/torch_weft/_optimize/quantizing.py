@@ -23,11 +23,11 @@ def read_bits(quantize: Any) -> int | None:
 
 
 def quantize_layers(model: torch.nn.Module, bits: int) -> None:
-    """Those of linear layers and embeddings, whose rows are known to be their outputs."""
+    """Those of linear layers, convolutions of one tap and embeddings, whose rows are known to be their outputs."""
     for name, parameter in model.named_parameters():
         if parameter.device.type != "cpu":
             raise ValueError(f"optimize: got {name!r} on {parameter.device}, expected a model on the CPU to quantise")
-    known = [each.weight for each in model.modules() if isinstance(each, torch.nn.Linear)]
+    known = [each.weight for each in model.modules() if _is_linear(each)]
     done = {weight.bits for weight in known if isinstance(weight, QuantizedWeight)}
     if done and min(done) != bits:
         raise ValueError(f"optimize: got a model in {min(done)} bits to quantise to {bits}, expected one in floats")
@@ -35,10 +35,17 @@ def quantize_layers(model: torch.nn.Module, bits: int) -> None:
     for places in _places(model).values():
         modules = [module for module, name in places if name == "weight"]
         tables = [module for module in modules if isinstance(module, torch.nn.Embedding)]
-        is_known = tables or any(isinstance(module, torch.nn.Linear) for module in modules)
+        is_known = tables or any(map(_is_linear, modules))
         if is_known and all(table.max_norm is None for table in tables):
             # An error in an embedding is in the activations from the start, and is not averaged away in any sum.
             _replace(places, 8 if tables else bits, False)
+
+
+def _is_linear(module: torch.nn.Module) -> bool:
+    """With more taps each activation would be rounded once for each, which is slower than Winograd's floats."""
+    if isinstance(module, (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)):
+        return max(module.kernel_size) == module.groups == 1 and (isinstance(module.padding, str) or not any(module.padding))
+    return isinstance(module, torch.nn.Linear)
 
 
 def quantize_factors(model: torch.nn.Module, factors: Sequence[tuple[torch.Tensor, bool]], bits: int) -> bool:
@@ -62,7 +69,8 @@ def _places(model: torch.nn.Module) -> dict[int, Places]:
 def _replace(places: Places, bits: int, is_transposed: bool) -> bool:
     weight = getattr(*places[0])
     is_float = type(weight) is torch.nn.Parameter and weight.dtype in (torch.float32, torch.bfloat16, torch.float16)
-    if not is_float or weight.dim() != 2 or min(weight.shape) < _SMALLEST_SIDE or weight.requires_grad:
+    is_matrix = weight.dim() >= 2 and all(size == 1 for size in weight.shape[2:]) and (weight.dim() == 2 or not is_transposed)
+    if not is_float or not is_matrix or min(weight.shape[:2]) < _SMALLEST_SIDE or weight.requires_grad:
         return False
     with torch.inference_mode(False):
         made = QuantizedWeight.of(weight, bits, is_transposed)

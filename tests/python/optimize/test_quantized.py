@@ -49,6 +49,36 @@ def test_every_route_reads_the_same_codes(quantize, bound, dtype):
         model(torch.tensor([75]))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("quantize", "bound"), [("int8", 0.015), ("int4", 0.1)])
+@pytest.mark.parametrize(
+    ("kind", "stride", "sizes", "layout"),
+    [
+        (nn.Conv1d, 1, (2, 35, 9), torch.contiguous_format),
+        (nn.Conv2d, 1, (35, 4, 5), torch.contiguous_format),
+        (nn.Conv2d, (2, 3), (3, 35, 7, 8), torch.contiguous_format),
+        (nn.Conv2d, 2, (3, 35, 7, 8), torch.channels_last),
+        (nn.Conv3d, 1, (2, 35, 2, 3, 4), torch.channels_last_3d),
+    ],
+)
+def test_pointwise_convolutions(kind, stride, sizes, layout, quantize, bound, dtype, tmp_path):
+    plain = nn.Sequential(kind(35, 20, 1, stride), nn.Tanh(), kind(20, 20, 3, padding=1)).to(dtype)
+    x = torch.randn(sizes, dtype=dtype).contiguous(memory_format=layout)
+    model = twin(plain, quantize=quantize)
+    got = model(x)
+    assert model[0].weight.shape == plain[0].weight.shape and model[0].weight.bits == int(quantize[3])
+    assert type(model[2].weight) is nn.Parameter and not refusals(model)
+    assert error_of(got, plain(x)) < bound and model[0](x).stride() == plain[0](x).stride()
+    assert "x int8" in {step.precision[5:] for step in torch_weft.explain(model, x, html=tmp_path / "page").steps}
+    torch_weft.export(model, x, tmp_path / "file", dynamic_axes={}, training=False)
+    for route in (weft(model), torch_weft.load(tmp_path / "file"), lambda x: model[2](model[0].forward(x).tanh())):
+        assert error_of(route(x), got) < 0.01
+    plain.load_state_dict(model.state_dict())
+    assert error_of(plain(x), got) < 0.012
+    with pytest.raises((RuntimeError, ValueError), match="34"):
+        model(x.narrow(-1 - len(model[0].kernel_size), 0, 34))
+
+
 def test_the_floats_are_let_go():
     model = nn.Linear(64, 64)
     weight = weakref.ref(model.weight)
