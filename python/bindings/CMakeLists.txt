@@ -7,7 +7,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS fingerprint.cpp module.cpp openmp.cpp ops.cpp
                     overlaps.cpp patterns.cpp profiler.cpp pytorch_cuda.cpp room.cpp segment.cpp serialize.cpp
-                    stored_model.cpp tensors.cpp watch.cpp)
+                    stored_model.cpp tensors.cpp twister.cpp watch.cpp)
 target_link_libraries(_native PRIVATE weft)
 target_compile_definitions(_native PRIVATE WEFT_VERSION="${PROJECT_VERSION}")
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN" BUILD_WITH_INSTALL_RPATH ON)

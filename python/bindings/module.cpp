@@ -26,6 +26,7 @@
 #include "segment.h"
 #include "serialize.h"
 #include "stored_model.h"
+#include "twister.h"
 #include "watch.h"
 
 namespace weft::python {
@@ -169,6 +170,13 @@ void bind_runs(nb::module_& module) {
 
   module.def("overlapping_pairs", [](const nb::tuple& items, const Slots& tensors, const Slots& written) {
     return overlapping_pairs(items, tensors.indices, written.indices);
+  });
+  module.def("draw_bernoulli", [](nb::handle state, double p, nb::handle mask) {
+    const auto bytes_of = [](nb::handle dense) {
+      const Tensor tensor = borrow_tensor(dense);
+      return std::span(static_cast<uint8_t*>(tensor.data), byte_count(tensor.sizes(), tensor.dtype));
+    };
+    return draw_bernoulli(bytes_of(state), p, bytes_of(mask));
   });
   module.def("fingerprint", fingerprint_of);
   module.def("stats", stats);

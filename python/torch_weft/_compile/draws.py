@@ -16,6 +16,7 @@ from .._compat import OpOverload, without_dispatch_modes
 from .._native import Trait
 from .._nodes import DRAW, SYMBOLIC, arguments, aten, is_getitem, is_random, size_inputs, source, value_of
 from .._ops import has_trait, in_place_form
+from .masks import bernoulli_
 
 _KEPT_ANSWERS = 64
 
@@ -79,7 +80,7 @@ def dropout_mask(blank: torch.Tensor, p: float) -> torch.Tensor:
     if blank.numel() == 0:  # which draws nothing
         return torch.empty_like(blank, dtype=torch.bool)
     if blank.device.type == "cpu":
-        return torch.empty_like(blank).bernoulli_(1 - p)
+        return bernoulli_(torch.empty_like(blank), 1 - p)
     if blank.device.type == "weft":
         # The device's dropout keeps the elements whose draw is not below p.
         return torch.empty_like(blank).bernoulli_(p).logical_not_()
@@ -101,7 +102,7 @@ class _Draw:
             node.update_arg(0, self._blank(source(node), value_of(source(node)).dtype))
             # Tracing made it from its in-place form, whose numbers may depend on the strides that it fills.
             if (fill := in_place_form(op)) and not _is_called_as(node, "bernoulli"):
-                node.target = _filling(fill)
+                node.target = bernoulli_ if fill is aten.bernoulli_.float else _filling(fill)
         node.meta[DRAW] = True
         return None
 
