@@ -1,5 +1,6 @@
 #include "passes/fold.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "ops/reference.h"
@@ -67,6 +68,30 @@ class Folder {
     return nullptr;
   }
 
+  // As private_source(), and past roundings to bfloat16 too.
+  const Node* unrounded_source(ValueId value) const {
+    const Node* node = private_source(value);
+    while (node != nullptr && is_any_of<prim::Cast>(*node) && is_bfloat16_cast(*node))
+      node = private_source(node->inputs[0]);
+    return node;
+  }
+
+  bool is_bfloat16_cast(const Node& cast) const {
+    const std::array dtypes{old_.type(cast.inputs[0]).dtype, old_.type(cast.outputs[0]).dtype};
+    return std::ranges::is_permutation(dtypes, std::array{DType::F32, DType::BF16});
+  }
+
+  // The weight in the dtype of the sums. Autocast rounds a float32 one, which can as well be scaled before that.
+  std::optional<ValueId> wide_weight(const Node& conv) {
+    ValueId value = conv.inputs[1];
+    const TensorType& type = old_.type(value);
+    if (type.dtype == old_.type(conv.outputs[0]).dtype) return renamed_[value];
+    while (is_reshape(value)) value = old_.producer(value).inputs[0];
+    const Node& cast = old_.producer(value);
+    if (!is_any_of<prim::Cast>(cast) || !is_bfloat16_cast(cast)) return std::nullopt;
+    return add(prim::Reshape{}, {renamed_[cast.inputs[0]]}, type.sizes);
+  }
+
   void attribute_to(const Node& node) {
     new_.set_origin(old_.origin(node.outputs[0]), old_.graph_node(node.outputs[0]));
   }
@@ -102,26 +127,33 @@ class Folder {
 
   // (conv(x, w) + bias) * scale + shift = conv(x, w * scale) + (bias * scale + shift)
   std::optional<ValueId> scale_into_weights(const Node& fma) {
-    const Node* conv = private_source(fma.inputs[0]);
+    const Node* conv = unrounded_source(fma.inputs[0]);
     const Node* const biased = conv != nullptr && is_map(*conv, "add") ? conv : nullptr;
     if (biased != nullptr) conv = private_source(biased->inputs[0]);
     if (conv == nullptr || !is_any_of<prim::Conv>(*conv) || !constant_[conv->inputs[1]]) return std::nullopt;
     const TensorType& weight = old_.type(conv->inputs[1]);
     const TensorType& result = old_.type(conv->outputs[0]);
-    if (weight.dtype != result.dtype || old_.type(fma.outputs[0]).dtype != result.dtype) return std::nullopt;
+    if (old_.type(fma.outputs[0]).dtype != result.dtype) return std::nullopt;
+    const bool was_rounded = private_source(fma.inputs[0]) != (biased != nullptr ? biased : conv);
+    if (was_rounded && weight.dtype != DType::BF16) return std::nullopt;
 
     attribute_to(fma);
     const std::optional<ValueId> scale = per_channel(fma.inputs[1], result.sizes);
     std::optional<ValueId> shift = per_channel(fma.inputs[2], result.sizes);
-    if (!scale || !shift) return std::nullopt;
+    const std::optional<ValueId> wide = wide_weight(*conv);
+    if (!scale || !shift || !wide) return std::nullopt;
     if (biased != nullptr) {
       const std::optional<ValueId> bias = per_channel(biased->inputs[1], result.sizes);
       if (!bias) return std::nullopt;
       shift = map("fma", {*bias, *scale, *shift});
     }
-    const ValueId scaled = map("mul", {renamed_[conv->inputs[1]], spread(*scale, weight.sizes, 0)});
+    ValueId scaled = map("mul", {*wide, spread(*scale, weight.sizes, 0)});
+    if (weight.dtype != result.dtype) {
+      cover("fold", "autocast");
+      scaled = new_.add(prim::Cast{}, {scaled}, {weight})[0];
+    }
     attribute_to(*conv);
-    const ValueId product = add(conv->primitive, {renamed_[conv->inputs[0]], scaled}, result.sizes);
+    const ValueId product = new_.add(conv->primitive, {renamed_[conv->inputs[0]], scaled}, {result})[0];
     attribute_to(fma);
     return add(prim::Reshape{}, {map("add", {product, spread(*shift, result.sizes, 1)})},
                old_.type(fma.outputs[0]).sizes);

@@ -91,6 +91,23 @@ Value batch_norm(Builder& b, const Value& x) {
   return b.op("_native_batch_norm_legit_no_training", {x, weight, bias, mean, variance, 0.1, 1e-3});
 }
 
+// As under autocast: a convolution in bfloat16 of float32 weights, and its norm.
+Value autocast_block(Builder& b, const Value& x) {
+  require_fit(x.dtype == DType::F32 && x.rank() == 4);
+  const auto to = [&](const Value& from, DType dtype) {
+    return b.op("_to_copy", {from, dtype, {}, {}, {}, false, {}});
+  };
+  const Dims made{some_channels(b.rng)};
+  const Value weight = to(b.weight(x, {made[0], x.sizes[1], 1, 3}, 3 * x.sizes[1]), DType::BF16);
+  const Argument bias = b.rng.chance(0.5) ? Argument(to(b.weight(x, made), DType::BF16).node) : Argument();
+  const Value y =
+      b.op("convolution", {to(x, DType::BF16), weight, bias, Dims{1, 1}, Dims{0, 1}, Dims{1, 1}, false, Dims{0, 0}, 1});
+  const Value mean = b.op("detach", {b.weight(x, made)});
+  const Value variance = b.op("detach", {b.input(x.dtype, made, InputRole::Weight, {0.5, 2})});
+  return b.op("_native_batch_norm_legit_no_training",
+              {y, b.weight(x, made), b.weight(x, made), mean, variance, 0.1, 1e-3});
+}
+
 Value other_norm(Builder& b, const Value& x) {
   require_fit(x.rank() >= 2);
   const Dims last(x.sizes.end() - b.rng.pick({1, 1, 1, 2}), x.sizes.end());
@@ -424,7 +441,7 @@ Layer layer_for(ProgramFamily family) {
     case ProgramFamily::Images:
       return one_of<kCommon, kCommon, kAssembly, kAnyConvolution, kAnyConvolution, pool,
                     in_turn<kAnyConvolution, batch_norm, rectifier>, in_turn<kAnyConvolution, binary, rectifier>,
-                    one_of<kCommon, kCommon, rearrange, product, indexing, cast>>;
+                    one_of<kCommon, kCommon, rearrange, product, indexing, cast, autocast_block, autocast_block>>;
     case ProgramFamily::Blocks:
       return one_of<kCommon, in_turn<batch_norm, rectifier, kLightReader>, in_turn<kAssembly, kLightReader>,
                     in_turn<write_to_view, kLightReader>,

@@ -71,6 +71,7 @@ std::vector<std::string> all_to_reach() {
   std::vector<std::string> names{"fold: fma",
                                  "fold: le",
                                  "fold: add",
+                                 "fold: autocast",
                                  "narrow: matmul",
                                  "narrow: attention",
                                  "narrow: reduce",

@@ -1,13 +1,22 @@
 #include "devices/cpu/epilogue/epilogue.h"
 
+#include "devices/cpu/loops/roundings.h"
 #include "passes/coverage.h"
 
 namespace weft::cpu {
+namespace {
+
+std::optional<PostOpsPlan> take_post_ops(LoopSpace& space, PostOpSupport support, bool joins_chains) {
+  if (joins_chains) turn_roundings_into_maps(space.loop);  // which drops those that stand before a clamp
+  return PostOpsPlan::take_from(space, support);
+}
+
+}  // namespace
 
 Epilogue::Epilogue(LoopSpace space, DType compute, PostOpSupport post_op_support, const LoopFunctions& functions,
                    bool joins_chains)
     : compute_(compute),
-      post_ops_(PostOpsPlan::take_from(space, post_op_support)),
+      post_ops_(take_post_ops(space, post_op_support, joins_chains)),
       destination_(take_destination(space, compute)),
       program_(std::move(space), destination_.buffer, functions, joins_chains) {
   if (post_ops_) cover(Optimisation::PostOps);

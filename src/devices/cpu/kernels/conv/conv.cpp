@@ -55,15 +55,17 @@ std::vector<Phase> gradient_phases(const Stencil& forward) {
   return phases;
 }
 
-bool has_even_groups(const KernelRequest& request) {
-  return Image(request.inputs[0]).channels / conv_geometry(request.primitive)->groups % 2 == 0;
+bool can_pair_channels(const KernelRequest& request) {
+  const int64_t groups = conv_geometry(request.primitive)->groups;
+  const int64_t channels = Image(request.inputs[0]).channels / groups;
+  return channels % 2 == 0 || (groups == 1 && channels > 1);
 }
 
 template <class T>
 class Conv final : public BlockedProduct<T> {
  public:
   explicit Conv(const KernelRequest& request)
-      : BlockedProduct<T>(request, has_even_groups(request)), source_(request.inputs[0]), filter_(request.inputs[1]) {
+      : BlockedProduct<T>(request, can_pair_channels(request)), source_(request.inputs[0]), filter_(request.inputs[1]) {
     const auto* const gradient = std::get_if<prim::ConvInputGrad>(&request.primitive);
     is_gradient_ = gradient != nullptr;
     const prim::ConvGeometry& geometry =
@@ -192,11 +194,13 @@ class Conv final : public BlockedProduct<T> {
     const int64_t channels = channels_of(block).size();
     const int64_t columns = block.columns.size();
     const int64_t stride = this->panel_stride();
+    const int64_t whole = channels - (source_.ends_alone_in(channels_of(block)) ? 1 : 0);
+    constexpr Pairing kAlone{Pairing::Kind::FirstOnly};
     if (taps_are_inner_) {
       this->micro_kernel().pack(first, 1, weight_strides_.column, {}, staging, stride, channels * taps_, columns);
     } else if (taps_ > 1 && filter_.has_dense_taps()) {
       for (int64_t c = 0; c < channels; ++c) {  // transposes a channel's [column][tap], and deals out the taps
-        read_block(element_at(first, dtype, c * weight_strides_.row), dtype, weight_pairing_,
+        read_block(element_at(first, dtype, c * weight_strides_.row), dtype, c < whole ? weight_pairing_ : kAlone,
                    {1, weight_strides_.column}, scratch.values, columns, taps_, columns);
         int64_t row = c;
         for_each_tap([&](int64_t tap) {
@@ -208,8 +212,13 @@ class Conv final : public BlockedProduct<T> {
     } else {
       int64_t row = 0;
       for_each_tap([&](int64_t tap) {
-        this->micro_kernel().pack(element_at(first, dtype, tap), weight_strides_.row, weight_strides_.column,
-                                  weight_pairing_, staging + row * this->nr(), stride, channels, columns);
+        const auto pack = [&](Range some, Pairing pairing) {
+          this->micro_kernel().pack(element_at(first, dtype, tap + some.begin * weight_strides_.row),
+                                    weight_strides_.row, weight_strides_.column, pairing,
+                                    staging + (row + some.begin) * this->nr(), stride, some.size(), columns);
+        };
+        if (whole > 0) pack({0, whole}, weight_pairing_);
+        if (whole < channels) pack({whole, channels}, kAlone);
         row += channels;
       });
     }

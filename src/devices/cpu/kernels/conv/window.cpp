@@ -47,6 +47,7 @@ struct LineReader {
   const Image& image;
   const Slots& slots;
   int64_t channels;
+  bool ends_alone;
   bool channels_last;
   int64_t pitch;  // between slots if channels are last, or else between channels
 
@@ -75,13 +76,18 @@ struct LineReader {
       const void* const from = element_at(line, image.dtype, (first + inside.begin * slots.step) * image.strides[3]);
       const int64_t stride = inside.size() > 1 ? slots.step * image.strides[3] : 0;
       T* const target = to + inside.begin * slot_stride;
-      if (channels_last) {
-        read_block(from, image.dtype, image.pairing, {stride, image.channel_stride}, target, pitch, inside.size(),
-                   channels);
-      } else {
-        read_block(from, image.dtype, image.pairing, {image.channel_stride, stride}, target, pitch, channels,
-                   inside.size());
-      }
+      const auto read_channels = [&](Range some, Pairing pairing) {
+        const void* const source = element_at(from, image.dtype, some.begin * image.channel_stride);
+        if (channels_last) {
+          read_block(source, image.dtype, pairing, {stride, image.channel_stride}, target + some.begin, pitch,
+                     inside.size(), some.size());
+        } else {
+          read_block(source, image.dtype, pairing, {image.channel_stride, stride}, target + some.begin * pitch, pitch,
+                     some.size(), inside.size());
+        }
+      };
+      if (!ends_alone || channels > 1) read_channels({0, channels - (ends_alone ? 1 : 0)}, image.pairing);
+      if (ends_alone) read_channels({channels - 1, channels}, {Pairing::Kind::FirstOnly});
     }
   }
 };
@@ -120,7 +126,8 @@ Image::Image(const OperandSpec& spec) : dtype(spec.dtype) {
 
 void Image::pair_channels() {
   pairing = {Pairing::Kind::Both, channel_stride};
-  channels /= 2;
+  ends_alone = channels % 2 != 0;
+  channels = ceil_div(channels, 2);
   channel_stride *= 2;
 }
 
@@ -175,7 +182,8 @@ Window<T> open_window(const Image& image, const void* data, const Stencil& stenc
   const bool channels_last = order == WindowOrder::ChannelsLast;
   data = element_at(data, image.dtype, channels.begin * image.channel_stride);
   const int64_t in_word = image.pairing ? 2 : 1;
-  bool in_place = size_of(image.dtype) * in_word == sizeof(T) && channels_last && image.has_dense_channels();
+  bool in_place =
+      size_of(image.dtype) * in_word == sizeof(T) && channels_last && image.has_dense_channels() && !image.ends_alone;
   // Many taps of pixels that lie far apart would crowd a few sets of L1.
   in_place = in_place && (volume(stencil.taps) == 1 || image.strides[3] == channels.size() * in_word);
   Position first{};
@@ -204,8 +212,9 @@ Window<T> open_window(const Image& image, const void* data, const Stencil& stenc
     stride *= slots[axis].count();
   }
   if (!channels_last) window.channel_stride = odd_pitch<T>(stride);
-  const LineReader<T> reader{image, slots[3], channels.size(), channels_last,
-                             channels_last ? slot_stride : window.channel_stride};
+  const LineReader<T> reader{image,           slots[3],
+                             channels.size(), image.ends_alone_in(channels),
+                             channels_last,   channels_last ? slot_stride : window.channel_stride};
   for (int64_t n = 0; n < slots[0].count(); ++n) {
     for (int64_t d = 0; d < slots[1].count(); ++d) {
       for (int64_t h = 0; h < slots[2].count(); ++h, staging += slots[3].count() * slot_stride) {

@@ -30,9 +30,10 @@ void list_offsets(const Position& sizes, const Position& strides, int64_t first,
 struct Image {
   explicit Image(const OperandSpec& spec);
 
-  // From here on a channel is two of the operand's.
+  // From here on a channel is two of the operand's, or the last one alone.
   void pair_channels();
   bool has_dense_channels() const { return pairing ? pairing.is_adjacent() : channel_stride == 1; }
+  bool ends_alone_in(Range some) const { return ends_alone && some.end == channels; }
 
   DType dtype;
   Position sizes{};
@@ -40,6 +41,7 @@ struct Image {
   int64_t channels;
   int64_t channel_stride;
   Pairing pairing{};
+  bool ends_alone = false;
 };
 
 // A [K, C / groups, D, H, W] operand. Its batch axis has one tap.

@@ -150,7 +150,7 @@ void move_block(const From* from, BlockStrides in, To* to, BlockStrides out, int
 
 // `second` is null for zeros.
 HWY_INLINE void zip_row(const BFloat16* first, const BFloat16* second, int64_t stride, float* to, int64_t count) {
-  if (stride != 1 || second == nullptr || count < kLanes<float>) {
+  if (stride != 1 || count < kLanes<float>) {
     for (int64_t i = 0; i < count; ++i) {
       const uint32_t high = second != nullptr ? second[i * stride].bits : 0;
       to[i] = std::bit_cast<float>(high << 16 | first[i * stride].bits);
@@ -160,7 +160,7 @@ HWY_INLINE void zip_row(const BFloat16* first, const BFloat16* second, int64_t s
   for (int64_t next = 0; next < count; next += kLanes<float>) {
     const int64_t i = std::min(next, count - kLanes<float>);
     const auto low = hn::PromoteTo(Tag<uint32_t>(), hn::LoadU(Narrow<uint16_t>(), &first[i].bits));
-    store(hn::Or(hn::BitCast(Tag<float>(), low), load_widened(second + i)), to + i);
+    store(hn::Or(hn::BitCast(Tag<float>(), low), second != nullptr ? load_widened(second + i) : splat(0.0F)), to + i);
   }
 }
 

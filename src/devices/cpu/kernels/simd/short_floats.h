@@ -37,7 +37,12 @@ HWY_INLINE void store_narrowed(Vec<float> vector, Half* to) {
 // The bfloat16 is in the upper half of each word, and the lower is left over.
 HWY_INLINE Vec<uint32_t> to_bfloat16_words(Vec<float> vector) {
   const auto words = hn::BitCast(Tag<uint32_t>(), vector);
+#if HWY_TARGET == HWY_AVX3  // where a test and a choice are one instruction each
+  const auto rounded =
+      hn::Add(words, hn::IfThenElse(hn::TestBit(words, splat(0x10000U)), splat(0x8000U), splat(0x7fffU)));
+#else
   const auto rounded = hn::Add(hn::Add(words, splat(0x7fffU)), hn::And(hn::ShiftRight<16>(words), splat(1U)));
+#endif
   return hn::IfThenElse(hn::RebindMask(Tag<uint32_t>(), hn::Eq(vector, vector)), rounded, splat(0x7fc00000U));
 }
 
@@ -60,8 +65,18 @@ HWY_INLINE void convert_row(const From* from, To* to, int64_t count) {
     std::copy_n(converted, count, to);
     return;
   }
+  int64_t i = 0;
+  if constexpr (std::is_same_v<To, BFloat16>) {  // one shuffle narrows two vectors
+    const Tag<uint16_t> d;
+    for (; i + 2 * kStep <= count; i += 2 * kStep) {
+      store(hn::ConcatOdd(d, hn::BitCast(d, to_bfloat16_words(load(from + i + kStep))),
+                          hn::BitCast(d, to_bfloat16_words(load(from + i)))),
+            &to[i].bits);
+    }
+    if (i == count) return;
+  }
   // The last vector overlaps the one before it.
-  for (int64_t i = 0; i + kStep < count; i += kStep) store_narrowed(load_widened(from + i), to + i);
+  for (; i + kStep < count; i += kStep) store_narrowed(load_widened(from + i), to + i);
   store_narrowed(load_widened(from + count - kStep), to + count - kStep);
 }
 

@@ -162,7 +162,7 @@ std::unique_ptr<Kernel> make_winograd(const KernelRequest& request) {
     return nullptr;
   }
 
-  const bool can_pair = (is_weight_gradient ? volume(tiled.sizes) : source.channels) % 2 == 0;
+  const bool can_pair = !is_weight_gradient || volume(tiled.sizes) % 2 == 0;
   const Problem problem{TileGrid(tiled),
                         source.channels,
                         tiled.channels,
