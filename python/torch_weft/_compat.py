@@ -154,6 +154,17 @@ def uses_compiled_autograd() -> bool:
     return bool(torch._dynamo.config.compiled_autograd)
 
 
+def before_compiled_autograd(function: Any, prepare: Callable[[Any], None]) -> None:
+    """`prepare` gets the context of each call of an autograd function that compiled autograd is about to take in."""
+    key = function._compiled_autograd_key
+
+    def prepared_key(context: Any) -> Any:
+        prepare(context)
+        return key(context)
+
+    function._compiled_autograd_key = staticmethod(prepared_key)
+
+
 def graph_breaks(first: int = 0) -> list[Any]:
     """Dynamo's records, each with a `reason` and a `user_stack`."""
     from torch._dynamo.utils import graph_break_reasons

@@ -86,8 +86,7 @@ def _through_aot_autograd(module: Any, example_inputs: Sequence[Any], compiler: 
     )
     for function in autograd_functions() - earlier:
         refuse_second_derivatives(function)
-        if not uses_compiled_autograd():  # which takes no missing tangents
-            spare_zero_tangents(function)
+        spare_zero_tangents(function)
     return compiled
 
 

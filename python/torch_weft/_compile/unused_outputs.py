@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from .._compat import before_compiled_autograd
+
 FEWEST_ELEMENTS = 1 << 20
 
 
@@ -38,3 +40,5 @@ def spare_zero_tangents(function: Any) -> None:
         return inner_backward(context, filled) if is_boxed else inner_backward(context, *filled)
 
     function.forward, function.backward = staticmethod(forward), staticmethod(backward)
+    # It takes no missing tangents.
+    before_compiled_autograd(function, lambda context: context.set_materialize_grads(True))

@@ -140,12 +140,16 @@ class Entry:
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         _thread.is_inside = True
+        refusals = self.refusals
         try:
             if is_intercepted():
                 self.settings.warn(self._name(), "a dispatch mode, a function transform or a tracer is active")
                 return call_with_hooks(self.module, *args, **kwargs)
             result = _MISSED if function_mode_count() else self._by_trace(args, kwargs)
             return self._by_dynamo(args, kwargs) if result is _MISSED else result
+        except Exception:
+            self.refusals = refusals  # a bad call says nothing of later ones
+            raise
         finally:
             _thread.is_inside = False
 

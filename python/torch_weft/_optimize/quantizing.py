@@ -44,7 +44,9 @@ def quantize_layers(model: torch.nn.Module, bits: int) -> None:
 def _is_linear(module: torch.nn.Module) -> bool:
     """With more taps each activation would be rounded once for each, which is slower than Winograd's floats."""
     if isinstance(module, (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)):
-        return max(module.kernel_size) == module.groups == 1 and (isinstance(module.padding, str) or not any(module.padding))
+        return max(module.kernel_size) == module.groups == 1 and (
+            isinstance(module.padding, str) or not any(module.padding)
+        )
     return isinstance(module, torch.nn.Linear)
 
 
@@ -69,7 +71,9 @@ def _places(model: torch.nn.Module) -> dict[int, Places]:
 def _replace(places: Places, bits: int, is_transposed: bool) -> bool:
     weight = getattr(*places[0])
     is_float = type(weight) is torch.nn.Parameter and weight.dtype in (torch.float32, torch.bfloat16, torch.float16)
-    is_matrix = weight.dim() >= 2 and all(size == 1 for size in weight.shape[2:]) and (weight.dim() == 2 or not is_transposed)
+    is_matrix = (
+        weight.dim() >= 2 and all(size == 1 for size in weight.shape[2:]) and (weight.dim() == 2 or not is_transposed)
+    )
     if not is_float or not is_matrix or min(weight.shape[:2]) < _SMALLEST_SIDE or weight.requires_grad:
         return False
     with torch.inference_mode(False):

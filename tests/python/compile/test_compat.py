@@ -194,6 +194,18 @@ def test_lists_can_be_flattened():
     assert len(seen[0]) == 2 and compiled(pair) == 2
 
 
+def test_compiled_autograd_asks_a_function_for_its_key_first():
+    class Doubled(torch.autograd.Function):
+        forward = backward = staticmethod(lambda context, x: x * 2)
+
+    x, seen = torch.ones(1, requires_grad=True), []
+    _compat.before_compiled_autograd(Doubled, seen.append)
+    y = Doubled.apply(x)
+    with torch._dynamo.compiled_autograd._enable(lambda graph: graph):
+        y.backward()
+    assert seen[0] is y.grad_fn and x.grad == 2
+
+
 def test_dynamos_settings_and_breaks():
     with torch._dynamo.config.patch(compiled_autograd=True):
         assert _compat.uses_compiled_autograd()

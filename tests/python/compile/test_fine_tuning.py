@@ -113,3 +113,15 @@ def test_an_unused_output_needs_no_tangent_in_memory(used, monkeypatch):
     monkeypatch.setattr(program.Program, "__call__", watching)
     assert_close(gradient(weft(function)), gradient(function))
     assert ((0, 0) in strides) == (1 not in used)
+
+
+def test_an_unused_output_under_compiled_autograd():
+    def function(x):
+        logits = x * torch.linspace(0, 1, 1024)
+        return logits.square().mean(), logits
+
+    x = torch.randn(1024, 1, requires_grad=True)
+    loss = weft(function)(x)[0]
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="weft")):
+        loss.backward()
+    assert_close(x.grad, torch.autograd.grad(function(x)[0], x)[0])

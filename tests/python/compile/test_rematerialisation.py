@@ -26,6 +26,12 @@ SMALL = {"elements": 10}
         pytest.param([tensor(), tensor([0], 1, width=1)], [1], {1}, id="a wider start"),
         pytest.param([tensor(), tensor([0], 1), tensor([0], 1)], [1, 2], {0}, id="a shared start"),
         pytest.param([tensor(), tensor([0], 0, is_view=True)], [1], {0}, id="a view"),
+        pytest.param(
+            [tensor(), tensor(), tensor([0, 1], 1), tensor([2], 0, 3000, is_view=True), tensor([3], 0, 3000)],
+            [4],
+            {2},
+            id="a repetition",
+        ),
         pytest.param([tensor(width=2, holder=Holder.INPUT), tensor([0], 1)], [1], {1}, id="a large input"),
         pytest.param([tensor(holder=Holder.INPUT, **SMALL), tensor([0], 1)], [1], {0}, id="a small input"),
         pytest.param([tensor(holder=Holder.OUTPUT, **SMALL), tensor([0], 1)], [1], {1}, id="a small output"),
