@@ -251,6 +251,13 @@ void expect_matches_reference(const KernelCase& test) {
   }
 }
 
+std::string chosen_kernel(const KernelCase& test, std::string_view target) {
+  cpu::KernelRequest request{test.primitive};
+  for (const Tensor& input : test.inputs) request.inputs.push_back({input.dtype, Access::of(input.layout)});
+  request.outputs.push_back({test.outputs[0].dtype, Access::of(test.outputs[0].layout)});
+  return cpu::make_kernel(target, request)->name();
+}
+
 std::vector<Tensor> run_tuned_kernel(const KernelCase& test, std::string_view target, int threads) {
   return run_once(test, {target, threads, false, false});
 }

@@ -30,6 +30,9 @@ void expect_matches_reference(const KernelCase& test);
 // On every target, the case must raise an Index error whose text contains `message`.
 void expect_index_error(const KernelCase& test, std::string_view message);
 
+// Its name, for one thread.
+std::string chosen_kernel(const KernelCase& test, std::string_view target);
+
 // Runs the case once and gives its outputs. Errors are passed on.
 std::vector<Tensor> run_tuned_kernel(const KernelCase& test, std::string_view target, int threads = 1);
 

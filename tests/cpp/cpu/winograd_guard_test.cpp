@@ -238,6 +238,8 @@ TEST(WinogradGuard, OrdinaryDataStaysOnTheFastPath) {
       problem.second.fill([&] { return bell(rng) * std::exp(bell(rng) / 2); });
       for (const auto& target : cpu_targets()) {
         for (const DType dtype : {DType::F32, DType::BF16}) {
+          // With small caches, dot products are quicker, and there is no guard.
+          if (chosen_kernel(problem.as(dtype), target) == "direct convolution in bfloat16") continue;
           EXPECT_LT(share_computed_directly(problem, dtype, target), 0.005)
               << target << ", direction " << int{direction} << ", side " << side << text(", ", dtype);
         }

@@ -47,13 +47,6 @@ std::array<KernelCase, 3> three_directions(Rng& rng, const Shape& shape, DType d
           KernelCase{prim::ConvWeightGrad{geometry}, {x, dy}, {blank(shape.weight())}, "winograd", kErrorGrowth}};
 }
 
-std::string chosen_kernel(const KernelCase& test, std::string_view target) {
-  cpu::KernelRequest request{test.primitive};
-  for (const Tensor& input : test.inputs) request.inputs.push_back({input.dtype, Access::of(input.layout)});
-  request.outputs.push_back({test.outputs[0].dtype, Access::of(test.outputs[0].layout)});
-  return cpu::make_kernel(target, request)->name();
-}
-
 bool is_winograd(const KernelCase& test) { return chosen_kernel(test, cpu_targets().front()).starts_with("winograd"); }
 
 // By the direct kernel, which is much quicker than the reference.
