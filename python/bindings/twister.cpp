@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -10,6 +11,7 @@ namespace {
 
 constexpr int kWords = 624;
 constexpr int kShift = 397;
+constexpr uint32_t kHighBits = (1U << 21) - 1;
 
 // The start of PyTorch's stored state.
 struct StoredState {
@@ -37,6 +39,22 @@ T tempered(T y) {
   return y ^ y >> 18;
 }
 
+// A draw's first word nearly always decides it. Gives how many of `count` draws it has made.
+size_t fill_by_first_words(const uint32_t* words, int32_t high_bound, uint8_t* mask, size_t count) {
+  using Signed = int32_t __attribute__((vector_size(16)));
+  using Bytes = uint8_t __attribute__((vector_size(4)));
+  size_t i = 0;
+  for (; i + 4 <= count; i += 4, words += 8) {
+    const Quad firsts = __builtin_shufflevector(read_as<Quad>(words), read_as<Quad>(words + 4), 0, 2, 4, 6);
+    const Signed high = __builtin_convertvector(tempered(firsts) & kHighBits, Signed);
+    const auto ties = std::bit_cast<std::array<uint64_t, 2>>(high == high_bound);
+    if ((ties[0] | ties[1]) != 0) break;
+    const Bytes drawn = __builtin_convertvector((high < high_bound) & 1, Bytes);
+    std::memcpy(mask + i, &drawn, sizeof drawn);
+  }
+  return i;
+}
+
 class Twister {
  public:
   explicit Twister(const StoredState& stored) : next_(kWords + 1 - stored.left) {
@@ -51,19 +69,11 @@ class Twister {
 
   // A draw is two words, of whose bits the last 53 count. It is true if they are less than `bound`.
   void fill(uint64_t bound, std::span<uint8_t> mask) {
-    constexpr uint32_t kHighBits = (1U << 21) - 1;
-    const auto high_bound = static_cast<int32_t>(bound >> 32);
     for (size_t i = 0; i < mask.size();) {
-      // The first word nearly always decides.
-      for (; next_ + 8 <= kWords && i + 4 <= mask.size(); next_ += 8, i += 4) {
-        using Signed = int32_t __attribute__((vector_size(16)));
-        const Quad firsts{words_[next_], words_[next_ + 2], words_[next_ + 4], words_[next_ + 6]};
-        const Signed high = __builtin_convertvector(tempered(firsts) & kHighBits, Signed);
-        const Signed is_tied = high == high_bound;
-        if ((is_tied[0] | is_tied[1] | is_tied[2] | is_tied[3]) != 0) break;
-        const Signed is_less = high < high_bound;
-        for (int lane = 0; lane < 4; ++lane) mask[i + lane] = is_less[lane] & 1;
-      }
+      const auto count = std::min<size_t>((kWords - next_) / 2, mask.size() - i);
+      const size_t decided = fill_by_first_words(&words_[next_], static_cast<int32_t>(bound >> 32), &mask[i], count);
+      i += decided;
+      next_ += static_cast<int>(2 * decided);
       if (i == mask.size()) break;
       const uint64_t high = next_word() & kHighBits;
       mask[i++] = (high << 32 | next_word()) < bound ? 1 : 0;

@@ -32,7 +32,7 @@ def _draw(mask: torch.Tensor, p: float, generator: torch.Generator) -> bool:
 
 @functools.cache
 def draws_as_pytorch() -> bool:
-    """Some of its builds draw with MKL instead, which is quick already."""
+    """Some of its builds draw with MKL instead."""
     ours, theirs = (torch.Generator().manual_seed(1) for _ in range(2))
     got, wanted = (torch.empty(FEWEST_ELEMENTS + 1, dtype=torch.bool, device="cpu") for _ in range(2))
     wanted.bernoulli_(0.3, generator=theirs)
