@@ -9,36 +9,36 @@
 namespace weft {
 namespace {
 
+// 1 unless the node is a product whose sizes suit.
+int64_t blocks_by_size(const Program& program, const Node& node, int64_t block_bytes) {
+  // Each block packs the right side again, and the result takes one more pass.
+  constexpr int64_t kFewestRows = 256;
+  constexpr int64_t kLeastDepthToColumns = 8;
+  constexpr int64_t kMostBlocks = 32;
+  if (!is_any_of<prim::MatMul>(node) || node.inputs.size() != 2) return 1;
+  const auto& [dtype, sizes] = program.type(node.inputs[0]);
+  if (sizes.size() != 2 || sizes[1] < kLeastDepthToColumns * program.type(node.outputs[0]).sizes[1]) return 1;
+  return std::clamp<int64_t>(std::min(byte_count(sizes, dtype) / block_bytes, sizes[0] / kFewestRows), 1, kMostBlocks);
+}
+
 class Blocker {
  public:
   Blocker(const Problem& problem, int64_t block_bytes)
       : old_(problem.program),
         constant_(constant_values(problem)),
         block_bytes_(block_bytes),
-        uses_(old_.value_count()),
-        renamed_(old_.value_count()) {
-    for (const Node& node : old_.nodes()) {
-      for (const ValueId input : node.inputs) ++uses_[input];
-    }
-    for (const ProblemOutput& output : problem.outputs) ++uses_[output.value];
-  }
+        uses_(use_counts(problem)),
+        renamed_(old_.value_count()) {}
 
-  // 1 unless the node is such a product.
+  // 1 unless the left side can be made in blocks too.
   int64_t blocks_of(const Node& node) const {
-    // Each block packs the right side again, and the result takes one more pass.
-    constexpr int64_t kFewestRows = 256;
-    constexpr int64_t kLeastDepthToColumns = 8;
-    constexpr int64_t kMostBlocks = 32;
-    if (!is_any_of<prim::MatMul>(node) || node.inputs.size() != 2) return 1;
-    const auto& [dtype, sizes] = old_.type(node.inputs[0]);
-    const int64_t blocks = std::min({byte_count(sizes, dtype) / block_bytes_, sizes[0] / kFewestRows, kMostBlocks});
-    if (sizes.size() != 2 || blocks < 2 || sizes[1] < kLeastDepthToColumns * old_.type(node.outputs[0]).sizes[1])
-      return 1;
+    const int64_t blocks = blocks_by_size(old_, node, block_bytes_);
+    if (blocks == 1) return 1;
+    const int64_t count = count_of(old_, node.inputs[0]);
     ValueId left = node.inputs[0];
     while (uses_[left] == 1 && is_view(old_.producer(left))) left = old_.producer(left).inputs[0];
     int budget = kMostNodes;
-    return uses_[left] == 1 && is_computed_in_blocks(left, element_count(sizes)) &&
-                   comes_from_inputs(node.inputs[0], element_count(sizes), budget)
+    return uses_[left] == 1 && is_computed_in_blocks(left, count) && comes_from_inputs(node.inputs[0], count, budget)
                ? blocks
                : 1;
   }
@@ -110,11 +110,10 @@ class Blocker {
 }  // namespace
 
 void block_products(Problem& problem, int64_t block_bytes) {
-  remove_dead_code(problem);
-  Blocker blocker(problem, block_bytes);
-  if (std::ranges::all_of(problem.program.nodes(), [&](const Node& node) { return blocker.blocks_of(node) == 1; }))
-    return;
-  problem.program = blocker.run(problem.outputs);
+  const auto suits = [&](const Node& node) { return blocks_by_size(problem.program, node, block_bytes) > 1; };
+  if (std::ranges::none_of(problem.program.nodes(), suits)) return;
+  remove_dead_code(problem);  // whose reads would count
+  problem.program = Blocker(problem, block_bytes).run(problem.outputs);
 }
 
 }  // namespace weft

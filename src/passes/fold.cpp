@@ -14,13 +14,8 @@ class Folder {
   explicit Folder(const Problem& problem)
       : old_(problem.program),
         constant_(constant_values(problem)),
-        uses_(old_.value_count()),
-        renamed_(old_.value_count()) {
-    for (const Node& node : old_.nodes()) {
-      for (const ValueId input : node.inputs) ++uses_[input];
-    }
-    for (const ProblemOutput& output : problem.outputs) ++uses_[output.value];
-  }
+        uses_(use_counts(problem)),
+        renamed_(old_.value_count()) {}
 
   Program run(std::vector<ProblemOutput>& outputs) {
     for (const Node& node : old_.nodes()) {

@@ -64,6 +64,15 @@ std::optional<Access> access_of_base(const Program& program, ValueId value, Acce
   return access;
 }
 
+std::vector<int> use_counts(const Problem& problem) {
+  std::vector<int> uses(problem.program.value_count());
+  for (const Node& node : problem.program.nodes()) {
+    for (const ValueId input : node.inputs) ++uses[input];
+  }
+  for (const ProblemOutput& output : problem.outputs) ++uses[output.value];
+  return uses;
+}
+
 std::vector<bool> constant_values(const Problem& problem) {
   std::vector<bool> constant(problem.program.value_count());
   if (std::ranges::none_of(problem.inputs, &ProblemInput::frozen)) return constant;

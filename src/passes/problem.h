@@ -57,6 +57,8 @@ std::optional<Access> access_from_base(const Program& program, ValueId value, co
 // The reverse; nothing if a view on the way drops or repeats elements.
 std::optional<Access> access_of_base(const Program& program, ValueId value, Access access);
 
+// For each value, how many times nodes and outputs read it.
+std::vector<int> use_counts(const Problem& problem);
 // For each value, whether it is the same on every call. All false unless an input is frozen.
 std::vector<bool> constant_values(const Problem& problem);
 

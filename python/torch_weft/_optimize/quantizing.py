@@ -71,9 +71,7 @@ def _places(model: torch.nn.Module) -> dict[int, Places]:
 def _replace(places: Places, bits: int, is_transposed: bool) -> bool:
     weight = getattr(*places[0])
     is_float = type(weight) is torch.nn.Parameter and weight.dtype in (torch.float32, torch.bfloat16, torch.float16)
-    is_matrix = (
-        weight.dim() >= 2 and all(size == 1 for size in weight.shape[2:]) and (weight.dim() == 2 or not is_transposed)
-    )
+    is_matrix = weight.dim() >= 2 and all(size == 1 for size in weight.shape[2:])
     if not is_float or not is_matrix or min(weight.shape[:2]) < _SMALLEST_SIDE or weight.requires_grad:
         return False
     with torch.inference_mode(False):

@@ -1,4 +1,4 @@
-// Panels of bfloat16 in 12 bits, with no loss. Decoding waits for memory, so it gains what the weights shrink by.
+// Panels of bfloat16 in 12 bits, with no loss. Decoding waits for memory, so fewer bytes make it quicker.
 //
 // A weight's low byte is kept. Its high byte, the sign and seven bits of exponent, is nearly always one of the 16 next
 // to the panel's largest, and becomes a nibble. The header lists the few others. A panel with too many of those keeps
@@ -27,7 +27,7 @@ inline constexpr int64_t kMostBlocks = (kEnd >> 8) / kPlainBytes;
 
 // Trained weights have about one exception in ten blocks, and there is room for two in each.
 constexpr int64_t header_bytes(int64_t blocks) {
-  return (int64_t{sizeof(Header) + sizeof kEnd} + 8 * blocks + kCacheLine - 1) / kCacheLine * kCacheLine;
+  return round_up(int64_t{sizeof(Header) + sizeof kEnd} + 8 * blocks, kCacheLine);
 }
 constexpr int64_t panel_bytes(int64_t blocks) { return header_bytes(blocks) + blocks * kBlockBytes; }
 
