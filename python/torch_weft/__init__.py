@@ -41,8 +41,8 @@ def optimize(model: _Module, *, freeze: bool = False, quantize: str | None = Non
     """Makes the model, and each module in it, run on Weft. It works in place, and returns the model.
 
     - `freeze`: for inference. Weights are folded and packed once, and again only if they change.
-    - `quantize`: "int8" or "int4". The weights of linear layers and embeddings are replaced by quantised ones. It
-      implies `freeze`, and turns the gradients of the model's parameters off.
+    - `quantize`: "int8" or "int4". The weights of linear layers, pointwise convolutions and embeddings are replaced by
+      quantised ones. It implies `freeze`, and turns the gradients of the model's parameters off.
     """
     from ._optimize.entry import optimize
 
