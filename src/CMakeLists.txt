@@ -3,7 +3,7 @@ find_package(Threads REQUIRED)
 # Offers a header-only library through a folder of its own, so that a cross build sees none of the host's other headers.
 function(weft_find_headers name header package)
   string(TOUPPER ${name}_INCLUDE_DIR found)
-  find_path(${found} ${header} NO_CMAKE_FIND_ROOT_PATH)
+  find_path(${found} ${header} PATH_SUFFIXES ${ARGN} NO_CMAKE_FIND_ROOT_PATH)
   if(NOT ${found})
     message(FATAL_ERROR "${header} was not found. Install ${package}, or set ${found}.")
   endif()
@@ -13,6 +13,7 @@ function(weft_find_headers name header package)
 endfunction()
 weft_find_headers(highway hwy/highway.h libhwy-dev)
 weft_find_headers(json nlohmann/json.hpp nlohmann-json3-dev)
+weft_find_headers(eigen Eigen/Core libeigen3-dev eigen3)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   set(default_targets AVX3 AVX2 SSSE3)
@@ -40,6 +41,8 @@ set_property(SOURCE ${serialize_sources} APPEND PROPERTY COMPILE_OPTIONS -isyste
 list(APPEND sources ${serialize_sources})
 add_library(weft SHARED ${sources})
 target_include_directories(weft PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>)
+target_include_directories(weft SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/eigen)
+target_compile_definitions(weft PRIVATE EIGEN_MPL2_ONLY EIGEN_DONT_PARALLELIZE)
 target_link_libraries(weft PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 set_target_properties(weft PROPERTIES UNITY_BUILD ${WEFT_UNITY} UNITY_BUILD_MODE GROUP)
@@ -52,7 +55,7 @@ endforeach()
 
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS devices/cpu/kernels/*.cpp)
 # GCC leaves independent polynomials one after another on x86, where they overflow the processor's scheduler.
-set_property(SOURCE devices/cpu/kernels/loops/chains.cpp APPEND PROPERTY COMPILE_OPTIONS
+set_property(SOURCE devices/cpu/kernels/loops/chains.cpp devices/cpu/kernels/loops/partial_functions.cpp APPEND PROPERTY COMPILE_OPTIONS
              "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
 foreach(target IN LISTS WEFT_TARGETS)
   add_library(weft_kernels_${target} OBJECT ${kernel_sources})

@@ -10,7 +10,6 @@ namespace weft {
 
 using Dims = std::vector<int64_t>;
 
-// Complex tensors can only be stored, viewed and copied.
 enum class DType : uint8_t { Bool, U8, I8, I16, I32, I64, F16, BF16, F32, F64, C64, C128 };
 
 enum class ErrorKind : uint8_t {
@@ -18,6 +17,7 @@ enum class ErrorKind : uint8_t {
   Index,        // an index or axis out of range
   Memory,       // a size that overflows or cannot be allocated
   Unsupported,  // valid in PyTorch, but Weft cannot run it
+  Singular,     // a matrix that cannot be factorised
 };
 
 class Error : public std::runtime_error {

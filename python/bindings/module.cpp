@@ -54,7 +54,7 @@ GraphArg to_arg(nb::handle object) {
   return {std::move(items)};
 }
 
-BoundGraph bound_to(const Graph& graph, const nb::list& inputs) {
+BoundGraph bound_to(const Graph& graph, const nb::list& inputs, bool is_on_cpu = true) {
   std::vector<InputBinding> bindings;
   for (const nb::handle input : inputs) {
     if (const std::optional<Scalar> scalar = as_scalar(input)) {
@@ -63,12 +63,16 @@ BoundGraph bound_to(const Graph& graph, const nb::list& inputs) {
       bindings.emplace_back(TensorType{nb::cast<DType>(input[0]), nb::cast<Dims>(input[1])});
     }
   }
-  return decompose(graph, bindings);
+  return decompose(graph, bindings, is_on_cpu);
 }
 
-std::optional<Error> probe(const Graph& graph, const nb::list& inputs) {
+std::optional<Error> probe(const Graph& graph, const nb::list& inputs, bool is_on_cpu) {
   try {
-    bound_to(graph, inputs);
+    const Program program = bound_to(graph, inputs, is_on_cpu).program;
+    for (const Node& node : program.nodes()) {
+      if (is_on_cpu || node.as<prim::Routine>() == nullptr) continue;
+      return Error(ErrorKind::Unsupported, "Weft has it only on the CPU", program.graph_node(node.outputs[0]));
+    }
   } catch (const Error& error) {
     return error;
   }
@@ -100,6 +104,8 @@ PyObject* exception_type(ErrorKind kind) {
       return Torch::get().out_of_memory_error.ptr();
     case ErrorKind::Unsupported:
       return PyExc_NotImplementedError;
+    case ErrorKind::Singular:
+      return Torch::get().singular_error.ptr();
     default:
       return PyExc_RuntimeError;
   }
@@ -140,7 +146,7 @@ void bind_graph(nb::module_& module) {
       .def("add_node", add_node)
       .def("add_output", add_output, "value"_a, "order"_a = nb::none(), "caller_allocates"_a = false,
            "overwrites_input"_a = nb::none(), "writes_directly"_a = false)
-      .def("probe", probe)
+      .def("probe", probe, "inputs"_a, "is_on_cpu"_a = true)
       .def("element_cost", element_cost)
       .def("__str__", [](const Graph& graph) { return to_text(graph); });
 }

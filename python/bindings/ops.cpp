@@ -17,6 +17,7 @@ void bind_ops(nanobind::module_& module) {
   nb::enum_<Trait>(module, "Trait")
       .value("TAKES_COMPLEX", Trait::TakesComplex)
       .value("RANDOM", Trait::Random)
+      .value("SIZED_BY_DATA", Trait::SizedByData)
       .value("READS_ONLY_TYPE", Trait::ReadsOnlyType)
       .value("UNINITIALISED", Trait::Uninitialised)
       .value("REVERSIBLE_VIEW", Trait::ReversibleView)
@@ -32,15 +33,15 @@ void bind_ops(nanobind::module_& module) {
       .value("FEW_TERMS", Cost::FewTerms)
       .value("SUMMING", Cost::Summing)
       .value("MULTIPLYING", Cost::Multiplying);
-  const auto scatter = [](const Op& op) {
-    return op.related("scatter") != nullptr ? std::optional(op.related("scatter")->name) : std::nullopt;
-  };
   nb::class_<Op>(module, "Op")
       .def_ro("name", &Op::name)
       .def_ro("arguments", &Op::arguments)
       .def_prop_ro("cost", [](const Op& op) { return op.traits.cost; })
       .def_prop_ro("is_row_major", [](const Op& op) { return op.traits.strides == StrideRule::Contiguous; })
-      .def_prop_ro("scatter", scatter)
+      .def(
+          "related", [](const Op& op, const std::string& attribute) { return op.related(attribute); },
+          nb::rv_policy::reference)
+      .def("has_attribute", [](const Op& op, const std::string& name) { return op.attributes.contains(name); })
       .def("has", [](const Op& op, Trait trait) { return op.traits.has(trait); });
   const auto all = [] {
     std::vector<const Op*> found;

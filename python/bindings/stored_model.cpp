@@ -41,14 +41,19 @@ class StoredModel {
       inputs.emplace_back(tensor);
     }
     const serialize::Choice choice = dispatch_.choose(types, false);
-    for (const serialize::Weight& weight : model_.weights) inputs.emplace_back(weight.tensor);
     const std::shared_ptr<const Threads> threads = pytorch_threads(nb::cast<int>(Torch::get().get_num_threads()));
-    const RunOptions options{threads.get(), choice.is_random ? nb::cast<uint64_t>(draw_seed()) : 0, constants_.get()};
-    std::vector<RunValue> results;
-    {
+    const auto run = [&](const serialize::Choice& stage, std::vector<RunValue> values) {
+      for (const serialize::Weight& weight : model_.weights) values.emplace_back(weight.tensor);
+      const RunOptions options{threads.get(), stage.is_random ? nb::cast<uint64_t>(draw_seed()) : 0, constants_.get()};
       const nb::gil_scoped_release no_gil;
-      results = weft::run(cpu_device(), choice.graph, std::move(inputs), options);
-    }
+      return weft::run(cpu_device(), stage.graph, std::move(values), options);
+    };
+    const auto describe = [](const RunValue& value) {
+      const auto* tensor = std::get_if<Tensor>(&value);
+      return tensor != nullptr ? InputBinding(TensorType{tensor->dtype, tensor->sizes()}) : std::get<Scalar>(value);
+    };
+    const auto item = [](const RunValue& value) { return Scalar::load(std::get<Tensor>(value).data, DType::I64); };
+    const std::vector<RunValue> results = dispatch_.run_stages(choice, std::move(inputs), false, run, describe, item);
     nb::dict outputs;
     for (const std::string& name : choice.variant->outputs)
       outputs[nb::cast(name)] = to_python(std::get<Tensor>(results[outputs.size()]), {});

@@ -77,6 +77,7 @@ const Torch& Torch::get() {
     torch = {keep(module.attr("Tensor").attr("__dlpack_c_exchange_api__")),
              keep(module.attr("get_num_threads")),
              keep(module.attr("OutOfMemoryError")),
+             keep(module.attr("linalg").attr("LinAlgError")),
              keep(compat.attr("fp32_precision")),
              keep(compat.attr("is_zero_tensor")),
              keep(compat.attr("VERSION_ATTRIBUTE"))};

@@ -21,6 +21,7 @@ struct Torch {
   nb::handle exchange;
   nb::handle get_num_threads;
   nb::handle out_of_memory_error;
+  nb::handle singular_error;
   // These are torch_weft._compat's.
   nb::handle get_fp32_precision;
   nb::handle is_zero_tensor;

@@ -27,7 +27,10 @@ class CallReader {
       arguments.push_back(read());
       if (argument.role == Role::ResultType) dtype_at = static_cast<int>(arguments.size()) - 1;
       const auto* list = arguments.back().get_if<GraphArg::List>();
-      if (list != nullptr && form.stride_rule == StrideRule::Rolled) note_integers(*list);
+      if (list != nullptr && (form.stride_rule == StrideRule::Rolled || form.stride_rule == StrideRule::Transformed))
+        note_integers(*list);
+      if (form.op->place_of("left") + 1 == arguments.size())
+        operands.is_left = arguments.back() != GraphArg{Scalar(false)};
       if (argument.role != Role::Indices || list == nullptr) continue;
       for (const GraphArg& index : *list) operands.is_indexed.push_back(!index.is_none());
     }
@@ -77,7 +80,7 @@ class CallReader {
   void note_operand(const Tensor& tensor) {
     operands.layouts.push_back(tensor.layout);
     operands.dtypes.push_back(tensor.dtype);
-    has_float_tensor |= is_float(tensor.dtype);
+    has_float_tensor |= is_inexact(tensor.dtype);
   }
 
   void note_integers(const GraphArg::List& items) {
@@ -117,6 +120,12 @@ class CallReader {
         note_operand(target.tensor);
         return {target.node};
       }
+      case Token::Complex:
+        return {graph.add_node("weft.complex_number", {read(), read()})};
+      case Token::Conjugate:
+        return {graph.add_node("_conj", {read()})};
+      case Token::Negation:
+        return {graph.add_node("_neg_view", {read()})};
       case Token::Tensor: {
         Tensor tensor{next_dtype(), {}, nullptr, {}};
         tensor.layout.sizes = next_dims(next());
@@ -161,7 +170,7 @@ std::vector<NodeRef> add_op_in_default_dtype(const Form& form, CallReader& call)
   std::vector<NodeRef> results = add_op(form, call);
   if (call.default_dtype == DType::F32 || call.has_float_tensor || call.names_dtype) return results;
   const NodeType first = call.graph.type(results[0]);
-  const bool gives_float = first.get_if<TensorType>() != nullptr && is_float(first.get_if<TensorType>()->dtype);
+  const bool gives_float = first.get_if<TensorType>() != nullptr && is_inexact(first.get_if<TensorType>()->dtype);
   if (gives_float && call.operands.layouts.empty() && call.dtype_at != kAbsent) {
     call.arguments[call.dtype_at] = {call.default_dtype};
     return add_op(form, call);

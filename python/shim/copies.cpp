@@ -32,8 +32,7 @@ DType carrier_of(const at::Tensor& tensor) {
 }
 
 bool engine_converts(const at::Tensor& to, const at::Tensor& from) {
-  const auto is_real = [](const at::Tensor& x) { return engine_dtype(x.scalar_type()) && !x.is_complex(); };
-  return to.dtype() == from.dtype() || (is_real(to) && is_real(from));
+  return to.dtype() == from.dtype() || (engine_dtype(to.scalar_type()) && engine_dtype(from.scalar_type()));
 }
 
 // What lies in memory, before any lazy conjugation or negation.
@@ -70,8 +69,8 @@ void copy_between(const at::Tensor& to, const at::Tensor& from) {
     return;
   }
   copy_stored(to, may_overlap(to, from) ? stored_values(from).clone() : from);
-  const bool negates = to.is_neg() != from.is_neg();
-  const bool conjugates = to.is_complex() && to.is_conj() != from.is_conj();
+  const bool negates = to.is_neg() != from.is_neg() && to.scalar_type() != c10::kBool;
+  const bool conjugates = to.is_complex() && from.is_complex() && to.is_conj() != from.is_conj();
   if (!negates && !conjugates) return;
   const at::Tensor parts = to.is_complex() ? at::view_as_real(stored_values(to)) : stored_values(to);
   if (negates) parts.neg_();

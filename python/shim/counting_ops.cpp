@@ -4,6 +4,10 @@
 
 #include <ATen/MemoryOverlap.h>
 #include <ATen/native/Resize.h>
+#include <ATen/ops/_linalg_check_errors.h>
+#include <ATen/ops/tensor.h>
+
+#include <mutex>
 
 #include "core/error.h"
 #include "fallback.h"
@@ -69,6 +73,31 @@ c10::Stack assert_nonzero(Values x) {
   return {};
 }
 
+// Lists would be constants of the plan, and each batch has other lengths.
+c10::Stack with_lengths_as_tensors(Values given) {
+  c10::Stack arguments(given.begin(), given.end());
+  for (c10::IValue& value : arguments) {
+    if (value.isList()) value = at::tensor(value.toIntVector(), c10::kLong).to(given[0].toTensor().device());
+  }
+  return arguments;
+}
+
+c10::Stack ctc_loss(Values given) {
+  static const auto* const loss = new CountThenFill(ops::definitions().at("_ctc_loss.Tensor"), 2);
+  return (*loss)(with_lengths_as_tensors(given));
+}
+
+c10::Stack ctc_loss_backward(Values given) {
+  static const Form* const form = new Form(plain_form(*ops::find_op("_ctc_loss_backward.Tensor"), 1));
+  return run_table_op(*form, with_lengths_as_tensors(given));
+}
+
+// PyTorch words the error.
+c10::Stack check_factorisation(Values x) {
+  at::_linalg_check_errors(x[0].toTensor().cpu(), x[1].toStringRef(), x[2].toBool());
+  return {};
+}
+
 class CountingKernel final : public c10::OperatorKernel {
  public:
   using Compute = std::function<c10::Stack(Values arguments)>;
@@ -128,6 +157,30 @@ bool masks_to_positions(const at::Tensor& table, c10::IValue& indices) {
   return found;
 }
 
+void run_foreign_op(const c10::OperatorHandle& op, c10::Stack* stack) {
+  // Forms live as long as the prepared calls that name them.
+  static auto* const kernels = new std::map<std::string, CountingKernel>;
+  static std::mutex mutex;
+  std::string name = op.schema().name();
+  name.replace(name.find("::"), 2, ".");
+  const auto definition = ops::definitions().find(name);
+  if (definition == ops::definitions().end() || !op.schema().overload_name().empty())
+    return fall_back(op, *stack, "Weft has no such op");
+  const CountingKernel* kernel = nullptr;
+  {
+    const std::scoped_lock lock(mutex);
+    const size_t results = op.schema().returns().size();
+    if (!kernels->contains(name) && definition->second.traits.has(Trait::SizedByData)) {
+      kernels->try_emplace(name, CountThenFill(definition->second, results));
+    }
+    const auto run = [form = plain_form(definition->second, results)](Values x) {
+      return run_table_op(form, {x.begin(), x.end()});
+    };
+    kernel = &kernels->try_emplace(name, run).first->second;
+  }
+  (*kernel)(op, {}, stack);
+}
+
 void register_counting_ops(torch::Library& aten) {
   const auto add = [&](const std::string& name, const CountingKernel::Compute& compute) {
     aten.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<CountingKernel>(compute)));
@@ -143,6 +196,9 @@ void register_counting_ops(torch::Library& aten) {
     if (has_one_out) add(c10::toString(out), compute);
   }
   add("equal", are_equal);
+  add("_ctc_loss", ctc_loss);
+  add("_ctc_loss_backward", ctc_loss_backward);
+  add("_linalg_check_errors", check_factorisation);
   add("_assert_async", assert_nonzero);
   add("_assert_async.msg", assert_nonzero);
 }

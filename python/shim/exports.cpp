@@ -3,7 +3,7 @@
 #include <string>
 
 #include "allocators.h"
-#include "fallback.h"
+#include "counting_ops.h"
 #include "generator.h"
 #include "prepared_calls.h"
 #include "registration.h"
@@ -32,7 +32,7 @@ void register_all() {
   table_mutex();
   register_hooks();
   kernel_library("_", c10::DispatchKey::PrivateUse1)
-      .fallback(torch::CppFunction::makeFromBoxedFunction<&fall_back_for_want_of_op>());
+      .fallback(torch::CppFunction::makeFromBoxedFunction<&run_foreign_op>());
   torch::Library& aten = kernel_library("aten", c10::DispatchKey::PrivateUse1);
   register_storage_ops(aten);
   register_copies(aten);

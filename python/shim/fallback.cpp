@@ -146,8 +146,4 @@ void fall_back(const c10::OperatorHandle& op, c10::Stack& stack, const std::stri
   }
 }
 
-void fall_back_for_want_of_op(const c10::OperatorHandle& op, c10::Stack* stack) {
-  fall_back(op, *stack, "Weft has no such op");
-}
-
 }  // namespace weft::shim

@@ -20,6 +20,5 @@ void announce_fallback(const std::string& op, const std::string& reason);
 
 // Runs the op on copies, and brings back its results and what it wrote.
 void fall_back(const c10::OperatorHandle& op, c10::Stack& stack, const std::string& reason);
-void fall_back_for_want_of_op(const c10::OperatorHandle& op, c10::Stack* stack);
 
 }  // namespace weft::shim

@@ -165,6 +165,7 @@ std::optional<Form> match(const c10::OperatorHandle& op, const TableOp& entry) {
   if (!match_arguments(called, functional, form) || !match_results(op.schema(), table_op.schema().returns(), form)) {
     return std::nullopt;
   }
+  if (std::ranges::count(definition->arguments, "of_transpose") > 0) form.arguments.push_back({0, Role::Contiguity});
   form.name = display_name(op);
   form.op = definition;
   form.argument_count = called.size();

@@ -15,10 +15,11 @@ namespace weft::shim {
 inline constexpr int kAbsent = -1;
 
 enum class Role : uint8_t {
-  Plain,     // tensors, and constants of the plan
-  Indices,   // tensors that may be on the CPU
-  Number,    // read at run time
-  Exponent,  // a Number, unless it is a small one that has a quicker formula
+  Plain,       // tensors, and constants of the plan
+  Indices,     // tensors that may be on the CPU
+  Number,      // read at run time
+  Exponent,    // a Number, unless it is a small one that has a quicker formula
+  Contiguity,  // whether that tensor is contiguous
   DType,
   ResultType,  // a DType that a tensor to be written supplies, if it is None
 };

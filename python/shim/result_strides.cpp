@@ -1,5 +1,6 @@
 #include "result_strides.h"
 
+#include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
 #include <c10/core/Contiguity.h>
 #include <c10/core/MemoryFormat.h>
@@ -141,6 +142,24 @@ bool rolls_whole_axis(const Dims& sizes, const Dims& shifts, const Dims& axes) {
   return false;
 }
 
+Layout by_columns(const Dims& sizes) {
+  Dims order = last_axis_first(sizes.size());
+  std::swap(order[0], order[1]);
+  return packed_in_order(sizes, order);
+}
+
+// As MKL leaves it: the other axes in the order of `strides`, and inside them the transformed ones.
+Layout transformed_layout(const Dims& sizes, const Dims& strides, Dims axes, bool sorts_last) {
+  const auto is_outside = [&](int64_t a, int64_t b) { return strides[a] > strides[b]; };
+  for (int64_t& axis : axes) axis += axis < 0 ? std::ssize(sizes) : 0;
+  std::stable_sort(axes.begin(), axes.end() - (sorts_last ? 0 : 1), is_outside);
+  Dims order = identity_order(sizes.size());
+  std::erase_if(order, [&](int64_t axis) { return std::ranges::count(axes, axis) > 0; });
+  std::ranges::stable_sort(order, is_outside);
+  order.insert(order.end(), axes.begin(), axes.end());
+  return packed_in_order(sizes, {order.rbegin(), order.rend()});
+}
+
 }  // namespace
 
 Layout result_layout(StrideRule rule, const Dims& sizes, const Operands& operands) {
@@ -152,6 +171,13 @@ Layout result_layout(StrideRule rule, const Dims& sizes, const Operands& operand
   switch (rule) {
     case StrideRule::ColumnMajor:
       return packed_in_order(sizes, identity_order(sizes.size()));
+    case StrideRule::ByColumns:
+      return sizes.size() >= std::max<size_t>(main.sizes.size(), 2) && operands.is_left ? by_columns(sizes)
+                                                                                        : row_major(sizes);
+    case StrideRule::Transformed:
+      if (!at::hasMKL() || operands.integers.at(0).empty()) return row_major(sizes);
+      return transformed_layout(sizes, main.strides, operands.integers[0],
+                                is_complex(operands.dtypes[0]) && main.sizes == sizes);
     case StrideRule::Elementwise:
       return elementwise_layout(sizes, layouts);
     case StrideRule::ElementwiseFromLast:

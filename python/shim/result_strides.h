@@ -17,7 +17,8 @@ struct Operands {
   std::vector<DType> dtypes;    // of those that are not numbers
   size_t main = 0;
   std::vector<bool> is_indexed;  // for an op with a list of indices, which of them are not None
-  std::vector<Dims> integers;    // for a roll, its shifts and its axes
+  std::vector<Dims> integers;    // for a roll, its shifts and its axes; for a transform, its axes
+  bool is_left = true;           // the side of an equation that its matrix is on
 };
 
 constexpr bool is_elementwise(StrideRule rule) {

@@ -64,6 +64,8 @@ void raise_in_pytorch(const Error& error) {
       C10_THROW_ERROR(OutOfMemoryError, error.what());
     case ErrorKind::Unsupported:
       C10_THROW_ERROR(NotImplementedError, error.what());
+    case ErrorKind::Singular:
+      C10_THROW_ERROR(LinAlgError, error.what());
     default:
       C10_THROW_ERROR(Error, error.what());
   }

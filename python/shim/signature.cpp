@@ -87,12 +87,14 @@ Scalar Signature::scalar_for(const c10::Scalar& scalar) {
   if (scalar.isFloatingPoint()) return scalar.toDouble();
   if (scalar.isBoolean()) return scalar.toBool();
   if (scalar.type() == c10::kLong) return scalar.toLong();
-  obstacle_ = "a number is complex, or too large for int64";
+  obstacle_ = "a number is too large for int64";
   return {};
 }
 
 void Signature::add_argument(const c10::IValue& value, const FormArgument& argument) {
-  if (value.isTensor() && value.toTensor().defined()) {
+  if (argument.role == Role::Contiguity) {
+    add_constant(value.toTensor().is_contiguous());
+  } else if (value.isTensor() && value.toTensor().defined()) {
     add_operand(value.toTensor(), argument.role == Role::Indices);
   } else if (value.isTensor() || value.isNone()) {
     put(Token::None);
@@ -115,6 +117,11 @@ void Signature::add_argument(const c10::IValue& value, const FormArgument& argum
 }
 
 void Signature::add_number(const c10::Scalar& given, const FormArgument& argument) {
+  if (given.isComplex()) {
+    put(Token::Complex);
+    add_number(given.toComplexDouble().real(), argument);
+    return add_number(given.toComplexDouble().imag(), argument);
+  }
   const Scalar number = scalar_for(given);
   const double value = number.to_double();
   const bool varies = argument.role == Role::Exponent ? !has_quick_power(value) : argument.role == Role::Number;
@@ -135,6 +142,7 @@ void Signature::add_constant(Scalar value) {
 
 void Signature::add_target(const at::Tensor& tensor) {
   if (tensor.device() != torch_device(device_)) refuse_device(tensor);
+  if (tensor.is_conj() || tensor.is_neg()) obstacle_ = "it writes to a lazy conjugate or negation";
   Tensor input = for_writing(tensor, dtype_for(tensor.scalar_type()));
   if (!form_.is_idempotent) at::assert_no_internal_overlap(tensor);
   for (size_t d = 0; form_.is_idempotent && d < input.sizes().size(); ++d) {
@@ -146,7 +154,9 @@ void Signature::add_target(const at::Tensor& tensor) {
 
 void Signature::add_operand(const at::Tensor& tensor, bool is_index) {
   if (tensor.is_cpu() && tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
-    const Scalar number = scalar_for(at::native::_local_scalar_dense_cpu(tensor));
+    const c10::Scalar given = at::native::_local_scalar_dense_cpu(tensor);
+    if (given.isComplex()) return add_number(given, {kAbsent, Role::Number});
+    const Scalar number = scalar_for(given);
     put(Token::Wrapped);
     put(number.dtype());
     inputs_.emplace_back(number);
@@ -162,11 +172,12 @@ void Signature::add_operand(const at::Tensor& tensor, bool is_index) {
     words_.push_back(static_cast<int64_t>(i));
     return;
   }
+  if (tensor.is_conj()) put(Token::Conjugate);
+  if (tensor.is_neg()) put(Token::Negation);
   add_input(tensor, for_reading(tensor, dtype_for(tensor.scalar_type())));
 }
 
 void Signature::add_input(const at::Tensor& tensor, Tensor input) {
-  if (tensor.is_conj() || tensor.is_neg()) obstacle_ = "a tensor is a lazy conjugate or negation";
   for (const at::Tensor* target : targets_) {
     if (!may_overlap(*target, tensor)) continue;
     // A value to fill with may be one of the target's elements.

@@ -15,11 +15,14 @@ namespace weft::shim {
 // names.
 enum class Token : uint8_t {
   None,
-  Constant,  // its dtype and bits
-  String,    // its length and characters
-  DType,     // the dtype
-  List,      // its length and items
-  Target,    // the input that it is the same tensor as
+  Constant,   // its dtype and bits
+  String,     // its length and characters
+  DType,      // the dtype
+  List,       // its length and items
+  Target,     // the input that it is the same tensor as
+  Complex,    // its two parts
+  Conjugate,  // a tensor
+  Negation,   // a tensor
   // Each of these is the next input of the graph.
   Tensor,   // its dtype, rank, sizes and strides
   Number,   // its dtype, and a class of values that an op's checks treat alike

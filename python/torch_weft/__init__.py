@@ -54,10 +54,9 @@ def device() -> "torch.device":
     """The best weft device. The first call registers the device with PyTorch, and builds it if that is not yet done."""
     import torch
 
-    from ._device import registration, torchao
+    from ._device import registration
 
     registration.register()
-    torchao.register()
     return torch.device("weft", 0)
 
 

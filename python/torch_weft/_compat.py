@@ -74,6 +74,19 @@ def is_mutable(op: OpOverload) -> bool:
     return op._schema.is_mutable
 
 
+def call_kernel(op: OpOverload, key: str, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's C++ kernel for one dispatch key."""
+    return op._op_dk(getattr(torch.DispatchKey, key), *args, **kwargs)
+
+
+def wrap_traced_kernels(op: OpOverload, wrap: Callable[[str, Any], Any]) -> None:
+    """Those that take an op apart in Python while it is traced. `wrap` also gets the name of the dispatch key."""
+    for key, kernel in list(op.py_kernels.items()):
+        if key.name in ("Autograd", "CompositeImplicitAutograd"):
+            op.py_kernels[key] = wrap(key.name, kernel)
+    op._dispatch_cache.clear()
+
+
 def uncompiled(model: Any) -> Any:
     """The module under torch.compile's wrapper, or else the model itself."""
     return getattr(model, "_orig_mod", model)
@@ -106,6 +119,55 @@ def is_in_fake_mode() -> bool:
 
 def is_in_dual_level() -> bool:
     return forward_ad._current_level >= 0
+
+
+def is_transformed(*tensors: torch.Tensor) -> bool:
+    """Whether forward-mode differentiation or a function transform is at work, on these or on any."""
+    is_batched = any(map(torch._C._functorch.is_legacy_batchedtensor, tensors))
+    return is_batched or is_in_dual_level() or torch._C._are_functorch_transforms_active()
+
+
+def vmap_level(tensor: torch.Tensor) -> "VmapLevel | None":
+    """The innermost vmap that it is batched by. `is_grads_batched` uses an older one than torch.vmap."""
+    functorch = torch._C._functorch
+    if functorch.is_batchedtensor(tensor):
+        return VmapLevel(functorch.maybe_get_level(tensor), False)
+    if not functorch.is_legacy_batchedtensor(tensor):
+        return None
+    torch._C._vmapmode_increment_nesting()
+    return VmapLevel(torch._C._vmapmode_decrement_nesting(), True)
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class VmapLevel:
+    number: int
+    is_legacy: bool
+
+    def unbatched(self, tensor: torch.Tensor) -> torch.Tensor:
+        """With the batch on its first axis."""
+        remove = torch._remove_batch_dim if self.is_legacy else torch._C._functorch._remove_batch_dim
+        return remove(tensor, self.number, 0, 0)
+
+    def batched(self, tensor: torch.Tensor) -> torch.Tensor:
+        add = torch._add_batch_dim if self.is_legacy else torch._C._functorch._add_batch_dim
+        return add(tensor, 0, self.number)
+
+
+def without_transforms() -> Any:
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    return temporarily_clear_interpreter_stack()
+
+
+def will_use_gradient(node: Any) -> bool:
+    """Whether the running backward pass goes on to this node."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # it is a leaf that autograd.grad was asked about
+        return True
+
+
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 def is_in_backward() -> bool:
@@ -304,6 +366,18 @@ def input_origin(descriptor: Any) -> InputOrigin:
     )
 
 
+def output_origin(descriptor: Any) -> tuple[int, bool] | None:
+    """Its place among the outputs of Dynamo's graph, and whether it is the base of that one, if it is either."""
+    from torch._functorch._aot_autograd import descriptors
+
+    match descriptor:
+        case descriptors.PlainAOTOutput():
+            return descriptor.idx, False
+        case descriptors.IntermediateBaseAOTOutput(base_of=descriptors.PlainAOTOutput() as view):
+            return view.idx, True
+    return None
+
+
 def written_afterwards(graph: Graph) -> list[Any]:
     """The descriptors of the inputs whose new values the graph returns, for AOTAutograd to write."""
     (output,) = graph.find_nodes(op="output")
@@ -395,11 +469,11 @@ def is_intercepted() -> bool:
     )
 
 
-def guarding_hooks() -> Any:
-    """Under it, a graph that Dynamo compiles is not used once a module has got a hook."""
+def tracing_all_modules() -> Any:
+    """Under it Dynamo takes recurrent layers, and a graph is not used once a module has got a hook."""
     import torch._dynamo
 
-    return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
+    return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, allow_rnn=True)
 
 
 def never_compile_alone(function: Any) -> None:

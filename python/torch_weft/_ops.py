@@ -37,7 +37,14 @@ def definitions_of(op: Any) -> list[Op]:
     if not isinstance(op, OpOverload):
         return _OVERLOADS.get(op, []) if isinstance(op, str) else []
     name = name_of(op)
-    return [_BY_NAME[name]] if name in _BY_NAME else _OVERLOADS.get(name.partition(".")[0], [])
+    if name in _BY_NAME:
+        return [_BY_NAME[name]]
+    return _OVERLOADS.get(name.partition(".")[0], []) if op.namespace == "aten" else []
+
+
+def sized_by_data(name: str) -> Op | None:
+    """Its definition, if it is such an op."""
+    return op if (op := _BY_NAME.get(name)) is not None and op.has(Trait.SIZED_BY_DATA) else None
 
 
 def has_trait(op: Any, trait: Trait) -> bool:
@@ -60,7 +67,7 @@ def ops_with(trait: Trait) -> list[OpOverload]:
 
 def views_by_scatter() -> dict[OpOverload, OpOverload]:
     """Each key gives its first operand with one view of it replaced by its second."""
-    return {aten_op(view.scatter): aten_op(name) for name, view in _BY_NAME.items() if view.scatter}
+    return {aten_op(op.name): aten_op(name) for name, view in _BY_NAME.items() if (op := view.related("scatter"))}
 
 
 @functools.cache

@@ -1,13 +1,12 @@
 """A matrix in 8 or 4 bits that stands where a float weight stood. src/ops/quantization.h has its format."""
 
-import functools
 from typing import Any
 
 import torch
 
 from . import _native
 from ._compat import NO_TORCH_FUNCTION, is_mutable, tree_map_only, wrapper_subclass
-from ._compile.program import allocate_output
+from ._compile.single_op import run_op
 from ._nodes import aten
 
 _PANEL = 16
@@ -19,22 +18,10 @@ _library.define(
 )
 
 
-@functools.cache
-def _linear_segment(has_bias: bool) -> _native.Segment:
-    graph = _native.Graph()
-    kinds = [*[_native.InputKind.TENSOR] * 3, _native.InputKind.SIZE, *[_native.InputKind.TENSOR] * has_bias]
-    operands: list[Any] = [graph.add_input(kind) for kind in kinds]
-    graph.add_output(graph.add_node("weft.quantized_linear", operands), [0, 1], caller_allocates=True)
-    allocate = functools.partial(allocate_output, torch.device("cpu"), {})
-    return _native.Segment(graph, list(range(len(kinds))), [0], allocate)
-
-
 @torch.library.impl(_library, "quantized_linear", "CPU")  # type: ignore[arg-type,untyped-decorator]
 def _linear(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, columns: int, bias: Any, rows: None) -> Any:
     """For a call that is in no graph."""
-    slots = [x.resolve_neg(), codes, scales, columns, bias]
-    _linear_segment(bias is not None).run(slots, _native.Slots([]), 0, None)
-    return slots[0]
+    return run_op("weft.quantized_linear", [x, codes, scales, columns, bias], (0, 1))
 
 
 @torch.library.register_fake("weft::quantized_linear", lib=_library)

@@ -28,7 +28,7 @@ class LeafFinder final : public Fields {
 
   void on_tensor(Tensor& tensor) override {
     leaves.tensors.push_back(&tensor);
-    leaves.is_parameter.push_back(!in_state() && tensor.defined() && is_float(tensor.dtype()));
+    leaves.is_parameter.push_back(!in_state() && tensor.defined() && is_inexact(tensor.dtype()));
     if (signature_ == nullptr || !tensor.defined()) return sign('u');
     const TensorData& data = memory_of(tensor, "compile");
     sign(in_state() ? 's' : 't');
@@ -150,7 +150,7 @@ class TangentReader final : public Fields {
   void on_tensor(Tensor& tangent) override {
     const Structure* const expected = open_.back().expected;
     if (expected == nullptr || !expected->is_tensor || (tangent.defined() && !expected->type)) refuse_extra();
-    if (!tangent.defined() || !is_float(expected->type->dtype)) {
+    if (!tangent.defined() || !is_inexact(expected->type->dtype)) {
       tangents_.emplace_back();
       return;
     }

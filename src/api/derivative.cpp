@@ -59,7 +59,7 @@ Derivative::Derivative(Trace& trace, RecordedCall& recording, Structure outputs,
   // A result may be a view of an input or of another output, so each gets an output of its own just for the split.
   std::vector<int> seeded;
   for (size_t i = 0; i < results.size(); ++i) {
-    if (!results[i].defined() || !is_float(results[i].dtype())) continue;
+    if (!results[i].defined() || !is_inexact(results[i].dtype())) continue;
     differentiable_.push_back(i);
     seeded.push_back(static_cast<int>(trace.graph().graph().outputs().size()));
     trace.graph().add_output({trace.read(results[i], "vjp")});

@@ -148,15 +148,25 @@ NamedTensors Module::run(const NamedTensors& inputs, bool training) const {
     values.emplace_back(packs && !tensor.has_strides() ? tensor.clone() : tensor);
   }
   const serialize::Choice choice = shared_->choose(types, training);
-  values.insert(values.end(), weights_.begin(), weights_.end());
+  check(choice.stage->item < 0 || !detail::is_tracing(), name,
+        ": got a call inside compile() or grad(), expected a plain one, since its sizes depend on its data");
 
   if (packs) {
     for (const Tensor& weight : weights_) detail::memory_of(weight, name);
   }
   const auto constants = packs ? shared_->packed.for_present(weights_, shared_->dispatch) : nullptr;
+  const auto run = [&](const serialize::Choice& stage, std::vector<detail::GraphValue> given) {
+    given.insert(given.end(), weights_.begin(), weights_.end());
+    return detail::call_graph(name, device.value_or(Device()), stage.graph, given,
+                              {.is_random = stage.is_random, .frozen = constants.get()});
+  };
+  const auto describe = [](const detail::GraphValue& value) {
+    const auto* tensor = std::get_if<Tensor>(&value);
+    return tensor != nullptr ? InputBinding(TensorType{tensor->dtype(), tensor->sizes()}) : std::get<Scalar>(value);
+  };
+  const auto item = [](const detail::GraphValue& value) { return Scalar(std::get<Tensor>(value).item<int64_t>()); };
   const std::vector<detail::GraphValue> results =
-      detail::call_graph(name, device.value_or(Device()), choice.graph, values,
-                         {.is_random = choice.is_random, .frozen = constants.get()});
+      shared_->dispatch.run_stages(choice, std::move(values), training, run, describe, item);
   NamedTensors outputs;
   for (const std::string& output : choice.variant->outputs) {
     outputs.emplace(output, std::get<Tensor>(results[outputs.size()]));

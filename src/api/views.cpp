@@ -13,7 +13,7 @@ View describe_view(std::string op, GraphArg::List args, const TensorType& source
   all.insert(all.end(), args.begin(), args.end());
   graph.add_output({graph.add_node(op, std::move(all))});
   try {
-    const InputBinding input = source;
+    const InputBinding input = TensorType{real_type(source.dtype), source.sizes};  // whose view is one node
     const BoundGraph bound = decompose(graph, {&input, 1});
     const ValueId value = std::get<ValueId>(bound.outputs[0]);
     const auto* affine = bound.program.producer(value).as<prim::View>();

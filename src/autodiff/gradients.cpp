@@ -61,7 +61,7 @@ class GraphSweep {
 
  private:
   void activate(SlotId id) {
-    is_active_[id] = is_float(slots_[id].example.dtype()) && !slots_[id].example.is_wrapped();
+    is_active_[id] = is_inexact(slots_[id].example.dtype()) && !slots_[id].example.is_wrapped();
   }
 
   void accumulate(SlotId id, NodeRef term) {
@@ -108,7 +108,7 @@ class GraphSweep {
   TypedGraph& graph_;
   int node_count_;
   Slots slots_;
-  std::vector<bool> is_active_;  // it is a float tensor that depends on a target
+  std::vector<bool> is_active_;  // it is a float or complex tensor that depends on a target
   std::vector<std::optional<NodeRef>> tangents_;
 };
 

@@ -76,7 +76,8 @@ void Origins::trace(int node) {
     for (const SlotId id : results) origins_[id] = Origin{{}, std::nullopt, !call.op.empty()};
     return;
   }
-  const ops::Tape tape(ops::op_function(call.op), graph_.binder().resolve(call.args));
+  // A routine reads all that its other primitives would, and may read more.
+  const ops::Tape tape(ops::op_function(call.op), graph_.binder().resolve(call.args), true);
   const SlotIds args = slots_.in(call.args);
   for (size_t i = 0; i < results.size(); ++i) origins_[results[i]] = origin_of(tape, tape.results()[i], args);
 }

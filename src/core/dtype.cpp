@@ -9,7 +9,7 @@ namespace {
 static_assert(std::ranges::all_of(kDTypes, [](const DTypeInfo& row) { return &dtype_info(row.dtype) == &row; }),
               "each row must stand at its dtype's number");
 
-// Whether `wide` has every value of `narrow`, which is of the same category.
+// Whether `wide` has every value of `narrow`.
 bool holds(const DTypeInfo& wide, const DTypeInfo& narrow) {
   return wide.digits >= narrow.digits && wide.max_exponent >= narrow.max_exponent &&
          (wide.encoding != Encoding::Unsigned || narrow.encoding == Encoding::Unsigned) &&
@@ -18,9 +18,10 @@ bool holds(const DTypeInfo& wide, const DTypeInfo& narrow) {
 
 }  // namespace
 
-// The dtype of the higher category, or else the narrowest of their category that holds both.
+// The narrowest of the higher category that holds both. Any float holds an integer, and any integer a bool.
 DType promote(DType a, DType b) {
-  if (a == b || category(a) != category(b)) return category(a) > category(b) ? a : b;
+  if (category(a) < category(b)) return promote(b, a);
+  if (a == b || (category(a) != category(b) && !is_float(b))) return a;
   const DTypeInfo* best = nullptr;
   for (const DTypeInfo& row : kDTypes) {
     const bool fits = category(row.dtype) == category(a) && holds(row, dtype_info(a)) && holds(row, dtype_info(b));

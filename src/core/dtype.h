@@ -21,7 +21,7 @@ struct DTypeInfo {
   int bits;
   int digits;        // binary, without the sign; of each part of a complex number
   int max_exponent;  // finite values lie below 2 to this power
-  // What arithmetic is done in. Bool is a float 0 or 1, so that masks stay in the vectors of the values they select.
+  // What arithmetic is done in. Bool is a float 0 or 1.
   DType compute;
   std::string_view safetensors_name;  // empty where that format has none
   uint8_t dlpack_code;
@@ -40,9 +40,9 @@ inline constexpr auto kDTypes = std::to_array<DTypeInfo>({
     {DType::BF16, "bfloat16", Encoding::Float, 16, 8, 128, DType::F32, "BF16", 4, "u16", "bfloat"},
     {DType::F32, "float32", Encoding::Float, 32, 24, 128, DType::F32, "F32", 2, "float"},
     {DType::F64, "float64", Encoding::Float, 64, 53, 1024, DType::F64, "F64", 2, "double"},
-    // These are only ever copied, as words.
-    {DType::C64, "complex64", Encoding::Complex, 64, 24, 128, DType::I64, "C64", 5},
-    {DType::C128, "complex128", Encoding::Complex, 128, 53, 1024, DType::I64, "", 5},
+    // A program holds these as pairs of floats.
+    {DType::C64, "complex64", Encoding::Complex, 64, 24, 128, DType::C64, "C64", 5},
+    {DType::C128, "complex128", Encoding::Complex, 128, 53, 1024, DType::C128, "", 5},
 });
 
 // False for a number from outside that was cast to DType but is none.
@@ -58,8 +58,15 @@ constexpr bool is_float(DType dtype) { return dtype_info(dtype).encoding == Enco
 constexpr bool is_short_float(DType dtype) { return is_float(dtype) && compute_type(dtype) != dtype; }
 constexpr bool is_complex(DType dtype) { return dtype_info(dtype).encoding == Encoding::Complex; }
 
-// Bool, then integers, then the rest. A result may be written to a dtype of its own category or a higher one.
-constexpr int category(DType dtype) { return is_integer(dtype) ? 1 : (dtype == DType::Bool ? 0 : 2); }
+// What has a gradient.
+constexpr bool is_inexact(DType dtype) { return is_float(dtype) || is_complex(dtype); }
+// That of a complex number's parts, or else the same.
+constexpr DType real_type(DType dtype) {
+  return is_complex(dtype) ? (dtype == DType::C64 ? DType::F32 : DType::F64) : dtype;
+}
+
+// Bool, integers, floats, complex numbers. A result may be written to a dtype of its own category or a higher one.
+constexpr int category(DType dtype) { return is_inexact(dtype) ? 2 + int{is_complex(dtype)} : int{is_integer(dtype)}; }
 
 // PyTorch's promote_types.
 DType promote(DType a, DType b);

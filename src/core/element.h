@@ -122,7 +122,7 @@ decltype(auto) visit_dtype(DType dtype, const Visitor& visitor) {
     case DType::F64:
       return visitor(double{});
     default:
-      fail(ErrorKind::Unsupported, dtype, " tensors can only be stored, viewed and copied");
+      fail(ErrorKind::Unsupported, "got ", dtype, ", expected a real dtype");
   }
 }
 

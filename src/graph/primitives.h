@@ -250,20 +250,40 @@ struct Scan {
   bool operator==(const Scan&) const = default;
 };
 
-// x -> (values, I64 positions), stable, with NaN the largest. The outputs may be shorter on `axis`: the first k.
+// x -> (values, I64 positions), stable, with NaN the largest. The outputs may be shorter on `axis`: a stretch of that
+// order, from `first` on.
 struct Sort {
   int64_t axis;
   bool descending;
+  int64_t first = 0;
   bool operator==(const Sort&) const = default;
+};
+
+// (real parts, imaginary parts). It is the only node that gives a complex value, and no node reads one, so no plan
+// holds it.
+struct Complex {
+  bool operator==(const Complex&) const = default;
+};
+
+// Work for which the CPU has a kernel of its own. graph/routines.h has the names and their contracts. No operand is
+// empty.
+struct Routine {
+  std::string_view name;
+  std::vector<Scalar> options;
+  double work = 0;  // in multiply-adds, where it is more than reading the operands
+
+  int64_t option(size_t index) const { return options[index].to_int(); }
+  bool operator==(const Routine&) const = default;
 };
 
 }  // namespace prim
 
-using Primitive = std::variant<prim::Input, prim::Constant, prim::Iota, prim::Random, prim::Map, prim::Cast, prim::View,
-                               prim::Reshape, prim::Reduce, prim::Assemble, prim::MatMul, prim::Conv,
-                               prim::ConvInputGrad, prim::ConvWeightGrad, prim::Attention, prim::AttentionBackward,
-                               prim::MaxPool, prim::MaxPoolBackward, prim::SumPool, prim::SumPoolBackward, prim::Gather,
-                               prim::Scatter, prim::Scan, prim::Sort, prim::QuantizedMatMul, prim::LiveAttention>;
+using Primitive =
+    std::variant<prim::Input, prim::Constant, prim::Iota, prim::Random, prim::Map, prim::Cast, prim::View,
+                 prim::Reshape, prim::Reduce, prim::Assemble, prim::MatMul, prim::Conv, prim::ConvInputGrad,
+                 prim::ConvWeightGrad, prim::Attention, prim::AttentionBackward, prim::MaxPool, prim::MaxPoolBackward,
+                 prim::SumPool, prim::SumPoolBackward, prim::Gather, prim::Scatter, prim::Scan, prim::Sort,
+                 prim::QuantizedMatMul, prim::LiveAttention, prim::Complex, prim::Routine>;
 
 template <class... Primitives>
 bool is_any_of(const Primitive& primitive) {

@@ -33,7 +33,10 @@ std::string_view primitive_name(const Primitive& primitive) {
                                                                                "scan",
                                                                                "sort",
                                                                                "quantized_matmul",
-                                                                               "live_attention"};
+                                                                               "live_attention",
+                                                                               "complex",
+                                                                               "routine"};
+  if (const auto* routine = std::get_if<prim::Routine>(&primitive)) return routine->name;
   const auto* map = std::get_if<prim::Map>(&primitive);
   return map != nullptr ? map->op->name : names[primitive.index()];
 }

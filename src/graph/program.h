@@ -34,12 +34,17 @@ struct Node {
 // Nodes stand after those they read. A node whose outputs are all empty is never run.
 class Program {
  public:
+  Program() = default;
+  explicit Program(bool prefers_routines) : prefers_routines_(prefers_routines) {}
+
   // Returns the outputs of an equal node if there is one. Raises if an output's size overflows.
   std::vector<ValueId> add(Primitive primitive, std::vector<ValueId> inputs, std::vector<TensorType> outputs);
 
   // Names the op and the graph's node that the next nodes come from, for errors at run time and for profiles.
   void set_origin(std::string op, int graph_node = -1) { origin_ = {std::move(op), graph_node}; }
   int64_t new_random_stream() { return random_streams_++; }
+  // Whether an op that can be said in other primitives may emit a Routine in their place.
+  bool prefers_routines() const { return prefers_routines_; }
   bool is_random() const { return random_streams_ > 0; }
 
   // add() invalidates the references that these return.
@@ -66,6 +71,7 @@ class Program {
   std::unordered_multimap<uint64_t, int> nodes_by_hash_;
   Origin origin_;
   int64_t random_streams_ = 0;
+  bool prefers_routines_ = false;
 };
 
 std::string to_text(const TensorType& type);

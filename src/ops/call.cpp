@@ -176,6 +176,8 @@ Val expect_float(Val x, std::string_view role) {
 }
 
 Val fill_value(Val number, DType dtype) {
+  if (is_complex(number.dtype()) && !is_complex(dtype))
+    fail(ErrorKind::Unsupported, "a complex number fills a real tensor");
   if (const std::optional<Scalar> value = constant_of(number); value && number.is_wrapped()) {
     check(fits(*value, dtype), "got the value ", *value, ", expected one that ", dtype, " holds without overflow");
   }

@@ -3,7 +3,7 @@
 // Each is written once, and is both compiled here and kept as text for the GPU kernel generator. So entries and helpers
 // keep to what C++, OpenCL C and CUDA share:
 //  - T is the compute type, and U the type in which arithmetic wraps: unsigned for integers, and T for floats.
-//  - C's statements, casts, int, bool and local arrays. No recursion, pointers, macros, templates or `std::`.
+//  - C's statements, casts, int, i64, u64, bool and local arrays. No recursion, pointers, macros, templates or `std::`.
 //  - A fraction is written (T)0.5, so that float32 arithmetic stays in float32.
 //  - Calls go to the helpers, to the C functions that ops/portable.h lists, to zero_divisor() and to broken_rule().
 //
@@ -17,7 +17,11 @@
 #include "core/error.h"
 #include "ops/portable.h"
 #include "ops/reference.h"
-#include "ops/special_functions.h"
+#include "ops/special/bessel.h"
+#include "ops/special/error_function.h"
+#include "ops/special/gamma.h"
+#include "ops/special/polynomials.h"
+#include "ops/special/samplers.h"
 
 namespace weft {
 namespace portable {
@@ -25,6 +29,7 @@ namespace {
 
 // A helper may call those above it.
 WEFT_FLOAT_HELPERS(
+    kFloatHelpers,
     // clang-format off
 bool is_nan(T a) { return isnan(a); }
 bool is_negative(T a) { return signbit(a); }
@@ -154,6 +159,8 @@ constexpr ElementEntry with(auto trait, ElementEntry made) {
   return made;
 }
 
+constexpr ElementEntry complex_too(ElementEntry made) { return with(ops::Trait::TakesComplex, made); }
+
 // Outside the template below, where Clang 14 would take the 0 for a count.
 constexpr Slopes kFlat = SLOPES(0);
 
@@ -171,6 +178,8 @@ ops::Val share(ops::Val a, ops::Val b) { return where(eq(a, b), 0.5, cast(eq(a <
 
 ops::Val ratio_or_zero(ops::Val a, ops::Val b) { return where(eq(b, 0), 0, a / b); }
 
+ops::Val gamma_density(ops::Val a, ops::Val x) { return exp((a - 1) * log(x) - x - ops::apply("lgamma", {a})); }
+
 using enum ops::Promotion;
 using enum ops::Autocast;
 using enum ops::Trait;
@@ -181,13 +190,14 @@ constexpr ElementEntry kEntries[] = {
     // clang-format off
     entry<kAll>("add", 1, "", Common, OF_AB((U)a + (U)b), SLOPES(1, 1)),
     entry<kAll>("sub", 1, "", NotBool, OF_AB((U)a - (U)b), SLOPES(1, -1)),
-    entry<kAll>("mul", 1, "mul.Tensor mul.Scalar", {Common, RunTimeOperand}, OF_AB((U)a * (U)b), SLOPES(b, a)),
-    entry<kFloats>("div", 4, "div.Tensor div.Scalar true_divide.Tensor", {ToFloat, RunTimeOperand}, OF_AB(a / b),
-                   SLOPES(1 / b, -y / b)),
-    entry<kAll>("fma", 1, "prims.fma", Common, OF_ABC(multiply_add(a, b, c)), SLOPES(b, a, 1)),
-    entry<kAll>("neg", 1, "neg", NotBool, OF_A(-(U)a), SLOPES(-1)),
-    entry<kAll>("abs", 1, "abs", NotBool, OF_A(magnitude(a)), SLOPES(apply("sign", {a}))),
-    entry<kAll>("sign", 2, "sign sgn", Common, OF_A((a > 0) - (a < 0)), SLOPES(0)),
+    complex_too(entry<kAll>("mul", 1, "mul.Tensor mul.Scalar", {Common, RunTimeOperand},
+                OF_AB((U)a * (U)b), SLOPES(b, a))),
+    complex_too(entry<kFloats>("div", 4, "div.Tensor div.Scalar true_divide.Tensor", {ToFloat, RunTimeOperand},
+                OF_AB(a / b), SLOPES(1 / b, -y / b))),
+    complex_too(entry<kAll>("fma", 1, "prims.fma", Common, OF_ABC(multiply_add(a, b, c)), SLOPES(b, a, 1))),
+    complex_too(entry<kAll>("neg", 1, "neg", NotBool, OF_A(-(U)a), SLOPES(-1))),
+    complex_too(entry<kAll>("abs", 1, "abs", NotBool, OF_A(magnitude(a)), SLOPES(apply("sign", {a})))),
+    complex_too(entry<kAll>("sign", 2, "sign sgn", Common, OF_A((a > 0) - (a < 0)), SLOPES(0))),
     entry<kAll>("maximum", 1, "maximum", Common, OF_AB(maximum(a, b)), SLOPES(share(a, b), share(b, a))),
     entry<kAll>("minimum", 1, "minimum", Common, OF_AB(minimum(a, b)), SLOPES(share(b, a), share(a, b))),
     entry<kAll>("fmax", 4, "fmax", Common, OF_AB(a > b || is_nan(b) ? a : b),
@@ -196,8 +206,8 @@ constexpr ElementEntry kEntries[] = {
                 SLOPES((a <= b) | ne(b, b), ne(y, a) & eq(b, b))),
     entry<kAll>("where", 1, "", Common, OF_ABC(a != 0 ? b : c), SLOPES(0, cast(a, DType::Bool), eq(a, 0))),
 
-    entry<kAll>("eq", 1, "eq.Tensor eq.Scalar", Predicate, OF_AB(a == b)),
-    entry<kAll>("ne", 1, "ne.Tensor ne.Scalar", Predicate, OF_AB(a != b)),
+    complex_too(entry<kAll>("eq", 1, "eq.Tensor eq.Scalar", Predicate, OF_AB(a == b))),
+    complex_too(entry<kAll>("ne", 1, "ne.Tensor ne.Scalar", Predicate, OF_AB(a != b))),
     entry<kAll>("lt", 1, "lt.Tensor lt.Scalar", Predicate, OF_AB(a < b)),
     entry<kAll>("le", 1, "le.Tensor le.Scalar", Predicate, OF_AB(a <= b)),
     entry<kAll>("gt", 1, "gt.Tensor gt.Scalar", Predicate, OF_AB(a > b)),
@@ -228,45 +238,45 @@ constexpr ElementEntry kEntries[] = {
                 SLOPES(1, -apply("trunc_divide", {a, b}))),
     entry<kAll>("remainder", 60, "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", NotBool,
                 OF_AB(floored_remainder(a, b)), SLOPES(1, -apply("floor_divide", {a, b}))),
-    entry<kAll>("pow", 100, "pow.Tensor_Tensor pow.Scalar", {NotBool, InFloat32}, OF_AB(power(a, b)),
-                SLOPES(where(eq(b, 0), 0, b * pow(a, b - 1)), where(eq(a, 0) & (b >= 0), 0, y * log(a)))),
+    complex_too(entry<kAll>("pow", 100, "pow.Tensor_Tensor pow.Scalar", {NotBool, InFloat32}, OF_AB(power(a, b)),
+                            SLOPES(where(eq(b, 0), 0, b * pow(a, b - 1)), where(eq(a, 0) & (b >= 0), 0, y * log(a))))),
 
     rounding("floor", OF_A(floor(a))),
     rounding("ceil", OF_A(ceil(a))),
     rounding("trunc", OF_A(trunc(a))),
     rounding("round", OF_A(rint(a))),
 
-    with(InFloat32, real("reciprocal", 4, OF_A(1 / a), SLOPES(-y * y))),
-    real("sqrt", 6, OF_A(sqrt(a)), SLOPES(0.5 / y)),
-    with(InFloat32, real("rsqrt", 10, OF_A(1 / sqrt(a)), SLOPES(-0.5 * y * y * y))),
-    with(InFloat32, real("exp", 12, OF_A(exp(a)), SLOPES(y))),
-    with(InFloat32, real("log", 16, OF_A(log(a)), SLOPES(1 / a))),
+    complex_too(with(InFloat32, real("reciprocal", 4, OF_A(1 / a), SLOPES(-y * y)))),
+    complex_too(real("sqrt", 6, OF_A(sqrt(a)), SLOPES(0.5 / y))),
+    complex_too(with(InFloat32, real("rsqrt", 10, OF_A(1 / sqrt(a)), SLOPES(-0.5 * y * y * y)))),
+    complex_too(with(InFloat32, real("exp", 12, OF_A(exp(a)), SLOPES(y)))),
+    complex_too(with(InFloat32, real("log", 16, OF_A(log(a)), SLOPES(1 / a)))),
     // OpenCL lets tanh stop short of 1, as PoCL's does, and its slope would then never reach 0.
-    real("tanh", 18, OF_A(fabs(a) > 20 ? copysign((T)1, a) : tanh(a)), SLOPES(1 - y * y)),
-    real("sigmoid", 18, OF_A(1 / (1 + exp(-a))), SLOPES((1 - y) * y)),
+    complex_too(real("tanh", 18, OF_A(fabs(a) > 20 ? copysign((T)1, a) : tanh(a)), SLOPES(1 - y * y))),
+    complex_too(real("sigmoid", 18, OF_A(1 / (1 + exp(-a))), SLOPES((1 - y) * y))),
     real("erf", 20, OF_A(erf(a)), SLOPES(2 * inv_sqrtpi * exp(-a * a))),
-    real("erfc", 100, OF_A(erfc(a)), SLOPES(-2 * inv_sqrtpi * exp(-a * a))),
-    real("exp2", 60, OF_A(exp2(a)), SLOPES(y * ln2)),
-    with(InFloat32, real("expm1", 100, OF_A(expm1(a)), SLOPES(exp(a)))),
-    with(InFloat32, real("log2", 60, OF_A(log2(a)), SLOPES(log2e / a))),
-    with(InFloat32, real("log10", 60, OF_A(log10(a)), SLOPES(log10e / a))),
-    with(InFloat32, real("log1p", 100, OF_A(log1p(a)), SLOPES(1 / (a + 1)))),
+    real("erfc", 30, OF_A(erfc(a)), SLOPES(-2 * inv_sqrtpi * exp(-a * a))),
+    complex_too(real("exp2", 14, OF_A(exp2(a)), SLOPES(y * ln2))),
+    complex_too(with(InFloat32, real("expm1", 14, OF_A(expm1(a)), SLOPES(exp(a))))),
+    complex_too(with(InFloat32, real("log2", 18, OF_A(log2(a)), SLOPES(log2e / a)))),
+    complex_too(with(InFloat32, real("log10", 18, OF_A(log10(a)), SLOPES(log10e / a)))),
+    complex_too(with(InFloat32, real("log1p", 22, OF_A(log1p(a)), SLOPES(1 / (a + 1))))),
     real("lgamma", 200, OF_A(lgamma(a)), SLOPES(apply("digamma", {a}))),
-    real("sin", 60, OF_A(sin(a)), SLOPES(apply("cos", {a}))),
-    real("cos", 60, OF_A(cos(a)), SLOPES(-apply("sin", {a}))),
-    with(InFloat32, real("tan", 100, OF_A(tan(a)), SLOPES(1 + y * y))),
-    with(InFloat32, real("asin", 100, OF_A(asin(a)), SLOPES(rsqrt(1 - a * a)))),
-    with(InFloat32, real("acos", 100, OF_A(acos(a)), SLOPES(-rsqrt(1 - a * a)))),
-    real("atan", 100, OF_A(atan(a)), SLOPES(1 / (1 + a * a))),
-    with(InFloat32, real("sinh", 100, OF_A(sinh(a)), SLOPES(apply("cosh", {a})))),
-    with(InFloat32, real("cosh", 100, OF_A(cosh(a)), SLOPES(apply("sinh", {a})))),
-    real("asinh", 100, OF_A(asinh(a)), SLOPES(rsqrt(a * a + 1))),
-    real("acosh", 100, OF_A(acosh(a)), SLOPES(rsqrt(a * a - 1))),
-    real("atanh", 100, OF_A(atanh(a)), SLOPES(1 / (1 - a * a))),
-    with(InWidest, real("atan2", 150, OF_AB(atan2(a, b)),
+    complex_too(real("sin", 22, OF_A(sin(a)), SLOPES(apply("cos", {a})))),
+    complex_too(real("cos", 22, OF_A(cos(a)), SLOPES(-apply("sin", {a})))),
+    complex_too(with(InFloat32, real("tan", 30, OF_A(tan(a)), SLOPES(1 + y * y)))),
+    with(InFloat32, real("asin", 26, OF_A(asin(a)), SLOPES(rsqrt(1 - a * a)))),
+    with(InFloat32, real("acos", 26, OF_A(acos(a)), SLOPES(-rsqrt(1 - a * a)))),
+    real("atan", 26, OF_A(atan(a)), SLOPES(1 / (1 + a * a))),
+    complex_too(with(InFloat32, real("sinh", 24, OF_A(sinh(a)), SLOPES(apply("cosh", {a}))))),
+    complex_too(with(InFloat32, real("cosh", 20, OF_A(cosh(a)), SLOPES(apply("sinh", {a}))))),
+    real("asinh", 36, OF_A(asinh(a)), SLOPES(rsqrt(a * a + 1))),
+    real("acosh", 36, OF_A(acosh(a)), SLOPES(rsqrt(a * a - 1))),
+    real("atanh", 30, OF_A(atanh(a)), SLOPES(1 / (1 - a * a))),
+    with(InWidest, real("atan2", 34, OF_AB(atan2(a, b)),
                         SLOPES(ratio_or_zero(b, a * a + b * b), ratio_or_zero(-a, a * a + b * b)))),
-    real("hypot", 60, OF_AB(hypot(a, b)), SLOPES(ratio_or_zero(a, y), ratio_or_zero(b, y))),
-    real("logaddexp", 150, OF_AB(log_add_exp(a, b)), SLOPES(sigmoid(a - b), sigmoid(b - a))),
+    real("hypot", 14, OF_AB(hypot(a, b)), SLOPES(ratio_or_zero(a, y), ratio_or_zero(b, y))),
+    real("logaddexp", 40, OF_AB(log_add_exp(a, b)), SLOPES(sigmoid(a - b), sigmoid(b - a))),
     entry<kFloats>("logaddexp2", 150, "logaddexp2", FloatOnly,
                    OF_AB(a == b ? a + 1 : maximum(a, b) + log1p(exp2(-fabs(a - b))) * (T)1.44269504088896340736),
                    SLOPES(sigmoid((a - b) * ln2), sigmoid((b - a) * ln2))),
@@ -292,6 +302,42 @@ constexpr ElementEntry kEntries[] = {
     // As in PyTorch, it has no derivative by its exponent.
     entry<kFloats>("zeta", 1000, "special_zeta special_zeta.self_scalar special_zeta.other_scalar", ToFloat,
                    OF_AB(hurwitz_zeta(a, b)), SLOPES(ops::kNan, -a * apply("zeta", {a + 1, b}))),
+    // Nor have these two by their first operand.
+    entry<kFloats>("igamma", 1000, "igamma", FloatOnly, OF_AB(incomplete_gamma(a, b, false)),
+                   SLOPES(ops::kNan, gamma_density(a, b))),
+    entry<kFloats>("igammac", 1000, "igammac", FloatOnly, OF_AB(incomplete_gamma(a, b, true)),
+                   SLOPES(ops::kNan, -gamma_density(a, b))),
+    entry<kFloats>("j0", 200, "special_bessel_j0", ToFloat, OF_A(cylinder_function(false, false, fabs(a))),
+                   SLOPES(-apply("j1", {a}))),
+    entry<kFloats>("j1", 200, "special_bessel_j1", ToFloat,
+                   OF_A(cylinder_function(false, true, fabs(a)) * copysign((T)1, a)),
+                   SLOPES(where(eq(a, 0), 0.5, apply("j0", {a}) - y / a))),
+    entry<kFloats>("y0", 200, "special_bessel_y0", ToFloat, OF_A(cylinder_function(true, false, a)),
+                   SLOPES(-apply("y1", {a}))),
+    entry<kFloats>("y1", 200, "special_bessel_y1", ToFloat, OF_A(cylinder_function(true, true, a)),
+                   SLOPES(apply("y0", {a}) - y / a)),
+    entry<kFloats>("k0", 200, "special_modified_bessel_k0", ToFloat, OF_A(bessel_k(false, false, a)),
+                   SLOPES(-apply("k1", {a}))),
+    entry<kFloats>("k1", 200, "special_modified_bessel_k1", ToFloat, OF_A(bessel_k(true, false, a)),
+                   SLOPES(-apply("k0", {a}) - y / a)),
+    entry<kFloats>("k0e", 200, "special_scaled_modified_bessel_k0", ToFloat, OF_A(bessel_k(false, true, a)),
+                   SLOPES(y - apply("k1e", {a}))),
+    entry<kFloats>("k1e", 200, "special_scaled_modified_bessel_k1", ToFloat, OF_A(bessel_k(true, true, a)),
+                   SLOPES(y - apply("k0e", {a}) - y / a)),
+    // From here on PyTorch has no derivatives, but for a gamma sample.
+    entry<kFloats>("airy_ai", 200, "special_airy_ai", ToFloat, OF_A(airy(a)), SLOPES(ops::kNan)),
+    entry<kFloats>("chebyshev", 200, "", ToFloat, OF_ABC(chebyshev(a, b, c)), SLOPES(ops::kNan, 0, 0)),
+    entry<kFloats>("hermite", 200, "", ToFloat, OF_ABC(hermite(a, b, c)), SLOPES(ops::kNan, 0, 0)),
+    entry<kFloats>("laguerre_or_legendre", 200, "", ToFloat, OF_ABC(laguerre_or_legendre(a, b, c != 0)),
+                   SLOPES(ops::kNan, 0, 0)),
+    entry<kFloats>("gamma_sample_slope", 1000, "_standard_gamma_grad", FloatOnly, OF_AB(gamma_sample_slope(a, b)),
+                   SLOPES(ops::kNan, ops::kNan)),
+    entry<kFloats>("dirichlet_sample_slope", 1000, "_dirichlet_grad", FloatOnly,
+                   OF_ABC(dirichlet_sample_slope(a, b, c)), SLOPES(ops::kNan, ops::kNan, ops::kNan)),
+    entry<kFloats>("gamma_sample", 400, "", FloatOnly, OF_AB(gamma_sample(a, b)),
+                   SLOPES(apply("gamma_sample_slope", {a, y}), 0)),
+    entry<kFloats>("poisson_sample", 400, "", FloatOnly, OF_AB(poisson_sample(a, b)), SLOPES(0, 0)),
+    entry<kFloats>("binomial_sample", 400, "", FloatOnly, OF_ABC(binomial_sample(a, b, c)), SLOPES(0, 0, 0)),
     // clang-format on
 };
 
@@ -301,8 +347,10 @@ constexpr ElementEntry kEntries[] = {
 std::span<const ElementEntry> element_entries() { return portable::kEntries; }
 
 PortableSource element_helpers() {
-  static const std::string on_floats = text(portable::kFloatHelpers, " ", portable::kSpecialHelpers);
-  return {on_floats, portable::kIntegerHelpers};
+  using namespace portable;
+  static const std::string on_floats = text(kFloatHelpers, " ", kErrorFunctionHelpers, " ", kGammaHelpers, " ",
+                                            kBesselHelpers, " ", kPolynomialHelpers, " ", kSamplerHelpers);
+  return {on_floats, kIntegerHelpers};
 }
 
 bool may_raise(const ElementOp& op) {

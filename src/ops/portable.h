@@ -18,6 +18,9 @@ using std::fma, std::fmod, std::hypot, std::isfinite, std::isinf, std::isnan, st
 using std::log2, std::nextafter, std::pow, std::rint, std::signbit, std::sin, std::sinh, std::sqrt, std::tan;
 using std::tanh, std::tgamma, std::trunc;
 
+using i64 = int64_t;
+using u64 = uint64_t;
+
 template <class T>
 T lgamma(T a) {
   int sign = 0;  // std::lgamma would write it to a global
@@ -68,15 +71,10 @@ constexpr Expression<F> expression_of(F, std::string_view source) {
   }                                   \
   using namespace lane;
 
-#define WEFT_FLOAT_HELPERS(...)                 \
+#define WEFT_FLOAT_HELPERS(name, ...)           \
   WEFT_ON_LANE(on_float32, float, __VA_ARGS__)  \
   WEFT_ON_LANE(on_float64, double, __VA_ARGS__) \
-  constexpr std::string_view kFloatHelpers = #__VA_ARGS__;
-
-#define WEFT_SPECIAL_HELPERS(...)               \
-  WEFT_ON_LANE(on_float32, float, __VA_ARGS__)  \
-  WEFT_ON_LANE(on_float64, double, __VA_ARGS__) \
-  inline constexpr std::string_view kSpecialHelpers = #__VA_ARGS__;
+  inline constexpr std::string_view name = #__VA_ARGS__;
 
 #define WEFT_INTEGER_HELPERS(...)              \
   WEFT_ON_LANE(on_int64, int64_t, __VA_ARGS__) \

@@ -8,8 +8,8 @@
 
 namespace weft {
 
-// Runs any primitive but Input. Tensors may have any strides. An output whose `data` is null is not wanted; output 0 of
-// a node with only one always is.
+// Runs any primitive but Input, Complex and Routine. Tensors may have any strides. An output whose `data` is null is
+// not wanted; output 0 of a node with only one always is.
 void run_reference(const Primitive& primitive, std::span<const Tensor> inputs, std::span<const Tensor> outputs,
                    uint64_t seed);
 

@@ -35,13 +35,43 @@ void add_element_ops(Registry& table) {
 const std::map<std::string, Op, std::less<>>& definitions() {
   static const Registry filled = [] {
     Registry table;
-    for (const auto add_family :
-         {add_activations, add_antialiasing, add_arithmetic,    add_assembly,     add_bags,      add_convolutions,
-          add_ctc,         add_distances,    add_distributions, add_factories,    add_grids,     add_histograms,
-          add_indexing,    add_losses,       add_masks,         add_matrices,     add_norms,     add_optimizers,
-          add_ordering,    add_pools,        add_products,      add_random,       add_recurrent, add_reductions,
-          add_resampling,  add_sizes,        add_special,       add_transformers, add_views,     add_element_ops,
-          add_internal_ops}) {
+    for (const auto add_family : {add_activations,
+                                  add_antialiasing,
+                                  add_arithmetic,
+                                  add_assembly,
+                                  add_bags,
+                                  add_convolutions,
+                                  add_ctc,
+                                  add_distances,
+                                  add_distributions,
+                                  add_factories,
+                                  add_grids,
+                                  add_histograms,
+                                  add_indexing,
+                                  add_losses,
+                                  add_masks,
+                                  add_matrices,
+                                  add_norms,
+                                  add_optimizers,
+                                  add_ordering,
+                                  add_pools,
+                                  add_products,
+                                  add_random,
+                                  add_recurrent,
+                                  add_reductions,
+                                  add_resampling,
+                                  add_sizes,
+                                  add_special,
+                                  add_transformers,
+                                  add_views,
+                                  add_element_ops,
+                                  add_internal_ops,
+                                  add_complex,
+                                  add_fourier,
+                                  add_linear_algebra,
+                                  add_recurrences,
+                                  add_detection,
+                                  add_grouped_products}) {
       add_family(table);
     }
     return table;
@@ -92,7 +122,8 @@ void Registry::add_formula(Name signature, const Traits& traits, int arity, cons
     const DType dtype = operand_type(promotion, operands);
     // A comparison sees a number as the tensor would hold it.
     for (Val& x : operands) x = widen_as(gives_bool ? cast(x, dtype) : x, dtype);
-    return Value{cast(formula(call, operands), gives_bool ? DType::Bool : dtype)};
+    const Val result = formula(call, operands);
+    return Value{cast(result, gives_bool ? DType::Bool : (is_complex(result.dtype()) ? dtype : real_type(dtype)))};
   };
   insert(signature, {.traits = traits, .decompose = decompose, .formula_operands = arity});
 }
@@ -126,10 +157,10 @@ DType operand_type(Promotion promotion, const Vals& operands) {
       check(dtype != DType::Bool, "got bool operands, expected integers or floats");
       return dtype;
     case Promotion::FloatOnly:
-      check(is_float(dtype), "got ", dtype, " operands, expected floats");
+      check(is_inexact(dtype), "got ", dtype, " operands, expected floats");
       return dtype;
     case Promotion::Bitwise:
-      check(!is_float(dtype), "got ", dtype, " operands, expected integers");
+      check(!is_inexact(dtype), "got ", dtype, " operands, expected integers");
       return dtype;
     case Promotion::ToFloat:
       return float_type(dtype);

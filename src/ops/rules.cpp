@@ -15,8 +15,12 @@ void fail_rule(int64_t rule) {
       "got offsets that do not rise from 0, or that pass the end of the input",
       "got counts whose sum is not the size that they must cover",
       "got a mask that selects more elements than the source has",
+      "got a matrix that is singular, not positive-definite or not finite, expected one that can be factorised",
+      "got lengths that are negative or that pass the end of their tensor",
+      "got a box whose first number is no image of the batch",
   };
-  fail(ErrorKind::Value, rule >= 0 && rule < std::ssize(kMessages) ? kMessages[rule] : "got a value that it refuses");
+  fail(rule == static_cast<int64_t>(Rule::Factorised) ? ErrorKind::Singular : ErrorKind::Value,
+       rule >= 0 && rule < std::ssize(kMessages) ? kMessages[rule] : "got a value that it refuses");
 }
 
 }  // namespace weft

@@ -14,6 +14,9 @@ enum class Rule : uint8_t {
   Offsets,
   Total,
   EnoughSource,
+  Factorised,
+  Lengths,
+  BoxImages,
 };
 
 // Raises the error for the rule with this number.

@@ -24,6 +24,8 @@ enum class Autocast : uint8_t { AsGiven, InLowPrecision, InFloat32, InWidest };
 enum class StrideRule : uint8_t {
   Contiguous,
   ColumnMajor,
+  ByColumns,            // matrices column by column, as LAPACK leaves them, and other results contiguous
+  Transformed,          // the axes `dim` innermost, as an FFT leaves them
   DimOutermost,         // contiguous, but for the axis `dim` if there is one
   Elementwise,          // the axis order that TensorIterator takes from the operands, the first having the most say
   ElementwiseFromLast,  // the same, for ops that hand it their operands in reverse
@@ -44,7 +46,7 @@ enum class Cost : uint8_t { FewTerms, Summing, Multiplying };
 enum class Choice : uint8_t { None, Mask, Slices, Indices, AboveDiagonal, BelowDiagonal };
 
 enum class Trait : uint8_t {
-  TakesComplex,      // it only stores, views or copies
+  TakesComplex,      // its decomposition holds for complex numbers
   Random,            // it draws from the generator
   SizedByData,       // the op in its attribute `count` gives the `size` that the op in `fill` then takes
   OnSizes,           // Python's arithmetic
@@ -60,7 +62,7 @@ enum class Trait : uint8_t {
   StopsGradient,     // as detach
   TakesAllTangents,  // its gradient rule does, where others take only that of the first result
   Internal,          // no front end may call it
-  OnlyOnCpu,         // GPUs have no kernel for its primitive
+  OnlyOnCpu,         // GPUs have no kernel for its primitive, at least for some arguments
   // What PyTorch does for it.
   LeftToPyTorch,     // the device keeps PyTorch's kernel: a view, a copy across devices or an allocation
   Idempotent,        // writing an element twice is the same as once, so a target's elements may share memory

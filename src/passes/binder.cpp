@@ -1,5 +1,6 @@
 #include "passes/binder.h"
 
+#include "ops/builder/complex.h"
 #include "ops/gradients/internal_ops.h"
 #include "ops/op.h"
 
@@ -12,7 +13,7 @@ void refuse_complex(const ops::Value::List& values) {
     const auto* tensor = value.get_if<ops::Val>();
     const auto* dtype = value.get_if<DType>();
     if ((tensor != nullptr && is_complex(tensor->dtype())) || (dtype != nullptr && is_complex(*dtype))) {
-      fail(ErrorKind::Unsupported, "got ", describe(value), ", but complex tensors are only stored, viewed and copied");
+      fail(ErrorKind::Unsupported, "got ", describe(value), ", but Weft has this op only for real numbers");
     }
   }
 }
@@ -26,7 +27,8 @@ std::string label_of(const GraphNode& node) {
 
 }  // namespace
 
-Binder::Binder(const Graph& graph, std::span<const InputBinding> inputs) : results_(graph.nodes().size()) {
+Binder::Binder(const Graph& graph, std::span<const InputBinding> inputs, bool prefers_routines)
+    : program_(prefers_routines), results_(graph.nodes().size()) {
   check(inputs.size() == graph.inputs().size(), "got ", inputs.size(), " inputs, expected ", graph.inputs().size());
   for (int i = 0; i < std::ssize(inputs); ++i) bind_input(i, graph.inputs()[i], inputs[i]);
   for (int n = 0; n < std::ssize(graph.nodes()); ++n) {
@@ -44,7 +46,8 @@ void Binder::bind_input(int index, const GraphInput& input, const InputBinding& 
   check(type != nullptr, "got a number as input ", index, ", expected a tensor");
   const bool is_number = input.kind == InputKind::Number;
   check(!is_number || type->sizes.empty(), "got ", *type, " as input ", index, ", expected a number");
-  set_result(input.node, {ops::Val(program_, program_.add(prim::Input{index}, {}, {*type})[0], is_number)});
+  const ops::Val stored(program_, program_.add(prim::Input{index}, {}, {ops::stored_type(*type)})[0], is_number);
+  set_result(input.node, {is_complex(type->dtype) ? ops::from_pairs(stored) : stored});
 }
 
 void Binder::bind_node(int number, const GraphNode& node) {

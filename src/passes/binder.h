@@ -13,7 +13,7 @@ class Binder {
   Binder& operator=(const Binder&) = delete;
 
   // Binds the graph's inputs and nodes.
-  Binder(const Graph& graph, std::span<const InputBinding> inputs);
+  Binder(const Graph& graph, std::span<const InputBinding> inputs, bool prefers_routines = true);
 
   void bind_input(int index, const GraphInput& input, const InputBinding& binding);
   // An error names the op, and carries the node's number.
@@ -29,7 +29,7 @@ class Binder {
  private:
   void set_result(int number, ops::Value value);
 
-  Program program_;
+  Program program_{true};
   ops::Value::List results_;
 };
 

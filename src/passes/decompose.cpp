@@ -27,8 +27,8 @@ void refuse_unsaved_reads(const BoundGraph& bound) {
 
 }  // namespace
 
-BoundGraph decompose(const Graph& graph, std::span<const InputBinding> inputs) {
-  Binder binder(graph, inputs);
+BoundGraph decompose(const Graph& graph, std::span<const InputBinding> inputs, bool prefers_routines) {
+  Binder binder(graph, inputs, prefers_routines);
   BoundGraph bound;
   for (const GraphOutput& output : graph.outputs()) {
     const ops::Value& result = binder.result(output.value);

@@ -19,6 +19,6 @@ struct BoundGraph {
 };
 
 // An error names the op at fault, and carries its node.
-BoundGraph decompose(const Graph& graph, std::span<const InputBinding> inputs);
+BoundGraph decompose(const Graph& graph, std::span<const InputBinding> inputs, bool prefers_routines = true);
 
 }  // namespace weft

@@ -69,9 +69,7 @@ class Fuser {
 
   bool merge_into(size_t index, const Entry& entry) {
     Entry& host = *order_[index];
-    // A device copies complex elements as words, in a loop of their own.
-    if (!host.step.loop || !entry.step.loop || is_complex(entry.step.loop->body[0].dtype) ||
-        overlap(host.use.writes, entry.use.writes) ||
+    if (!host.step.loop || !entry.step.loop || overlap(host.use.writes, entry.use.writes) ||
         element_count(host.step.loop->sizes) != element_count(entry.step.loop->sizes)) {
       return false;
     }

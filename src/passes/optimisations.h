@@ -9,6 +9,7 @@ namespace weft {
 
 // In the order in which they run.
 enum class Optimisation : uint8_t {
+  Routines,
   Quantized,
   Blocks,
   Fold,
@@ -27,8 +28,8 @@ enum class Optimisation : uint8_t {
 };
 
 inline constexpr auto kOptimisationNames = std::to_array<std::string_view>(
-    {"quantized", "blocks", "fold", "narrow", "inline", "layouts", "fuse", "direct_writes", "regions", "halos",
-     "donation", "winograd", "compression", "post_ops", "chains"});
+    {"routines", "quantized", "blocks", "fold", "narrow", "inline", "layouts", "fuse", "direct_writes", "regions",
+     "halos", "donation", "winograd", "compression", "post_ops", "chains"});
 static_assert(kOptimisationNames.size() == static_cast<size_t>(Optimisation::Chains) + 1);
 static_assert(kOptimisationNames.size() < 8 * sizeof(Optimisations::bits));
 

@@ -72,6 +72,7 @@ double Step::flops() const {
   };
   const Primitive& primitive = call->primitive;
   if (is_matrix_product(primitive)) return 2 * count_of(out) * size(in[0], in[0].access.axes.size() - 1);
+  if (const auto* const routine = std::get_if<prim::Routine>(&primitive)) return 2 * routine->work;
   if (is_any_of<prim::Conv>(primitive)) return conv(out, in[1]);
   if (is_any_of<prim::ConvInputGrad>(primitive)) return conv(in[0], in[1]);
   if (is_any_of<prim::ConvWeightGrad>(primitive)) return conv(in[1], out);

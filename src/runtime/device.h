@@ -20,6 +20,8 @@ class Device {
   virtual std::string name() const = 0;
   virtual std::string description() const = 0;
 
+  // Whether ops should emit routines for it, where they have the choice.
+  virtual bool prefers_routines() const { return false; }
   // May rewrite `problem`, whose values the buffers then name. The tasks also write the inputs that outputs overwrite.
   virtual Lowering lower(Problem& problem, int threads) const = 0;
 

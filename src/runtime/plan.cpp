@@ -5,7 +5,9 @@
 #include <functional>
 
 #include "core/error.h"
+#include "ops/builder/complex.h"
 #include "passes/decompose.h"
+#include "passes/optimisations.h"
 #include "runtime/device.h"
 #include "runtime/verify_tasks.h"
 
@@ -27,6 +29,32 @@ void check_overwrite(const TensorType& value, const ProblemInput& input) {
           " and strides ", input.layout.strides,
           " to write to, expected no two of its elements to share a memory location");
   }
+}
+
+// A complex tensor lies in memory as a real one with a last axis of two.
+ProblemInput as_stored(ProblemInput input) {
+  if (!is_complex(input.dtype)) return input;
+  input.dtype = real_type(input.dtype);
+  for (int64_t& stride : input.layout.strides) stride *= 2;
+  input.layout.sizes.push_back(2);
+  input.layout.strides.push_back(1);
+  return input;
+}
+
+ProblemOutput as_stored(Program& program, ProblemOutput output) {
+  const ops::Val z(program, output.value);
+  output.value = ops::to_pairs(z).id();
+  output.order = output.order.value_or(identity_order(z.rank()));
+  output.order->push_back(z.rank());
+  return output;
+}
+
+OutputBuffer as_complex(OutputBuffer output) {
+  output.dtype = ops::complex_type(output.dtype);
+  output.layout.sizes.pop_back();
+  output.layout.strides.pop_back();
+  for (int64_t& stride : output.layout.strides) stride = ceil_div(stride, 2);
+  return output;
 }
 
 Program with_named_inputs(const Program& recipe, const Graph& graph) {
@@ -54,6 +82,7 @@ std::string tasks_text(const std::vector<Task>& tasks) {
 struct Plan::Bound {
   Problem problem;
   std::vector<std::variant<Scalar, size_t>> results;
+  std::vector<size_t> complex_outputs;
 
   Bound(const PlanKey& key, PassControl control) : problem{.control = std::move(control)} {
     const Graph& graph = *key.graph();
@@ -70,7 +99,8 @@ struct Plan::Bound {
         bindings.emplace_back(std::get<Scalar>(input));
       }
     }
-    BoundGraph bound = decompose(graph, bindings);
+    BoundGraph bound =
+        decompose(graph, bindings, key.device().prefers_routines() && problem.control.allows(Optimisation::Routines));
     problem.program = std::move(bound.program);
     for (size_t i = 0; i < bound.outputs.size(); ++i) {
       if (const auto* number = std::get_if<Scalar>(&bound.outputs[i])) {
@@ -83,7 +113,12 @@ struct Plan::Bound {
         check_overwrite(problem.program.type(value), problem.inputs[*output.overwrites_input]);
       results.emplace_back(problem.outputs.size());
       problem.outputs.push_back({value, output.order, output.overwrites_input, output.writes_directly});
+      if (!is_complex(problem.program.type(value).dtype)) continue;
+      complex_outputs.push_back(problem.outputs.size() - 1);
+      problem.program.set_origin(graph.nodes()[output.value.node].op, output.value.node);
+      problem.outputs.back() = as_stored(problem.program, problem.outputs.back());
     }
+    for (ProblemInput& input : problem.inputs) input = as_stored(input);
   }
 };
 
@@ -237,7 +272,9 @@ Plan::Plan(const PlanKey& key, Bound bound)
     : device_(&key.device()),
       graph_(key.graph()),
       results_(std::move(bound.results)),
-      lowering_(key.device().lower(bound.problem, key.threads())) {
+      lowering_(key.device().lower(bound.problem, key.threads())),
+      outputs_(lowering_.buffers.outputs()) {
+  for (const size_t output : bound.complex_outputs) outputs_[output] = as_complex(outputs_[output]);
   std::vector<Task>& tasks = lowering_.tasks;
   constant_tasks_ = std::stable_partition(tasks.begin(), tasks.end(), std::mem_fn(&Task::constant)) - tasks.begin();
   std::vector<BufferUse> uses;
@@ -310,12 +347,11 @@ std::vector<RunValue> Plan::run_as_team(std::span<RunValue> inputs, const Thread
     }
   }
 
-  const std::vector<OutputBuffer>& outputs = lowering_.buffers.outputs();
   for (size_t i = 0; i < results_.size(); ++i) {
     const auto* index = std::get_if<size_t>(&results_[i]);
     if (index == nullptr || !graph_->outputs()[i].caller_allocates) continue;
     check(options.allocate_output != nullptr, "output ", i, " is the caller's to allocate, but no allocator was given");
-    const OutputBuffer& output = outputs[*index];
+    const OutputBuffer& output = outputs_[*index];
     Tensor tensor = options.allocate_output(static_cast<int>(i), output.dtype, output.layout);
     execution.bind(output.buffer, tensor.data, std::move(tensor.storage));
   }
@@ -338,7 +374,7 @@ std::vector<RunValue> Plan::run_as_team(std::span<RunValue> inputs, const Thread
     } else if (graph_->outputs()[i].overwrites_input) {
       results.emplace_back(Tensor{});
     } else {
-      const auto& [buffer, dtype, layout] = outputs[std::get<size_t>(results_[i])];
+      const auto& [buffer, dtype, layout] = outputs_[std::get<size_t>(results_[i])];
       const bool untouched = execution.address(buffer) == nullptr && !graph_->outputs()[i].caller_allocates;
       results.emplace_back(untouched ? device_->empty(dtype, layout)
                                      : Tensor{dtype, layout, execution.address(buffer), execution.storage(buffer)});

@@ -36,7 +36,8 @@ class Plan {
   std::shared_ptr<const Graph> graph_;
   std::vector<std::variant<Scalar, size_t>> results_;  // a number, or one of the lowering's outputs
   Lowering lowering_;
-  size_t constant_tasks_ = 0;  // these come first
+  std::vector<OutputBuffer> outputs_;  // as the caller sees them
+  size_t constant_tasks_ = 0;          // these come first
   std::vector<Lifetimes> lifetimes_;
   Workspace workspace_;
   std::vector<BufferId> kept_;  // the constant buffers that the other tasks read

@@ -39,15 +39,47 @@ Dispatch::Dispatch(const Model& model, int64_t most_work)
   for (const Variant& variant : definition_->inference) {
     for (const int weight : variant.updates) frozen_[weight] = false;
   }
+  for (const std::vector<Variant>* mode : {&definition_->inference, &definition_->training}) {
+    for (const Variant& variant : *mode)
+      stages_[&variant] = stages_of(variant.graph, static_cast<int>(definition_->inputs.size()));
+  }
 }
 
 Choice Dispatch::choose(std::span<const TensorType> inputs, bool training) const {
-  const std::pair key(training, axis_sizes(inputs));
+  const std::pair<const void*, Dims> key(training ? &definition_->training : &definition_->inference,
+                                         axis_sizes(inputs));
   const std::scoped_lock lock(mutex_);
   if (const auto known = choices_.find(key); known != choices_.end()) return known->second;
-  Choice choice = prepare(variant_for(key.second, training), inputs, training);
+  const Variant& variant = variant_for(key.second, training);
+  return remember(key, prepare(variant, stages_.at(&variant)[0],
+                               std::vector<InputBinding>(inputs.begin(), inputs.end()), training));
+}
+
+void Dispatch::check_item(const InputBinding& source) {
+  const auto* type = std::get_if<TensorType>(&source);
+  check(type != nullptr && type->dtype == DType::I64 && type->sizes.empty(), kItem, ": expected a 0-dim int64 tensor");
+}
+
+Choice Dispatch::choose_stage(const Variant& variant, const Stage& stage, std::span<const InputBinding> inputs,
+                              bool training) const {
+  std::pair<const void*, Dims> key(&stage, {});
+  for (const InputBinding& input : inputs) {
+    if (const auto* type = std::get_if<TensorType>(&input)) {
+      key.second.insert(key.second.end(), {std::ssize(type->sizes), static_cast<int64_t>(type->dtype)});
+      key.second.insert(key.second.end(), type->sizes.begin(), type->sizes.end());
+    } else {
+      key.second.insert(key.second.end(),
+                        {-1, static_cast<int64_t>(std::get<Scalar>(input).dtype()), std::get<Scalar>(input).bits()});
+    }
+  }
+  const std::scoped_lock lock(mutex_);
+  const auto known = choices_.find(key);
+  return known != choices_.end() ? known->second : remember(key, prepare(variant, stage, inputs, training));
+}
+
+Choice Dispatch::remember(const std::pair<const void*, Dims>& key, Choice choice) const {
   const auto same = std::ranges::find_if(choices_, [&](const auto& entry) {
-    return entry.second.variant == choice.variant && *entry.second.graph == *choice.graph;
+    return entry.second.stage == choice.stage && *entry.second.graph == *choice.graph;
   });
   if (same != choices_.end()) choice.graph = same->second.graph;
   if (choices_.size() >= kMostChoices) choices_.clear();
@@ -104,33 +136,41 @@ const Variant& Dispatch::variant_for(const Dims& sizes, bool training) const {
   fail(ErrorKind::Value, "got ", given, "expected ", first_broken->text, training ? " in training" : "");
 }
 
-Choice Dispatch::prepare(const Variant& variant, std::span<const TensorType> inputs, bool training) const {
-  std::vector<TensorType> types(inputs.begin(), inputs.end());
+Choice Dispatch::prepare(const Variant& variant, const Stage& stage, std::span<const InputBinding> inputs,
+                         bool training) const {
+  std::vector<InputBinding> types(inputs.begin(), inputs.end());
   types.insert(types.end(), weights_.begin(), weights_.end());
-  const Demands demands = check_work(variant.graph, types, static_cast<int>(inputs.size()), most_work_);
+  const auto first_weight = static_cast<int>(inputs.size());
+  const Demands demands = check_work(stage.graph, types, first_weight, most_work_);
 
   const auto graph = std::make_shared<Graph>();
-  for (size_t i = 0; i < types.size(); ++i) {
-    const bool frozen = !training && demands.may_freeze && i >= inputs.size() && frozen_[i - inputs.size()];
-    graph->add_input(frozen ? InputKind::FrozenTensor : InputKind::Tensor, static_cast<int>(i));
+  for (int i = 0; i < std::ssize(types); ++i) {
+    const bool frozen = !training && demands.may_freeze && i >= first_weight && frozen_[i - first_weight];
+    const InputKind kind = std::holds_alternative<Scalar>(types[i]) ? InputKind::Size : InputKind::Tensor;
+    graph->add_input(frozen ? InputKind::FrozenTensor : kind, frozen ? std::optional(i - first_weight) : std::nullopt);
   }
-  for (const GraphNode& node : std::span(variant.graph.nodes()).subspan(types.size())) {
+  for (const GraphNode& node : std::span(stage.graph.nodes()).subspan(types.size()))
     graph->add_node(node.op, node.args);
-  }
   for (size_t i = 0; i < demands.outputs.size(); ++i) {
-    GraphOutput output{variant.graph.outputs()[i].value};
+    GraphOutput output{stage.graph.outputs()[i].value};
+    if (stage.item >= 0) {
+      graph->add_output(output);
+      continue;
+    }
+    const auto* const type = std::get_if<TensorType>(&demands.outputs[i]);
+    check(type != nullptr, graph->nodes()[output.value.node].op, ": its result is an output, expected a tensor");
     if (i < variant.outputs.size()) {
-      output.order = identity_order(demands.outputs[i].sizes.size());
+      output.order = identity_order(type->sizes.size());
     } else {
-      output.overwrites_input = static_cast<int>(inputs.size()) + variant.updates[i - variant.outputs.size()];
+      output.overwrites_input = first_weight + variant.updates[i - variant.outputs.size()];
       // Small state is written last, so that a call that fails leaves it as it was. A copy of a key-value cache for
       // each token would cost as much as the weights do.
-      const TensorType& state = types[*output.overwrites_input];
+      const auto& state = std::get<TensorType>(types[*output.overwrites_input]);
       output.writes_directly = !training && byte_count(state.sizes, state.dtype) >= kLargeState;
     }
     graph->add_output(output);
   }
-  return {&variant, graph, demands.is_random};
+  return {&variant, &stage, graph, demands.is_random};
 }
 
 }  // namespace weft::serialize

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "ops/op.h"
+#include "serialize/stages.h"
 
 namespace weft::serialize {
 namespace {
@@ -56,7 +57,7 @@ void check_graph(const Graph& graph, size_t inputs, InputKind kind, size_t outpu
   for (size_t n = inputs; n < graph.nodes().size(); ++n) {
     const GraphNode& node = graph.nodes()[n];
     check_count(node.op.size(), kLongestName, "bytes in the name of an op");
-    if (node.op.empty() || !has_op(node.op)) {
+    if (node.op.empty() || (!has_op(node.op) && node.op != kItem)) {
       fail(ErrorKind::Unsupported, "it uses the op '", node.op, "', which this release of Weft lacks");
     }
     check(kind != InputKind::Size || ops::has_trait(node.op, ops::Trait::OnSizes), "got ", node.op,
@@ -76,6 +77,8 @@ void check_variant(const Model& model, const Variant& variant) {
   }
   check_count(condition_nodes, kMostNodes, "nodes in conditions");
 
+  check_count(std::ranges::count(variant.graph.nodes(), kItem, &GraphNode::op), kMostItems,
+              "sizes that depend on data");
   check_count(variant.outputs.size(), kMostInputs, "outputs");
   check(!variant.outputs.empty(), "got a graph with no outputs, expected at least one");
   NameSet outputs("an output");
@@ -120,8 +123,8 @@ void check_weights(const std::vector<Weight>& weights) {
     check_count(aliases.size(), kLongestList, "names for one weight");
     for (const std::string& name : aliases) names.add(name);
     check_count(tensor.sizes().size(), kHighestRank, text("axes in the weight '", aliases[0], "'"));
-    check(role != Role::Parameter || is_float(tensor.dtype) || is_complex(tensor.dtype), "got ", tensor.dtype,
-          " for the parameter '", aliases[0], "', expected a floating-point dtype");
+    check(role != Role::Parameter || is_inexact(tensor.dtype), "got ", tensor.dtype, " for the parameter '", aliases[0],
+          "', expected a floating-point dtype");
   }
 }
 

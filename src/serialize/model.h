@@ -26,6 +26,7 @@ inline constexpr int64_t kMostWeights = int64_t{1} << 14;
 inline constexpr int64_t kMostVariants = 16;
 inline constexpr int64_t kMostConditions = 256;
 inline constexpr int64_t kMostNodes = int64_t{1} << 15;
+inline constexpr int64_t kMostItems = 256;
 inline constexpr int64_t kLongestList = 1024;
 
 // A fixed size, or the name of an axis that may vary.

@@ -48,6 +48,7 @@ double kernel_work(const Program& program, const Node& node) {
   if (is_matrix_product(node.primitive)) return volume(out) * in(0).back();
   if (is_any_of<prim::Attention, prim::LiveAttention>(node)) return (volume(in(0)) + volume(out)) * in(1)[2];
   if (is_any_of<prim::AttentionBackward>(node)) return 3 * (volume(in(0)) + volume(in(1))) * in(2)[2];
+  if (const auto* routine = node.as<prim::Routine>()) return routine->work;
   if (is_any_of<prim::Sort>(node)) return 32 * kElementWork * volume(in(0));
   if (const auto* conv = node.as<prim::Conv>()) return convolution_work(conv->geometry, in(0), in(1), out);
   if (const auto* conv = node.as<prim::ConvInputGrad>()) return convolution_work(conv->geometry, out, in(1), in(0));
@@ -158,10 +159,13 @@ void check_result(const ops::Value& result, std::string_view op) {
 
 }  // namespace
 
-Demands check_work(const Graph& graph, std::span<const TensorType> inputs, int first_weight, int64_t most_work) {
+Demands check_work(const Graph& graph, std::span<const InputBinding> inputs, int first_weight, int64_t most_work) {
   Binder binder;
   WorkMeter meter(most_work);
-  for (int i = 0; i < std::ssize(inputs); ++i) binder.bind_input(i, graph.inputs()[i], inputs[i]);
+  for (int i = 0; i < std::ssize(inputs); ++i) {
+    binder.bind_input(i, {i, std::holds_alternative<Scalar>(inputs[i]) ? InputKind::Size : InputKind::Tensor},
+                      inputs[i]);
+  }
   meter.catch_up(binder.program(), "an input");
   for (auto n = static_cast<int>(inputs.size()); n < std::ssize(graph.nodes()); ++n) {
     const GraphNode& node = graph.nodes()[n];
@@ -173,10 +177,14 @@ Demands check_work(const Graph& graph, std::span<const TensorType> inputs, int f
 
   Demands demands{{}, binder.program().is_random(), recipe_nodes(binder.program(), first_weight) <= kMostPrimitives};
   for (const GraphOutput& output : graph.outputs()) {
+    if (const auto* number = binder.result(output.value).get_if<Scalar>()) {
+      demands.outputs.emplace_back(*number);
+      continue;
+    }
     const auto* tensor = binder.result(output.value).get_if<ops::Val>();
     check(tensor != nullptr, graph.nodes()[output.value.node].op, ": its result is an output, expected a tensor");
-    demands.outputs.push_back({tensor->dtype(), tensor->sizes()});
-    meter.add_elements(demands.outputs.back());
+    meter.add_elements(
+        std::get<TensorType>(demands.outputs.emplace_back(TensorType{tensor->dtype(), tensor->sizes()})));
   }
   return demands;
 }

@@ -3,8 +3,7 @@
 
 #include <span>
 
-#include "graph/graph.h"
-#include "graph/program.h"
+#include "passes/decompose.h"
 
 namespace weft::serialize {
 
@@ -16,13 +15,13 @@ inline constexpr int64_t kMostWork = int64_t{1} << 46;
 inline constexpr int64_t kElementWork = 64;
 
 struct Demands {
-  std::vector<TensorType> outputs;
+  std::vector<InputBinding> outputs;
   bool is_random;
   bool may_freeze;  // whether the planner can afford to keep what comes from the weights alone
 };
 
-// Raises if an op refuses its arguments, if an output is not a tensor, or past a limit. The graph's inputs are all
-// tensors, and the weights come last.
-Demands check_work(const Graph& graph, std::span<const TensorType> inputs, int first_weight, int64_t most_work);
+// Raises if an op refuses its arguments, if an output is neither a tensor nor a number, or past a limit. The weights
+// come last among the inputs.
+Demands check_work(const Graph& graph, std::span<const InputBinding> inputs, int first_weight, int64_t most_work);
 
 }  // namespace weft::serialize

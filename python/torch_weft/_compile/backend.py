@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from .. import _native
 from .._compat import (
@@ -13,6 +13,7 @@ from .._compat import (
     autograd_functions,
     boxed,
     compile_with_flat_inputs,
+    graph_module,
     inductor_modes,
     inductor_options,
     input_origin,
@@ -22,9 +23,11 @@ from .._compat import (
     keep_saved_tensors,
     through_aot_autograd,
     uses_compiled_autograd,
+    without_autocast,
 )
 from .._nodes import hints, is_tangent, is_tensor, placeholders, results, value_of
 from . import cuda, foreach
+from .batched import BatchedBackward, is_batched
 from .dropout_attention import tile_dropout_attention
 from .eager import has_tangent, run_eagerly, with_eager_cases
 from .guards import guard_storage_offsets
@@ -33,9 +36,10 @@ from .lowering import AS_EAGER, Want, lower
 from .mending import mend
 from .overlaps import InputOverlaps, untraceable_write, written_inputs
 from .partition import partition, partition_in_pytorch
-from .second_order import refuse_second_derivatives
+from .second_order import Recipe, allow_second_derivatives, autocast_now
 from .strides import axis_order
 from .unused_outputs import spare_zero_tangents
+from .whole_ops import keeping_ops_whole
 
 
 def compile_graph(
@@ -65,9 +69,11 @@ def compile_graph(
     if fallback := untraceable_write(module):
         return functools.partial(run_eagerly, module, fallback)
     mend(module)
+    # The ops that the next two put in have no second derivatives.
+    as_given = graph_module(module, _copy_of(module.graph))
     tile_dropout_attention(module)
     block_head_losses(module)
-    compiler = _Compiler(module, example_inputs, freeze)
+    compiler = _Compiler(module, example_inputs, freeze, as_given)
     compiled = _through_aot_autograd(module, example_inputs, compiler)
     overlaps = InputOverlaps(module, example_inputs, compiler.written) if compiler.written else None
     return with_eager_cases(compiled, module, example_inputs, overlaps)
@@ -75,19 +81,34 @@ def compile_graph(
 
 def _through_aot_autograd(module: Any, example_inputs: Sequence[Any], compiler: "_Compiler") -> Callable[..., Any]:
     earlier = autograd_functions()
-    compiled = through_aot_autograd(
-        module,
-        example_inputs,
-        fw_compiler=compiler.forward,
-        bw_compiler=torch.compiler.disable(compiler.backward),
-        inference_compiler=compiler.inference,
-        partition_fn=compiler.partition,
-        decompositions=foreach.decompositions(),
-    )
+    with keeping_ops_whole():
+        compiled = through_aot_autograd(
+            module,
+            example_inputs,
+            fw_compiler=compiler.forward,
+            bw_compiler=torch.compiler.disable(compiler.backward),
+            inference_compiler=compiler.inference,
+            partition_fn=compiler.partition,
+            decompositions=foreach.decompositions(),
+        )
     for function in autograd_functions() - earlier:
-        refuse_second_derivatives(function)
+        allow_second_derivatives(function, compiler.recipe, _compile_gradients)
         spare_zero_tangents(function)
     return compiled
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _compile_gradients(module: torch.nn.Module, args: Sequence[Any]) -> Callable[..., Any]:
+    # Tracing must not follow their history, nor find two of them to be one.
+    examples = [x.detach().requires_grad_(x.requires_grad) if isinstance(x, torch.Tensor) else x for x in args]
+    with without_autocast():
+        return _through_aot_autograd(module, examples, _Compiler(module, examples, False, module))
+
+
+def _copy_of(graph: Graph) -> Graph:
+    twin = Graph()
+    twin.output(twin.graph_copy(graph, {}))
+    return twin
 
 
 def _read_freeze(options: Mapping[str, Any]) -> bool:
@@ -105,7 +126,13 @@ def _read_freeze(options: Mapping[str, Any]) -> bool:
 class _Compiler:
     """What AOTAutograd calls back for one of Dynamo's graphs."""
 
-    def __init__(self, module: GraphModule, example_inputs: Sequence[Any], freeze: bool) -> None:
+    def __init__(
+        self, module: Any, example_inputs: Sequence[Any], freeze: bool, differentiable: torch.nn.Module | None = None
+    ) -> None:
+        """`differentiable` does what the module does, in ops that have second derivatives."""
+        self.recipe: Recipe | None = None
+        self._differentiable = differentiable
+        self._autocast = autocast_now()
         self.written: dict[int, bool] = {}
         self._freeze = freeze
         self._ending = getattr(module, "compile_subgraph_reason", None)
@@ -138,6 +165,8 @@ class _Compiler:
         halves = None
         # The graph of a higher-order op has no descriptors, and is run by PyTorch.
         if not self._is_retraced and all("desc" in node.meta for node in placeholders(joint.graph)):
+            if self._differentiable is not None:
+                self.recipe = Recipe.of(self._differentiable, joint, num_fwd_outputs, set(self.written), self._autocast)
             cuda.unify_attention(joint.graph)
             halves = partition(joint, num_fwd_outputs)
         return halves or partition_in_pytorch(joint, examples, num_fwd_outputs=num_fwd_outputs, **settings)
@@ -159,6 +188,8 @@ class _Compiler:
         program = lower(gm, wants, is_backward=True)
         # Whether AOTAutograd did copy a tangent cannot be seen from here, so each one that it may have is counted.
         copies = sum(map(is_tangent, placeholders(gm.graph))) if self._copies_tangents else 0
+        batched = BatchedBackward(gm)
+        tangents = [index for index, node in enumerate(placeholders(gm.graph)) if is_tangent(node)]
 
         def run(args: list[Any]) -> list[Any]:
             if is_in_dual_level() and any(map(has_tangent, args)):
@@ -167,7 +198,7 @@ class _Compiler:
                     "of a gradient needs dual inputs to the forward pass too"
                 )
             _native.count_layout_copies(copies)
-            return program(args)
+            return batched(args) if any(is_batched(args[index]) for index in tangents) else program(args)
 
         return boxed(torch.compiler.disable(run))
 

@@ -33,7 +33,8 @@ from .._nodes import (
     value_of,
 )
 from .._ops import has_trait, name_of
-from .strides import axis_order, is_dense
+from .counting import counted, mask_ranks, may_count
+from .strides import axis_order, is_dense, is_row_major
 
 if TYPE_CHECKING:
     from .._native import Argument, Binding
@@ -47,6 +48,8 @@ INT4_LINEAR = aten._weight_int4pack_mm_for_cpu.default
 # The columns in a block of that op's weight, which PyTorch packs for its own vector code.
 _INT4_BLOCKS = {"AVX512": 64, "AVX2": 32}
 _STRIDED = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
+ITEM = aten._local_scalar_dense.default
+_DETERMINANTS = (aten._linalg_det.default, aten._linalg_slogdet.default)
 _OPERATORS = "add sub mul floordiv mod truediv pow neg not_ and_ or_ eq ne lt le gt ge"
 _RENAMED: dict[Any, str] = {
     **{getattr(operator, name): f"sym.{name.rstrip('_')}" for name in _OPERATORS.split()},
@@ -73,7 +76,7 @@ _PLACEMENT = ("device", "layout", "memory_format")
 @functools.cache
 def engine_name(target: Any) -> str | None:
     name = "addcmul" if str(target) == _FMA else _RENAMED.get(target)
-    if name is None and isinstance(target, OpOverload) and target.namespace in ("aten", "prims", "weft"):
+    if name is None and isinstance(target, OpOverload):
         name = name_of(target)
         if torch.Tag.view_copy in target.tags:  # the engine's views are values, and share no memory with an output
             name = name.replace("_copy", "")
@@ -99,15 +102,18 @@ def runs_on(device: torch.device) -> bool:
     return device.type in ("cpu", "weft") or (device.type == "cuda" and _native.is_cuda_named())
 
 
-def _tensor_obstacle(tensor: torch.Tensor, op: str) -> str | None:
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Its memory holds other values than it shows."""
+    return tensor.is_conj() or tensor.is_neg()
+
+
+def _tensor_obstacle(tensor: torch.Tensor, op: str, is_result: bool) -> str | None:
     if not runs_on(tensor.device):
         return f"a tensor is on {tensor.device}"
     if tensor.layout != torch.strided or tensor.is_nested:
         return "a tensor is not strided"
-    if tensor.dtype not in DTYPES or (tensor.dtype.is_complex and op not in _TAKE_COMPLEX):
+    if tensor.dtype not in DTYPES or (tensor.dtype.is_complex and op not in _TAKE_COMPLEX and not is_result):
         return f"a tensor is {tensor.dtype}"
-    if tensor.is_conj() or tensor.is_neg():
-        return "a tensor is a lazy conjugate or negation"
     return None
 
 
@@ -120,23 +126,29 @@ def _is_plain(argument: Any) -> bool:
         return -(2**63) <= argument < 2**63
     if isinstance(argument, torch.dtype):
         return argument in DTYPES
-    return argument is None or isinstance(argument, (float, str, torch.device, torch.layout, torch.memory_format))
+    return argument is None or isinstance(
+        argument, (float, complex, str, torch.device, torch.layout, torch.memory_format)
+    )
+
+
+def _is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _default_dtype(node: Node) -> torch.dtype:
     """As it was when the node was traced, if its result tells. A backward graph is compiled later."""
-    floats = (tensor.dtype for tensor in tensors_in(value_of(node)) if tensor.is_floating_point())
+    floats = (tensor.dtype.to_real() for tensor in tensors_in(value_of(node)) if _is_inexact(tensor))
     return next(floats, torch.get_default_dtype())
 
 
 def _uses_default_dtype(node: Node, operands: list[torch.Tensor]) -> bool:
     """Integers become floats of the default dtype here, which in the engine is always float32."""
-    if not operands or any(tensor.is_floating_point() for tensor in operands) or node.target is _CONVERT:
+    if not operands or any(map(_is_inexact, operands)) or node.target is _CONVERT:
         return False
     numbers = [value_of(item) if isinstance(item, Node) else item for item in (*node.args, *node.kwargs.values())]
     return not any(isinstance(number, torch.dtype) for number in numbers) and (
         any(isinstance(number, (float, torch.SymFloat)) for number in numbers)
-        or any(tensor.is_floating_point() for tensor in tensors_in(value_of(node)))
+        or any(map(_is_inexact, tensors_in(value_of(node))))
     )
 
 
@@ -165,6 +177,10 @@ def obstacle(node: Node) -> str | None:
     op = engine_name(node.target)
     if op is None or value_of(node) is None:
         return "Weft has no such op"
+    return operand_obstacle(node, op)
+
+
+def operand_obstacle(node: Node, op: str) -> str | None:
     if is_mutation(node) and not updates_input(node):
         return "it writes in place"
     if not _is_plain((*node.args, *node.kwargs.values())) or node.kwargs.get("pin_memory"):
@@ -172,9 +188,12 @@ def obstacle(node: Node) -> str | None:
     operands = tensors_in([value_of(operand) for operand in node.all_input_nodes])
     if op.startswith("sym.") and operands:
         return "it is Python arithmetic on a tensor"
-    for tensor in (*operands, *tensors_in(value_of(node))):
-        if reason := _tensor_obstacle(tensor, op):
+    for index, tensor in enumerate((*operands, *tensors_in(value_of(node)))):
+        if reason := _tensor_obstacle(tensor, op, is_result=index >= len(operands)):
             return reason
+    sees_memory = node.target in _STRIDED or is_mutation(node)
+    if sees_memory and any(is_lazy(value_of(each)) for each in (source(node), base_of(source(node)))):
+        return "a tensor is a lazy conjugate or negation"
     if len({tensor.device for tensor in tensors_in(value_of(node))}) > 1:
         return "its results are on several devices"
     if (default := _default_dtype(node)) != torch.float32 and _uses_default_dtype(node, operands):
@@ -184,10 +203,24 @@ def obstacle(node: Node) -> str | None:
     return None
 
 
+def needs_count(node: Node) -> bool:
+    """A single value is put under one mask by a choice, with no positions."""
+    named = arguments(node) if may_count(node) else {}
+    is_choice = "values" in named and hints(value_of(named["values"]).shape).count(1) == value_of(named["values"]).dim()
+    return bool(named) and not (is_choice and sum(index is not None for index in named["indices"]) == 1)
+
+
 class Importer:
     """Builds one engine graph. Whatever a node reads from outside `members` becomes an input."""
 
-    def __init__(self, members: Container[Node], is_frozen: Callable[[Node], bool]) -> None:
+    def __init__(
+        self,
+        members: Container[Node],
+        is_frozen: Callable[[Node], bool],
+        item: "Callable[[_native.Graph, NodeRef], Argument] | None" = None,
+    ) -> None:
+        """With `item`, which makes a number of a tensor, sizes may depend on the data."""
+        self._item = item
         self.graph = _native.Graph()
         self.inputs: list[Node] = []
         self.frozen: list[Node] = []
@@ -213,9 +246,9 @@ class Importer:
         self.ref(source(copy))
         self.graph.add_output(self.ref(copy), overwrites_input=self.inputs.index(source(copy)))
 
-    def probe(self) -> tuple[Node, str] | None:
+    def probe(self, is_on_cpu: bool = True) -> tuple[Node, str] | None:
         """The first node that the engine turns down at the traced sizes, and why."""
-        failure = self.graph.probe(self._bindings)
+        failure = self.graph.probe(self._bindings, is_on_cpu)
         if failure is None or failure.node not in self.origins:
             return None
         # Other errors are the user's, to be raised by the call, unless they come from a wrong guess.
@@ -265,10 +298,14 @@ class Importer:
             return [self._convert(item) for item in argument]
         if isinstance(argument, torch.dtype):
             return DTYPES[argument]
+        if isinstance(argument, complex):
+            return self.graph.add_node("weft.complex_number", [argument.real, argument.imag])
         assert argument is None or isinstance(argument, (int, float, str))
         return argument
 
     def _add_op(self, node: Node) -> NodeRef:
+        if self._item is not None and (needs_count(node) or node.target is ITEM):
+            return self._add_counted(node, self._item)
         op = engine_name(node.target)
         assert op is not None
         if node.target is torch.sym_sum:
@@ -287,7 +324,21 @@ class Importer:
         if not isinstance(node.target, OpOverload):
             return self._emit(node, op, [*map(self._convert, node.args)])
         named = engine_arguments(node.target, arguments(node), getattr(value_of(node), "dtype", None))
+        if node.target in _DETERMINANTS:
+            named["of_transpose"] = is_row_major(value_of(source(node)))
         return self._emit(node, op, list(map(self._convert, named.values())))
+
+    def _add_counted(self, node: Node, item: "Callable[[_native.Graph, NodeRef], Argument]") -> NodeRef:
+        emit = functools.partial(self._emit, node)
+
+        def read(count: Any) -> "Argument":
+            return item(self.graph, emit("_to_copy", [emit("view", [count, []]), DTYPES[torch.int64]]))
+
+        args = list(map(self._convert, arguments(node).values()))
+        if node.target is ITEM:
+            return emit("sym.add", [read(args[0]), 0])
+        assert isinstance(node.target, OpOverload)
+        return emit(*counted(name_of(node.target), args, mask_ranks(node), emit, read))
 
     def _strided_arguments(self, node: Node) -> "list[Argument]":
         operand = _strided_operand(node)

@@ -15,10 +15,13 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
+from .._compat import HigherOrderOperator, OpOverload
 from .._nodes import (
     PARTIAL_WRITE,
     aten,
     base_of,
+    by_name,
+    devices_of,
     is_absent,
     is_bookkeeping,
     is_eager_by_design,
@@ -34,11 +37,14 @@ from .._nodes import (
     tensors_in,
     value_of,
 )
+from .._ops import name_of
+from .counting import counted, mask_ranks, may_count
 from .draws import is_dropout_or_draw, separate_draws
-from .importer import Importer
+from .importer import Importer, is_lazy, operand_obstacle
 from .partial_writes import has_partial_writes, write_in_place
-from .program import EngineStep, Program, Provenance, PythonStep, Slot, Step
+from .program import EngineStep, Program, Provenance, PythonStep, Slot, Step, announce, is_cpu_engine
 from .schedule import Schedule
+from .single_op import run_op
 from .strides import Restride, axis_order, is_dense, static_strides
 
 
@@ -57,7 +63,12 @@ AS_EAGER = Want(as_eager=True)
 REPLAYED: dict[Any, Callable[..., Any]] = {
     aten.view.default: aten.reshape.default,
     aten._unsafe_view.default: lambda tensor, sizes: aten._unsafe_view.default(tensor.reshape(sizes), sizes),
+    # A saved conjugate may have been made real.
+    aten.view_as_real.default: lambda tensor: torch.view_as_real(tensor.resolve_conj()),
 }
+# These views are wrong or impossible on other strides than those that were traced.
+_NEED_STRIDES = (aten.as_strided.default, aten.view_as_complex.default)
+_CHECKS = (aten._assert_async.default, aten._assert_async.msg, aten._linalg_check_errors.default)
 
 
 def lower(
@@ -100,9 +111,41 @@ class _Rejected(Exception):
     """Holds a node that the engine turned down, and the reason."""
 
 
+def _called(node: Node) -> Any:
+    """The user's op, inside any wrapper that tracing has put around it."""
+    wrapped = (
+        item for item in node.args if isinstance(node.target, HigherOrderOperator) and isinstance(item, OpOverload)
+    )
+    return next(wrapped, node.target)
+
+
+def _counts_in_engine(node: Node) -> bool:
+    if not may_count(node) or any(device.type != "cpu" for device in devices_of(node)):
+        return False
+    assert isinstance(node.target, OpOverload)
+    return operand_obstacle(node, name_of(node.target)) is None
+
+
+def _count_and_run(op: OpOverload, masks: dict[int, int], orders: Any, *args: Any, **kwargs: Any) -> Any:
+    given = list(by_name(op, args, kwargs).values())
+    try:
+        return run_op(*counted(name_of(op), given, masks, run_op, torch.Tensor.item), orders)
+    except NotImplementedError as refusal:
+        announce([(str(op), str(refusal))])
+    return op(*args, **kwargs)
+
+
+def _function_of(node: Node) -> Any:
+    if is_eager_by_design(node) or not _counts_in_engine(node):
+        return node.target
+    orders = [tuple(axis_order(tensor)) for tensor in tensors_in(value_of(node))]
+    assert isinstance(node.target, OpOverload)
+    return functools.partial(_count_and_run, node.target, mask_ranks(node), orders[0] if is_tensor(node) else orders)
+
+
 def _is_fallback(node: Node) -> bool:
     """False for bookkeeping, such as arithmetic on sizes and checks of it."""
-    if is_eager_by_design(node):
+    if is_eager_by_design(node) or _called(node) in _CHECKS or _counts_in_engine(node):
         return False
     if is_on_weft(node):
         return False  # PyTorch hands it to the device, which runs it or counts it
@@ -146,13 +189,13 @@ class _Lowering:
                 continue
             for node in nodes:
                 operand_slot = functools.partial(self._value, exact=not node.meta.get(PARTIAL_WRITE))
-                self._slots[node] = self._call(node, node.target, operand_slot)
+                self._slots[node] = self._call(node, _function_of(node), operand_slot)
         outputs = self._outputs(results(self._graph), provenance.wants)
 
         # From the last, since each one asks the earlier ones for its inputs.
         for stage, position in reversed(positions.items()):
             self._steps.insert(position, self._engine_step(stage))
-        fallbacks = [(str(node.target), reason) for node, reason in schedule.obstacles.items() if _is_fallback(node)]
+        fallbacks = [(str(_called(node)), reason) for node, reason in schedule.obstacles.items() if _is_fallback(node)]
         return Program(self._initial, self._steps, [slot.index for slot in outputs], fallbacks, provenance)
 
     def _new_slot(self, value: Any = None) -> Slot:
@@ -177,10 +220,10 @@ class _Lowering:
     def _value(self, node: Node, exact: bool) -> Slot:
         """The slot where Python finds a node's value: with the traced strides if `exact`, else in any layout."""
         # From the base upwards, since a chain of views may be longer than Python's stack.
-        chain = [(node, exact or node.target is aten.as_strided.default)]
+        chain = [(node, exact or node.target in _NEED_STRIDES)]
         while chain[-1] not in self._in_python and chain[-1][0] in self._schedule.views:
             below = source(chain[-1][0])
-            chain.append((below, chain[-1][1] or below.target is aten.as_strided.default))
+            chain.append((below, chain[-1][1] or below.target in _NEED_STRIDES))
         for link in reversed(chain):
             if link not in self._in_python:
                 self._in_python[link] = self._fetch(*link)
@@ -269,7 +312,7 @@ class _Lowering:
         mutations = [node for node in nodes if is_mutation(node)]
         for node in mutations:
             importer.overwrite(node)
-        if rejected := importer.probe():
+        if rejected := importer.probe(is_cpu_engine(schedule.device_of[stage])):
             raise _Rejected(*rejected)
 
         def slots(values: Iterable[Node]) -> list[int]:
@@ -281,7 +324,9 @@ class _Lowering:
             reads=slots(importer.inputs),
             writes=slots([*exports, *mutations]),
             frozen=slots(importer.frozen),
-            unguarded=slots(node for node in importer.inputs if is_tangent(node) and is_tensor(node)),
+            unguarded=slots(
+                node for node in filter(is_tensor, importer.inputs) if is_tangent(node) or is_lazy(value_of(node))
+            ),
             traced_strides=traced_strides,
             origins=importer.origins,
         )

@@ -14,6 +14,7 @@ from torch.fx.node import map_aggregate
 from .. import _native
 from .._compat import boxed, has_storage, is_profiling
 from .frozen import FrozenWeights
+from .importer import is_lazy
 from .naming import profiler_event
 
 _TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in _native.DType}
@@ -72,6 +73,11 @@ def segment_place(device: torch.device) -> tuple[int | None, int | None]:
     return device.index if device.type == "weft" else None, device.index if device.type == "cuda" else None
 
 
+@functools.cache
+def is_cpu_engine(device: torch.device) -> bool:
+    return device.type == "cpu" or (device.type == "weft" and _native.offered_devices()[device.index][0] == "cpu")
+
+
 def readable(tangent: torch.Tensor) -> torch.Tensor:
     """The same values, in memory that strides alone describe."""
     if tangent.layout != torch.strided:
@@ -79,10 +85,9 @@ def readable(tangent: torch.Tensor) -> torch.Tensor:
         return tangent.to_dense()
     if not has_storage(tangent):
         raise NotImplementedError(
-            "Weft's backward pass got a tangent that has no memory of its own, expected a plain tensor; "
-            "it cannot run under vmap, is_grads_batched=True or vectorize=True"
+            "Weft's backward pass got a tangent that has no memory of its own, expected a plain or a batched tensor"
         )
-    return tangent.resolve_neg().resolve_conj() if tangent.is_neg() or tangent.is_conj() else tangent
+    return tangent.resolve_neg().resolve_conj() if is_lazy(tangent) else tangent
 
 
 @dataclasses.dataclass
@@ -94,7 +99,7 @@ class EngineStep:
     reads: list[int]
     writes: list[int]
     frozen: list[int]
-    # Tangents, which no guard has checked.
+    # Tangents, which no guard has checked, and lazy conjugates and negations.
     unguarded: list[int]
     traced_strides: dict[int, tuple[int, ...]]
     # Where each of the engine's nodes came from.
@@ -112,9 +117,14 @@ class EngineStep:
     def __call__(self, slots: list[Any], profiler: _native.Profiler | None = None) -> None:
         if profiler is None and is_profiling():
             profiler = _native.Profiler(functools.partial(profiler_event, self.origins))
+        # Python may still take a view of a lazy one.
+        lazy = {slot: slots[slot] for slot in self.unguarded if is_lazy(slots[slot])}
         for slot in self.unguarded:
             slots[slot] = readable(slots[slot])
         self._segment.run(slots, self._spent, 0, self._weights.constants(slots) if self._weights else None, profiler)
+        for slot, tensor in lazy.items():
+            if slots[slot] is not None:
+                slots[slot] = tensor
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The strides that tensors were traced with, which are the ones eager PyTorch gives them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +29,12 @@ def dense_strides(sizes: Sequence[int], order: Sequence[int]) -> list[int]:
 
 def _same_addresses(sizes: Sequence[int], strides: Sequence[int], others: Sequence[int]) -> bool:
     return 0 in sizes or all(size == 1 or a == b for size, a, b in zip(sizes, strides, others, strict=True))
+
+
+def is_row_major(tensor: torch.Tensor) -> bool:
+    """As is_contiguous() was when it was traced, with no guard."""
+    sizes, strides = hints(tensor.shape), hints(tensor.stride())
+    return all(size == 1 or strides[axis] == math.prod(sizes[axis + 1 :]) for axis, size in enumerate(sizes))
 
 
 def is_dense(traced: torch.Tensor) -> bool:

@@ -1,5 +1,6 @@
 """`torch.weft`, whose names mean what those of `torch.cuda` do."""
 
+import contextlib as _contextlib
 import ctypes as _ctypes
 import struct as _struct
 import typing as _typing
@@ -9,6 +10,8 @@ import torch as _torch
 from . import shim as _shim
 
 __all__ = [
+    "Event",
+    "Stream",
     "current_device",
     "current_stream",
     "device",
@@ -30,6 +33,7 @@ __all__ = [
     "seed_all",
     "set_device",
     "set_rng_state",
+    "stream",
     "synchronize",
 ]
 
@@ -106,6 +110,19 @@ def get_device_name(device: _Device = None) -> str:
 def current_stream(device: _Device = None) -> _torch.Stream:
     """Each device has one."""
     return _torch.accelerator.current_stream(_index(device))
+
+
+def Stream(device: _Device = None, priority: int = 0) -> _torch.Stream:
+    """The device's one stream again."""
+    return current_stream(device)
+
+
+def stream(stream: _torch.Stream | None) -> _contextlib.AbstractContextManager[object]:
+    return _contextlib.nullcontext() if stream is None else device(stream.device)
+
+
+def Event(enable_timing: bool = False) -> _torch.Event:
+    return _torch.Event(_torch.device("weft", current_device()), enable_timing=enable_timing)
 
 
 def synchronize(device: _Device = None) -> None:

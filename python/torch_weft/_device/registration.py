@@ -7,7 +7,7 @@ import threading
 import torch
 
 from .._compat import outside_device_name, register_device_module
-from . import adapters, collectives, data_parallel, module, shim
+from . import adapters, collectives, data_parallel, libraries, module, recurrent, shim
 
 _UNNAMED = "privateuseone"
 _lock = threading.RLock()
@@ -40,6 +40,8 @@ def register() -> None:
         adapters.register()
         data_parallel.register()
         collectives.register()
+        recurrent.register()
+        libraries.register()
         _is_registered = True
 
 

@@ -32,8 +32,9 @@ class Conditions:
             found += [symbol <= bounds.upper] if isinstance(bounds.upper, sympy.Integer) else []
             found.append(sympy.Eq(symbol, environment.replace(symbol)))
         found += [sympy.Ne(size, 1) for size in _unsqueezed_sizes(graph)]
-        # Any other symbol depends on the data, and comes from an op that is refused by name.
-        found = [fact for fact in found if fact.free_symbols <= {*named, *self._axes.values()}]
+        # Any other symbol depends on the data, so what is assumed of it is checked as the graph runs.
+        self.about_data = [fact for fact in found if not fact.free_symbols <= {*named, *self._axes.values()}]
+        found = [fact for fact in found if fact not in self.about_data]
         facts = dict.fromkeys(_plainer(fact.xreplace(named)) for fact in found)
         # An error quotes the first one that fails.
         self._facts = sorted((fact for fact in facts if fact is not sympy.true), key=lambda fact: len(_text(fact)))
@@ -52,23 +53,27 @@ class Conditions:
     def _graph(self, fact: Any) -> _native.Graph:
         graph = _native.Graph()
         inputs = {symbol: graph.add_input(_native.InputKind.SIZE) for symbol in self._axes.values()}
-
-        def build(term: Any) -> "Argument":
-            if term.is_Symbol:
-                return inputs[term]
-            if term.is_Number:
-                return int(term) if term.is_Integer else float(term)
-            if (op := size_functions().get(type(term))) is None:
-                raise NotImplementedError(f"the model assumes {_text(fact)}, and Weft lacks {type(term).__name__}")
-            operands = [build(operand) for operand in term.args]
-            if len(operands) == 1:
-                return graph.add_node(op, operands)
-            return functools.reduce(lambda first, second: graph.add_node(op, [first, second]), operands)
-
-        result = build(fact)
+        result = _built(fact, graph, inputs)
         assert isinstance(result, _native.NodeRef)
         graph.add_output(result)
         return graph
+
+
+def assert_in(graph: _native.Graph, fact: Any, symbols: Mapping[Any, "Argument"]) -> None:
+    graph.add_node("sym.assert", [_built(fact, graph, symbols), _text(fact)[:_LONGEST_TEXT]])
+
+
+def _built(term: Any, graph: _native.Graph, symbols: Mapping[Any, "Argument"]) -> "Argument":
+    if term.is_Symbol:
+        return symbols[term]
+    if term.is_Number:
+        return int(term) if term.is_Integer else float(term)
+    if (op := size_functions().get(type(term))) is None:
+        raise NotImplementedError(f"the model assumes something of {term}, and Weft lacks {type(term).__name__}")
+    operands = [_built(operand, graph, symbols) for operand in term.args]
+    if len(operands) == 1:
+        return graph.add_node(op, operands)
+    return functools.reduce(lambda first, second: graph.add_node(op, [first, second]), operands)
 
 
 def _plainer(fact: Any) -> Any:

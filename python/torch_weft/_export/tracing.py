@@ -21,6 +21,7 @@ from .._compat import (
     size_symbol,
     weight_tables,
 )
+from .._compile.whole_ops import keeping_ops_whole
 from .._journal import Journal
 from .._native import Role
 from .._nodes import placeholders, results
@@ -174,6 +175,7 @@ def _trace_calls(
         torch.inference_mode(False),
         torch.enable_grad(),
         exporting(),
+        keeping_ops_whole(),
         FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True),
     ):
         sizes = traced_sizes(inputs, ones)

@@ -10,9 +10,11 @@ import torch
 from torch.fx import Node
 
 from .. import _native
-from .._compat import uncompiled
-from .._compile.importer import DTYPES, Importer, obstacle
-from .._nodes import arguments, aten, hints, is_absent, is_mutation, placeholders, results, value_of
+from .._compat import OpOverload, uncompiled
+from .._compile.importer import DTYPES, ITEM, Importer, needs_count, obstacle, operand_obstacle
+from .._nodes import arguments, aten, hints, is_absent, is_mutation, is_tensor, placeholders, results, source, value_of
+from .._ops import name_of
+from .conditions import assert_in
 from .modes import weights_to_store
 from .signature import Inputs, Weight, check_plain, dense, digest
 from .tracing import TracedModel, trace, traced_sizes
@@ -53,6 +55,7 @@ def export(
     for found in itertools.chain(*modes):
         if inputs.state:
             _skip_hidden_keys(found)
+        _check_factorisations(found)
         _prune(found)
         constants.gather(found)
     inference, trained = ([_variant(found, constants) for found in traces] for traces in modes)
@@ -106,6 +109,13 @@ def _skip_hidden_keys(found: TracedModel) -> None:
             result.replace_all_uses_with(live, propagate_meta=True)
 
 
+def _check_factorisations(found: TracedModel) -> None:
+    """PyTorch looks at a factorisation's `info` in an op that gives nothing, which would be pruned."""
+    for check in found.module.graph.find_nodes(op="call_function", target=aten._linalg_check_errors.default):
+        if source(check).target is operator.getitem and "check_errors" in arguments(source(source(check))):
+            source(source(check)).update_kwarg("check_errors", True)
+
+
 def _prune(found: TracedModel) -> None:
     """Drops what no output needs, assertions included. A write that is left over is to be refused, so it stays."""
     graph = found.module.graph
@@ -143,28 +153,51 @@ def _variant(found: TracedModel, constants: _Constants) -> "Variant":
     if obstacles := {f"{node.target}: {reason}" for node in nodes if (reason := _obstacle(node))}:
         raise NotImplementedError("cannot export " + "; ".join(sorted(obstacles)))
 
-    importer = Importer(set(nodes), lambda _: False)
-    types: list[Binding] = []
     sources: list[tuple[Node | None, torch.Tensor]] = [(node, value_of(node)) for node in placeholders(graph)]
     sources += [
         (constants.readers.get((id(found), place)), item.tensor) for place, item in enumerate(constants.weights)
     ]
-    for node, tensor in sources:
-        types.append((DTYPES[tensor.dtype], hints(tensor.shape)))
-        if node is None:
-            importer.graph.add_input(_native.InputKind.TENSOR)
-        else:
+    types: list[Binding] = [(DTYPES[tensor.dtype], hints(tensor.shape)) for _, tensor in sources]
+
+    def imported(item: Any) -> Importer:
+        importer = Importer(set(nodes), lambda _: False, item)
+        for node, _ in sources:
+            importer.graph.add_input(_native.InputKind.TENSOR) if node is None else importer.ref(node)
+        for node in nodes:
             importer.ref(node)
-    for node in nodes:
-        importer.ref(node)
-    for node in results(graph):
-        importer.graph.add_output(importer.ref(node))
-    if failure := importer.graph.probe(types):
+        for node in results(graph):
+            importer.graph.add_output(importer.ref(node))
+        return importer
+
+    importer = imported(lambda built, count: built.add_node("weft.item", [count]))
+    has_counts = any(needs_count(node) or node.target is ITEM for node in nodes)
+    # Where a size has to be guessed, only a lack of Weft's is a failure.
+    failure = (imported(lambda *_: 2) if has_counts else importer).graph.probe(types)
+    if failure and (failure.unsupported or not has_counts):
         raise (NotImplementedError if failure.unsupported else RuntimeError)(f"cannot export {failure.message}")
+    _assert_assumptions(found, importer, [*placeholders(graph), *nodes])
     return found.conditions.graphs(), importer.graph, found.outputs, found.updates
+
+
+def _assert_assumptions(found: TracedModel, importer: Importer, nodes: list[Node]) -> None:
+    wanted = {symbol for fact in found.conditions.about_data for symbol in fact.free_symbols}
+    symbols: dict[Any, Any] = {}
+    for node in nodes if wanted else ():
+        for axis, size in enumerate(value_of(node).shape if is_tensor(node) else [value_of(node)]):
+            if isinstance(size, torch.SymInt) and size.node.expr in wanted - symbols.keys():
+                ref = importer.ref(node)
+                symbols[size.node.expr] = (
+                    importer.graph.add_node("sym_size.int", [ref, axis]) if is_tensor(node) else ref
+                )
+    for fact in found.conditions.about_data:
+        if fact.free_symbols <= symbols.keys():  # else no output depends on it
+            assert_in(importer.graph, fact, symbols)
 
 
 def _obstacle(node: Node) -> str | None:
     if is_mutation(node):
         return "it writes to a tensor that is neither a parameter nor a buffer"
+    if needs_count(node) or (node.target is ITEM and isinstance(value_of(node), torch.SymInt)):
+        assert isinstance(node.target, OpOverload)
+        return operand_obstacle(node, name_of(node.target))
     return None if node.target is operator.getitem else obstacle(node)

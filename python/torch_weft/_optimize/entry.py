@@ -23,11 +23,12 @@ from .._compat import (
     dynamo_callback,
     function_mode_count,
     graph_breaks,
-    guarding_hooks,
     is_intercepted,
     never_compile_alone,
+    tracing_all_modules,
     uncompiled,
 )
+from .._compile.whole_ops import keeping_ops_whole
 from .graph import Uncapturable
 from .objects import Path
 from .quantizing import quantize_factors, quantize_layers, read_bits
@@ -211,7 +212,7 @@ class Entry:
             own = types.FunctionType(_call_module.__code__.replace(), globals())
             self._compiled = torch.compile(own, backend="weft", options={"freeze": self.settings.freeze})
         known = len(graph_breaks())
-        with guarding_hooks():
+        with tracing_all_modules(), keeping_ops_whole():
             result = self._compiled(self.module, args, kwargs)
         for found in graph_breaks(known)[:1]:
             frame = found.user_stack[-1] if found.user_stack else None

@@ -25,6 +25,7 @@ from .._compat import (
     without_dispatch_modes,
 )
 from .._compile.importer import DTYPES, engine_arguments, engine_name
+from .._compile.whole_ops import keeping_ops_whole
 from .._native import Trait
 from .._nodes import aten, by_name, tensors_in
 from .._ops import aten_op, has_trait, name_of
@@ -76,6 +77,7 @@ def make_template(call: Callable[[Any, Any], Any], operands: Sequence[Meta], val
         torch.inference_mode(False),
         torch.no_grad(),
         python_dispatcher(),
+        keeping_ops_whole(),
         FakeTensorMode(shape_env=environment),
     ):
         fakes = [

@@ -23,6 +23,8 @@ class CpuDevice final : public Device {
   std::string name() const override { return "cpu"; }
   std::string description() const override { return text("the CPU engine, with ", target_, " kernels"); }
 
+  bool prefers_routines() const override { return true; }
+
   Lowering lower(Problem& problem, int threads) const override {
     PassControl& control = problem.control;
     if (control.allows(Optimisation::Quantized)) find_quantized_products(problem);

@@ -31,6 +31,15 @@ inline const prim::ConvGeometry* conv_geometry(const Primitive& primitive) {
   return gradient != nullptr ? &gradient->geometry : nullptr;
 }
 
+// Null unless it is pooling or one of its gradients.
+inline const prim::PoolWindow* pool_window(const Primitive& primitive) {
+  const auto window_of = [](const auto& any) -> const prim::PoolWindow* {
+    if constexpr (requires { any.window; }) return &any.window;
+    return nullptr;
+  };
+  return std::visit(window_of, primitive);
+}
+
 struct KernelRequest {
   Primitive primitive;
   std::vector<OperandSpec> inputs;
@@ -106,7 +115,7 @@ class Kernel {
   virtual std::string packed_format() const { return {}; }
 };
 
-// Gives null for a request that it does not take. The next factory is then asked, and last the reference kernel.
+// Gives null for a request that it does not take. The next factory is then asked, and the last takes all.
 using KernelFactory = std::unique_ptr<Kernel> (*)(const KernelRequest& request);
 
 }  // namespace weft::cpu

@@ -2,7 +2,6 @@
 
 #include "core/error.h"
 #include "devices/cpu/regions/slicing.h"
-#include "ops/reference.h"
 #include "passes/coverage.h"
 
 namespace weft::cpu {
@@ -10,30 +9,6 @@ namespace {
 
 constexpr int64_t kBytesPerKernel = 2048;
 constexpr int64_t kBytesPerInstruction = 448;
-
-// For what no tuned kernel takes.
-class ReferenceKernel final : public Kernel {
- public:
-  explicit ReferenceKernel(KernelRequest request) : request_(std::move(request)) {}
-
-  std::string name() const override { return "reference"; }
-
-  void run(const Launch& launch) const override {
-    run_reference(request_.primitive, tensors_at(launch.inputs, request_.inputs),
-                  tensors_at(launch.outputs, request_.outputs), 0);
-  }
-
- private:
-  static std::vector<Tensor> tensors_at(std::span<void* const> addresses, const std::vector<OperandSpec>& specs) {
-    std::vector<Tensor> tensors;
-    tensors.reserve(specs.size());
-    for (const OperandSpec& spec : specs)
-      tensors.push_back({spec.dtype, spec.access.layout(), addresses[tensors.size()]});
-    return tensors;
-  }
-
-  KernelRequest request_;
-};
 
 std::vector<OperandSpec> specs_of(const std::vector<Operand>& operands) {
   std::vector<OperandSpec> specs;
@@ -125,8 +100,8 @@ void StepCompiler::add_kernels(const Step& step, int threads, Launches launches,
                                 control_.allows(Optimisation::Compression)};
     auto& [kernel, packed] = compiled.kernels[shape];
     kernel = target_.make_kernel(request);
-    if (!kernel && step.loop) fail(ErrorKind::Unsupported, step.origin, ": no kernel takes ", step.summary());
-    if (!kernel) kernel = std::make_shared<ReferenceKernel>(request);
+    if (!kernel) fail(ErrorKind::Unsupported, step.origin, ": no kernel takes ", step.summary());
+    if (is_any_of<prim::Routine>(call.primitive)) cover(Optimisation::Routines);
     cover(primitive_name(call.primitive), kernel->name());
     if (kernel->packed_bytes() > 0) packed = add_packing(kernel, launch.inputs[1], step);
     task.use.read(packed);

@@ -1,6 +1,7 @@
 // It uses none of the passes that fuse or lay out, so that it can judge them.
 #include <algorithm>
 
+#include "devices/cpu/targets.h"
 #include "devices/devices.h"
 #include "ops/reference.h"
 #include "passes/fold.h"
@@ -22,6 +23,21 @@ std::vector<Tensor> tensors_of(const std::vector<Operand>& operands, const Frame
   return tensors;
 }
 
+// An op gives this device a routine only if it has no other primitives. PyTorch's results are then the only check.
+void run_routine(const Primitive& routine, const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) {
+  cpu::KernelRequest request{routine};
+  std::vector<void*> addresses;
+  for (const auto* tensors : {&inputs, &outputs}) {
+    for (const Tensor& tensor : *tensors) {
+      (tensors == &inputs ? request.inputs : request.outputs).push_back({tensor.dtype, Access::of(tensor.layout)});
+      addresses.push_back(tensor.data);
+    }
+  }
+  const std::span<void*> all = addresses;
+  cpu::make_kernel(cpu_targets().back(), request)
+      ->run({all.first(inputs.size()), all.subspan(inputs.size()), nullptr, nullptr, calling_thread()});
+}
+
 Task make_task(const Primitive& primitive, const std::vector<Operand>& inputs, const std::vector<Operand>& outputs,
                std::string origin) {
   Task task{.origin = std::move(origin), .description = std::string(primitive_name(primitive))};
@@ -31,6 +47,7 @@ Task make_task(const Primitive& primitive, const std::vector<Operand>& inputs, c
   task.run = [=](const Frame& frame) {
     const std::vector<Tensor> in = tensors_of(inputs, frame);
     const std::vector<Tensor> out = tensors_of(outputs, frame);
+    if (std::holds_alternative<prim::Routine>(primitive)) return run_routine(primitive, in, out);
     if (std::holds_alternative<prim::Scatter>(primitive)) copy_elements(in[0], out[0]);
     run_reference(primitive, in, out, frame.seed);
   };

@@ -3,6 +3,7 @@
 
 #include "ops/aten/families.h"
 #include "ops/aten/numbers.h"
+#include "ops/builder/complex.h"
 #include "ops/builder/reduce.h"
 #include "ops/builder/views.h"
 
@@ -199,8 +200,10 @@ void add_activations(Registry& table) {
   });
   table.add("softplus(self, beta, threshold)", {FloatOnly, InFloat32, backward_op}, softplus);
   table.add("softplus_backward(grad, self, beta, threshold)", FloatOnly, softplus_backward);
-  table.add("sigmoid_backward(grad, output)", FloatOnly, [](const Call&, Val g, Val y) { return g * (1 - y) * y; });
-  table.add("tanh_backward(grad, output)", FloatOnly, [](const Call&, Val g, Val y) { return g * (1 - y * y); });
+  table.add("sigmoid_backward(grad, output)", {FloatOnly, TakesComplex},
+            [](const Call&, Val g, Val y) { return g * (1 - conj(y)) * conj(y); });
+  table.add("tanh_backward(grad, output)", {FloatOnly, TakesComplex},
+            [](const Call&, Val g, Val y) { return g * conj(1 - y * y); });
   table.add("logit(self, eps)", ToFloat, logit);
   table.add("logit_backward(grad, self, eps)", ToFloat, logit_backward);
   table.add("log_sigmoid_forward(self)", [](const Call& c) {

@@ -1,21 +1,15 @@
-// Interpolation whose filter widens as an image shrinks. The number of taps has no bound, so they get an axis.
+// Interpolation whose filter widens as an image shrinks.
 #include <algorithm>
 #include <cmath>
 
 #include "ops/aten/families.h"
 #include "ops/builder/cubic.h"
-#include "ops/builder/selection.h"
+#include "ops/builder/sampling.h"
 #include "ops/builder/sequence.h"
 #include "ops/builder/views.h"
 
 namespace weft::ops {
 namespace {
-
-// Both are [outputs, taps].
-struct Filter {
-  Val positions;
-  Val weights;
-};
 
 // A triangle, a cubic or Lanczos's window.
 Val filter_weight(const Call& c, Val distance) {
@@ -45,7 +39,7 @@ Filter filter_for(const Call& c, DType dtype, int64_t axis, int64_t inputs, int6
   const Val distance = abs(place - centre + 0.5) * (1 / stretch);
   const Val weights = where((distance < c.integer("radius")) & (place < inputs), filter_weight(c, distance), 0);
   const Val whole = sum(weights, {1});
-  return {minimum(cast(minimum(place, inputs), DType::I64), inputs - 1), weights / where(eq(whole, 0), 1, whole)};
+  return {minimum(cast(minimum(place, inputs), DType::I64), inputs - 1), weights / where(eq(whole, 0), 1, whole), true};
 }
 
 // OpenCV's INTER_AREA. If neither axis grows, an output is the mean of the area that it covers.
@@ -66,7 +60,7 @@ Filter area_filter(const Call& c, int64_t inputs, int64_t outputs, double factor
     const Val beyond = maximum(cast(output + 1 - (floor(start) + 1) * factor, wide_type(c.self().dtype())), 0);
     weights = where(eq(tap, 0), 1 - (beyond - floor(beyond)), beyond - floor(beyond));
   }
-  return {cast(minimum(place, inputs - 1), DType::I64), cast(weights, wide_type(c.self().dtype()))};
+  return {cast(minimum(place, inputs - 1), DType::I64), cast(weights, wide_type(c.self().dtype())), true};
 }
 
 Dims checked_output(const Call& c, Val x, const Dims& input) {
@@ -78,22 +72,12 @@ Dims checked_output(const Call& c, Val x, const Dims& input) {
   return joined(part(input, 0, 2), output);
 }
 
-// Over [N, C, outputs, taps, W] or [N, C, H, outputs, taps]. A tap of no weight passes on no NaN.
-Val filtered(Val x, const Filter& filter, int64_t axis) {
-  const Val weights = axis == 2 ? unsqueeze(filter.weights, 2) : filter.weights;
-  return where(eq(weights, 0), 0, x * weights);
-}
-
-Val resized(Val x, const Filter& filter, int64_t axis) {
-  const Val taps = gather(x, Selection::slices(x.sizes(), axis, filter.positions));
-  return drop_axes(sum(filtered(taps, filter, axis), {axis + 1}), {axis + 1});
-}
-
 Val antialiased(const Call& c) {
   const Dims output = checked_output(c, c.self(), c.self().sizes());
-  Val x = widen(c.self());
-  for (const int64_t axis : {3, 2}) {
-    if (x.size(axis) != output[axis]) x = resized(x, filter_for(c, x.dtype(), axis, x.size(axis), output[axis]), axis);
+  Val x = c.self();
+  for (const int64_t axis : {2, 3}) {
+    if (x.size(axis) != output[axis])
+      x = resample(x, axis, filter_for(c, wide_type(x.dtype()), axis, x.size(axis), output[axis]));
   }
   return cast(x, c.self().dtype());
 }
@@ -112,9 +96,9 @@ Val resized_by_area(const Call& c) {
     return given;
   };
   const bool shrinks = factor(2) <= 1 && factor(3) <= 1;
-  Val x = widen(c.self());
-  for (const int64_t axis : {3, 2})
-    x = resized(x, area_filter(c, input[axis], output[axis], factor(axis), shrinks), axis);
+  Val x = c.self();
+  for (const int64_t axis : {2, 3})
+    x = resample(x, axis, area_filter(c, input[axis], output[axis], factor(axis), shrinks));
   return cast(x, c.self().dtype());
 }
 
@@ -123,10 +107,7 @@ Val antialiased_backward(const Call& c) {
   Val g = widen(expect_sizes(c.grad(), "gradient", checked_output(c, c.grad(), input)));
   for (const int64_t axis : {2, 3}) {
     if (g.size(axis) == input[axis]) continue;
-    const Filter filter = filter_for(c, g.dtype(), axis, input[axis], g.size(axis));
-    const Val sums = zeros(g, with_size(g.sizes(), axis, input[axis]));
-    g = scatter(sums, Selection::slices(sums.sizes(), axis, filter.positions),
-                filtered(unsqueeze(g, axis + 1), filter, axis), Combine::Add);
+    g = resample_transposed(g, axis, filter_for(c, g.dtype(), axis, input[axis], g.size(axis)), input[axis]);
   }
   return cast(g, c.grad().dtype());
 }

@@ -4,6 +4,7 @@
 
 #include "ops/aten/families.h"
 #include "ops/aten/numbers.h"
+#include "ops/builder/complex.h"
 #include "ops/builder/views.h"
 
 namespace weft::ops {
@@ -14,8 +15,8 @@ using std::numbers::pi;
 // The alpha of add, or the value of addcmul, for operands like x.
 Val factor(const Call& c, Name name, Val x) {
   const Val alpha = c.number(name);
-  check(is_float(x.dtype()) || !is_float(alpha.dtype()), "got the factor ", describe(c.value(name)), " for ", x.dtype(),
-        " operands, expected an integer");
+  check(category(alpha.dtype()) <= std::max(category(x.dtype()), 1), "got the factor ", describe(c.value(name)),
+        " for ", x.dtype(), " operands, expected ", is_float(x.dtype()) ? "a real number" : "an integer");
   return fill_value(alpha, x.dtype());
 }
 
@@ -32,7 +33,7 @@ Val divide(const Call& c) {
 }
 
 Val power(const Call& c, Val x, Val exponent) {
-  check(is_float(x.dtype()) || !is_constant(c.number("exponent") < 0, 1), "got the exponent ",
+  check(is_inexact(x.dtype()) || !is_constant(c.number("exponent") < 0, 1), "got the exponent ",
         describe(c.value("exponent")), " for integers, expected one that is not negative");
   return pow(x, exponent);
 }
@@ -80,10 +81,9 @@ Val is_equal_to_float(Val x, double value) {
 Val nan_to_num(const Call& c, Val x) {
   if (!is_float(x.dtype())) return x;
   const double largest = largest_finite(c.operand("self").dtype());
-  const auto given_or = [&](Name name, double otherwise) { return c.has(name) ? Operand(c.number(name)) : otherwise; };
-  const Val finite =
-      where(eq(x, kInfinity), given_or("posinf", largest), where(eq(x, -kInfinity), given_or("neginf", -largest), x));
-  return where(ne(x, x), given_or("nan", 0), finite);
+  const Val above = c.has("neginf") ? where(eq(x, -kInfinity), c.number("neginf"), x) : maximum(x, -largest);
+  const Val finite = c.has("posinf") ? where(eq(x, kInfinity), c.number("posinf"), above) : minimum(above, largest);
+  return where(ne(x, x), c.has("nan") ? Operand(c.number("nan")) : 0, finite);
 }
 
 Val round_to_decimals(const Call& c, Val x) {
@@ -117,26 +117,26 @@ Val triangle(const Call& c) {
 }  // namespace
 
 void add_arithmetic(Registry& table) {
-  table.add("add.Tensor add.Scalar(self, other, alpha)", {Common, RunTimeOperand},
+  table.add("add.Tensor add.Scalar(self, other, alpha)", {TakesComplex, Common, RunTimeOperand},
             [](const Call& c, Val a, Val b) { return fma(b, factor(c, "alpha", a), a); });
-  table.add("sub.Tensor sub.Scalar(self, other, alpha)", {NotBool, RunTimeOperand}, subtract);
-  table.add("rsub.Tensor rsub.Scalar(self, other, alpha)", {NotBool, ElementwiseFromLast},
+  table.add("sub.Tensor sub.Scalar(self, other, alpha)", {TakesComplex, NotBool, RunTimeOperand}, subtract);
+  table.add("rsub.Tensor rsub.Scalar(self, other, alpha)", {TakesComplex, NotBool, ElementwiseFromLast},
             [](const Call& c, Val a, Val b) { return subtract(c, b, a); });
-  table.add("div.Tensor_mode div.Scalar_mode(self, other, rounding_mode)", Elementwise, divide);
-  table.add("pow.Tensor_Scalar(self, exponent)", {Common, InFloat32}, power);
-  table.add("addcmul(self, tensor1, tensor2, value)", {NotBool, InWidest},
+  table.add("div.Tensor_mode div.Scalar_mode(self, other, rounding_mode)", {Elementwise, TakesComplex}, divide);
+  table.add("pow.Tensor_Scalar(self, exponent)", {TakesComplex, Common, InFloat32}, power);
+  table.add("addcmul(self, tensor1, tensor2, value)", {TakesComplex, NotBool, InWidest},
             [](const Call& c, Val x, Val a, Val b) { return fma(a * factor(c, "value", x), b, x); });
-  table.add("addcdiv(self, tensor1, tensor2, value)", {FloatOnly, InWidest},
+  table.add("addcdiv(self, tensor1, tensor2, value)", {TakesComplex, FloatOnly, InWidest},
             [](const Call& c, Val x, Val a, Val b) { return x + a * factor(c, "value", x) / b; });
-  table.add("lerp.Scalar lerp.Tensor(self, end, weight)", FloatOnly, lerp);
+  table.add("lerp.Scalar lerp.Tensor(self, end, weight)", {FloatOnly, TakesComplex}, lerp);
 
   table.add(
       "clamp clamp.Tensor(self, min, max) clamp_min clamp_min.Tensor(self, min) clamp_max clamp_max.Tensor(self, max)",
       {Elementwise, clamp_rule}, clamped);
-  table.add("where.self(condition, self, other)", Elementwise, choose);
-  table.add("masked_fill.Scalar masked_fill.Tensor(self, mask, value)", Choice::Mask, masked_fill);
-  table.add("tril(self, diagonal)", Choice::AboveDiagonal, triangle);
-  table.add("triu(self, diagonal)", Choice::BelowDiagonal, triangle);
+  table.add("where.self(condition, self, other)", {Elementwise, TakesComplex}, choose);
+  table.add("masked_fill.Scalar masked_fill.Tensor(self, mask, value)", {Choice::Mask, TakesComplex}, masked_fill);
+  table.add("tril(self, diagonal)", {Choice::AboveDiagonal, TakesComplex}, triangle);
+  table.add("triu(self, diagonal)", {Choice::BelowDiagonal, TakesComplex}, triangle);
   table.add("bitwise_and.Tensor bitwise_and.Scalar bitwise_and.Scalar_Tensor(self, other)", Bitwise,
             [](const Call&, Val a, Val b) {
               return a.dtype() == DType::Bool ? a & b : apply("bitwise_and", {a, b});
@@ -152,8 +152,11 @@ void add_arithmetic(Registry& table) {
   table.add("bitwise_not(self)", Bitwise,
             [](const Call&, Val x) { return x.dtype() == DType::Bool ? eq(x, false) : -1 - x; });
 
-  table.add("isnan(self)", Predicate, [](const Call&, Val x) { return ne(x, x); });
-  table.add("isinf(self)", Predicate, [](const Call&, Val x) { return is_equal_to_float(abs(x), kInfinity); });
+  table.add("isnan(self)", {Predicate, TakesComplex}, [](const Call&, Val x) { return ne(x, x); });
+  table.add("isinf(self)", {Predicate, TakesComplex}, [](const Call&, Val x) {
+    const Val is_infinite = is_equal_to_float(abs(real(x)), kInfinity);
+    return is_complex(x.dtype()) ? is_infinite | eq(abs(imag(x)), kInfinity) : is_infinite;
+  });
   table.add("isposinf(self)", Predicate, [](const Call&, Val x) { return is_equal_to_float(x, kInfinity); });
   table.add("isneginf(self)", Predicate, [](const Call&, Val x) { return is_equal_to_float(x, -kInfinity); });
   table.add("nan_to_num(self, nan, posinf, neginf)", {Common, Preserved}, nan_to_num);
@@ -162,7 +165,7 @@ void add_arithmetic(Registry& table) {
   table.add("round.decimals(self, decimals)", FloatOnly, round_to_decimals);
   table.add("deg2rad(self)", {ToFloat, Preserved}, [](const Call&, Val x) { return x * (pi / 180); });
   table.add("rad2deg(self)", {ToFloat, Preserved}, [](const Call&, Val x) { return x * (180 / pi); });
-  table.add("sinc(self)", ToFloat,
+  table.add("sinc(self)", {ToFloat, TakesComplex},
             [](const Call&, Val x) { return where(eq(x, 0), 1, apply("sin", {x * pi}) / (x * pi)); });
   table.add("heaviside(self, values)", Common,
             [](const Call&, Val x, Val at_zero) { return where(eq(x, 0), at_zero, cast(x > 0, x.dtype())); });

@@ -1,6 +1,7 @@
 // Ops that join, pad and rearrange tensors.
 #include <algorithm>
 
+#include "graph/routines.h"
 #include "ops/aten/families.h"
 #include "ops/builder/selection.h"
 #include "ops/builder/views.h"
@@ -162,6 +163,15 @@ Val col2im(const Call& c) {
   check(columns.size(-2) % taps == 0 && columns.size(-1) == positions.count() / taps, "got ", columns, ", expected ",
         positions.count() / taps, " columns whose length is a multiple of ", taps);
   const Dims planes = joined(part(columns.sizes(), 0, columns.rank() - 2), {columns.size(-2) / taps});
+  const Dims image = c.integers("output_size", 2);
+  if (prefers_routine({columns}) && element_count(image) > 0) {
+    const Dims batch{element_count(planes) / planes.back(), planes.back()};
+    const Dims geometry = joined(joined(patches.stride, patches.padding), patches.dilation);
+    const Val sums = emit_routine({routines::kOverlapAdd, {geometry.begin(), geometry.end()}},
+                                  {reshape(columns, joined(batch, positions.sizes()))},
+                                  {{compute_type(columns.dtype()), joined(batch, image)}})[0];
+    return reshape(cast(sums, columns.dtype()), joined(planes, image));
+  }
   const Val base = zeros(columns, joined(planes, {element_count(plane)}));
   const Selection selection = Selection::slices(base.sizes(), base.rank() - 1, positions);
   const Val sums = scatter(base, selection, reshape(columns, selection.sizes), Combine::Add);
@@ -175,12 +185,12 @@ void add_assembly(Registry& table) {
   table.add("stack(tensors, dim)", {Assembles, TakesComplex, ReadsAllApart, CastsToOut}, stack);
   table.add("repeat(self, repeats)", TakesComplex, repeat);
   table.add("roll(self, shifts, dims)", {Rolled, Assembles, MistracedStrides, TakesComplex}, roll);
-  table.add("constant_pad_nd(self, pad, value)", {Image, Assembles}, constant_pad);
-  table.add("pixel_shuffle(self, upscale_factor)", Image, pixel_shuffle);
-  table.add("pixel_unshuffle(self, downscale_factor)", Image, pixel_unshuffle);
+  table.add("constant_pad_nd(self, pad, value)", {TakesComplex, Image, Assembles}, constant_pad);
+  table.add("pixel_shuffle(self, upscale_factor)", {Image, TakesComplex}, pixel_shuffle);
+  table.add("pixel_unshuffle(self, downscale_factor)", {Image, TakesComplex}, pixel_unshuffle);
   table.add("channel_shuffle(self, groups)", Image, channel_shuffle);
-  table.add("im2col(self, kernel_size, dilation, padding, stride)", im2col);
-  table.add("col2im(self, output_size, kernel_size, dilation, padding, stride)", col2im);
+  table.add("im2col(self, kernel_size, dilation, padding, stride)", TakesComplex, im2col);
+  table.add("col2im(self, output_size, kernel_size, dilation, padding, stride)", TakesComplex, col2im);
 }
 
 }  // namespace weft::ops

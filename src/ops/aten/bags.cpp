@@ -1,4 +1,5 @@
 // Reductions over segments of a tensor: bags of embeddings, and segment_reduce.
+#include "graph/routines.h"
 #include "ops/aten/families.h"
 #include "ops/builder/require.h"
 #include "ops/builder/selection.h"
@@ -24,14 +25,16 @@ Val integer_vector(Val x, std::string_view role) {
 
 // Which bag each index falls into. Padding, and what lies past the last bag, falls into one more bag at the end.
 struct Bags {
-  Bags(const Call& c, int64_t count) : count(count), words(integer_vector(c.tensor("indices"), "indices")) {
-    const int64_t padding = c.integer("padding_idx");
+  Bags(const Call& c, int64_t count)
+      : count(count), padding(c.integer("padding_idx")), words(integer_vector(c.tensor("indices"), "indices")) {
     const Val offsets = integer_vector(c.tensor("offsets"), "offsets");
     check(count >= 0 && count <= offsets.count() && count + 1 >= offsets.count(), "got offsets ", offsets,
           ", expected one for each bag, and perhaps one for the end");
     const Val rises = (offsets >= shifted(offsets, 0, 1, 0)) & (offsets <= words.count());
     const Val is_valid = rises & (eq(offsets, 0) | (positions_along(offsets, 0) > 0));
-    owners = maximum(segment_numbers(require(offsets, is_valid, Rule::Offsets), words.count()) - 1, 0);
+    const Val starts = require(offsets, is_valid, Rule::Offsets);
+    bounds = pad(starts, {0}, {count + 1 - offsets.count()}, full(c.program(), {}, words.count(), DType::I64));
+    owners = maximum(segment_numbers(starts, words.count()) - 1, 0);
     places = padding < 0 ? owners : where(eq(words, padding), count, owners);
   }
 
@@ -45,7 +48,10 @@ struct Bags {
     const Val table = pad(rows, {0, 0}, {1, 0}, zeros(rows, {}));
     return gather(table, Selection::slices(table.sizes(), 0, places));
   }
-  Val sizes() const { return combined(full(words.program(), words.sizes(), 1, DType::I64), 0, Combine::Add); }
+  Val sizes() const {
+    if (padding < 0) return narrow(bounds, 0, 1, count) - narrow(bounds, 0, 0, count);
+    return combined(full(words.program(), words.sizes(), 1, DType::I64), 0, Combine::Add);
+  }
   Val rows_of(Val weight) const { return widen(gather(weight, Selection::slices(weight.sizes(), 0, words))); }
 
   Val weighted(const Call& c, Val rows, DType dtype) const {
@@ -55,7 +61,8 @@ struct Bags {
   }
 
   int64_t count;
-  Val words, owners, places;
+  int64_t padding;
+  Val words, bounds, owners, places;
 };
 
 void refuse_sparse(bool is_sparse) {
@@ -85,7 +92,11 @@ Vals embedding_bag(const Call& c) {
     const Val firsts = bags.combined(where(wins, positions, none), none, Combine::Min);
     winners = gather(pad(bags.words, {0}, {1}, zeros(sizes, {})), Selection::slices({none + 1}, 0, firsts));
   } else {
-    output = bags.combined(rows, 0, Combine::Add);
+    const Val factors = c.has("per_sample_weights") ? widen(c.tensor("per_sample_weights")) : Val{};
+    output = prefers_routine({weight, bags.words, sizes})
+                 ? emit_routine({routines::kSumBags, {bags.padding}}, {weight, bags.words, bags.bounds, factors},
+                                {{rows.dtype(), {bags.count, weight.size(1)}}})[0]
+                 : bags.combined(rows, 0, Combine::Add);
     if (mode == BagMode::Mean) output = output / maximum(sizes, 1);
   }
   const DType integers = promote(c.tensor("indices").dtype(), c.tensor("offsets").dtype());

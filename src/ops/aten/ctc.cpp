@@ -1,8 +1,9 @@
 // Connectionist temporal classification. A path runs through the states blank, label 0, blank, label 1, ..., blank.
-// Time is unrolled, and the lengths are part of the plan.
 #include <algorithm>
 
+#include "graph/routines.h"
 #include "ops/aten/families.h"
+#include "ops/builder/require.h"
 #include "ops/builder/selection.h"
 #include "ops/builder/sequence.h"
 #include "ops/builder/views.h"
@@ -10,14 +11,22 @@
 namespace weft::ops {
 namespace {
 
-// Each frame takes a few steps of the plan.
+// Without the CPU's routine, each frame takes a few steps of the plan.
 constexpr int64_t kMostFrames = 4096;
 
-// As [1, batch, 1].
-Val per_sequence(Program& program, const Dims& values) {
-  Vals parts;
-  for (const int64_t value : values) parts.push_back(full(program, {1, 1, 1}, value, DType::I64));
-  return concatenate(parts, 1);
+// From a tensor or a list, as [1, batch, 1].
+Val per_sequence(const Call& c, Name name, int64_t batch) {
+  Val lengths;
+  if (c.value(name).get_if<Val>() != nullptr) {
+    lengths = c.tensor(name);
+  } else {
+    Vals parts{full(c.program(), {0}, 0, DType::I64)};
+    for (const int64_t value : c.integers(name)) parts.push_back(full(c.program(), {1}, value, DType::I64));
+    lengths = concatenate(parts, 0);
+  }
+  check(is_integer(lengths.dtype()) && lengths.count() == batch, "got ", lengths, " for '", name, "', expected ", batch,
+        " integers");
+  return reshape(cast(lengths, DType::I64), {1, batch, 1});
 }
 
 // From the largest of some logarithms, and the sum of their exponentials less it. What cannot happen has no gradient.
@@ -38,6 +47,11 @@ Val path_sums(Val emissions, Val labels, Val starts) {
   const Val may_skip = ne(labels, shifted(labels, 2, 2, -1));
   const Val never = full(labels.program(), with_size(labels.sizes(), 2, 2), -kInfinity, emissions.dtype());
   starts = expand(starts, emissions.sizes());
+  if (prefers_routine({emissions})) {
+    return emit_routine({routines::kPathSums}, {emissions, pick(may_skip, 0, 0), starts},
+                        {{emissions.dtype(), emissions.sizes()}})[0];
+  }
+  if (emissions.size(0) > kMostFrames) fail(ErrorKind::Unsupported, "it unrolls at most ", kMostFrames, " frames");
   // Has two impossible states in front, so that moving on is a view.
   Val row = expand(narrow(never, 2, 0, 1), with_size(labels.sizes(), 2, states + 2));
   Vals rows;
@@ -55,37 +69,35 @@ struct Lattice {
   explicit Lattice(const Call& c)
       : x(widen(expect_rank(expect_float(c.self(), "log-probabilities"), "log-probabilities", 3))) {
     const int64_t blank = c.integer("blank");
-    const Dims inputs = c.integers("input_lengths");
-    const Dims targets = c.integers("target_lengths");
     check(x.count() > 0 && blank >= 0 && blank < x.size(2), "got ", x, " and blank ", blank,
           ", expected no empty axis, and a blank among the classes");
-    check(std::ssize(inputs) == x.size(1) && std::ssize(targets) == x.size(1) && std::ranges::min(inputs) >= 0 &&
-              std::ranges::max(inputs) <= x.size(0) && std::ranges::min(targets) >= 0,
-          "got input lengths ", inputs, " and target lengths ", targets, ", expected one of each for each sequence of ",
-          x, ", with none negative or too long");
-    if (x.size(0) > kMostFrames) fail(ErrorKind::Unsupported, "it unrolls at most ", kMostFrames, " frames");
-    frames = per_sequence(c.program(), inputs);
-    last_state = per_sequence(c.program(), targets) * 2;
+    frames = per_sequence(c, "input_lengths", x.size(1));
+    frames = require(frames, (frames >= 0) & (frames <= x.size(0)), Rule::Lengths);
     frame = positions_along(x, 0);
-    find_labels(expect_rank(c.tensor("targets"), "targets", 1, 2), targets, blank);
+    find_labels(expect_rank(c.tensor("targets"), "targets", 1, 2), per_sequence(c, "target_lengths", x.size(1)),
+                longest_target(c), blank);
     is_real = (frame < frames) & (state <= last_state);
     emissions = where(is_real, take_along(x, 2, labels), -kInfinity);
   }
 
-  void find_labels(Val given, const Dims& lengths, int64_t blank) {
-    const int64_t longest = std::ranges::max(lengths);
-    Dims firsts;
-    int64_t end = 0;
-    for (const int64_t length : lengths) {
-      firsts.push_back(end);
-      end = checked_add(end, given.rank() == 1 ? length : given.size(1));
-    }
-    check(is_integer(given.dtype()) && end == given.count() && longest <= given.size(-1), "got targets ", given,
-          ", expected integers that hold the target lengths ", lengths);
+  static int64_t longest_target(const Call& c) {
+    if (c.has("log_alpha")) return expect_rank(c.tensor("log_alpha"), "forward sums", 3).size(2) / 2;
+    return c.has("size") ? c.integer("size") : std::ranges::max(c.integers("target_lengths"));
+  }
+
+  void find_labels(Val given, Val lengths, int64_t longest, int64_t blank) {
+    check(is_integer(given.dtype()) && longest >= 0 && longest <= given.size(-1) &&
+              (given.rank() == 1 || given.size(0) == x.size(1)),
+          "got targets ", given, ", expected integers for ", x.size(1), " sequences, the longest of length ", longest);
+    const Val fits = (lengths >= 0) & (lengths <= longest);
+    lengths = require(lengths, given.rank() == 1 ? fits & eq(total(lengths), given.count()) : fits, Rule::Lengths);
+    last_state = lengths * 2;
+    const Val firsts =
+        given.rank() == 1 ? running_sum(lengths, 1) - lengths : positions_along(lengths, 1) * given.size(1);
     state = along(iota(x.program(), 2 * longest + 1), 2, 3);
     const Val table = pad(cast(flatten(given), DType::I64), {0}, {1}, full(x.program(), {}, blank, DType::I64));
     const Val is_label = eq(apply("bitwise_and", {state, 1}), 1) & (state < last_state);
-    const Val places = where(is_label, per_sequence(x.program(), firsts) + apply("shift_right", {state, 1}), end);
+    const Val places = where(is_label, firsts + apply("shift_right", {state, 1}), given.count());
     labels = gather(table, Selection::slices(table.sizes(), 0, places));
   }
 
@@ -128,10 +140,14 @@ Val ctc_loss_backward(const Call& c) {
 }  // namespace
 
 void add_ctc(Registry& table) {
-  table.add("_ctc_loss(self, targets, input_lengths, target_lengths, blank, zero_infinity)", ctc_loss);
+  constexpr Name kArguments = "(self, targets, input_lengths, target_lengths, blank, zero_infinity";
+  table.add(text("_ctc_loss", kArguments, ") weft.ctc_loss", kArguments, ", size)"), ctc_loss);
+  table.declare(text("_ctc_loss.Tensor[count=weft.longest_target,fill=weft.ctc_loss]", kArguments, ")"), SizedByData);
+  table.add("weft.longest_target(target_lengths)",
+            [](const Call& c) { return call_op(c, "max", {c.tensor("target_lengths")}); });
   table.add(
-      "_ctc_loss_backward(grad, self, targets, input_lengths, target_lengths, neg_log_likelihood, log_alpha, blank, "
-      "zero_infinity)",
+      "_ctc_loss_backward _ctc_loss_backward.Tensor(grad, self, targets, input_lengths, target_lengths, "
+      "neg_log_likelihood, log_alpha, blank, zero_infinity)",
       ctc_loss_backward);
 }
 

@@ -1,5 +1,6 @@
 // Distances between vectors, and ops that rescale vectors by their norms. Differences of all pairs exist only inside
 // the loops that reduce them.
+#include "graph/routines.h"
 #include "ops/aten/families.h"
 #include "ops/builder/selection.h"
 #include "ops/builder/sequence.h"
@@ -32,8 +33,29 @@ Val differences(Val a, Val b) {
   return unsqueeze(widen(a), a.rank() - 1) - unsqueeze(widen(b), b.rank() - 2);
 }
 
+bool has_distance_routine(Val differences, double order) {
+  return prefers_routine({differences}) && (order == 1 || order == 2);
+}
+
+// Both are [B, rows, features].
+Val distances_by_routine(Val a, Val b, double order, const Dims& sizes) {
+  const double work = static_cast<double>(element_count(sizes)) * static_cast<double>(a.size(2));
+  const Val sums = emit_routine({routines::kDistances, {order == 2, sizes.size() == 1}, work}, {a, b},
+                                {{wide_type(a.dtype()), sizes}})[0];
+  return cast(order == 2 ? sqrt(sums) : sums, a.dtype());
+}
+
 Val all_distances(const Call& c, Val a, Val b, double order) {
   Val d = differences(a, b);
+  if (has_distance_routine(d, order)) {
+    const Dims batch = part(d.sizes(), 0, d.rank() - 3);
+    const auto stacked = [&](Val x) {
+      const Dims matrix{x.size(-2), x.size(-1)};
+      return reshape(expand(x, joined(batch, matrix)), joined({element_count(batch)}, matrix));
+    };
+    return reshape(distances_by_routine(stacked(a), stacked(b), order, {element_count(batch), a.size(-2), b.size(-2)}),
+                   part(d.sizes(), 0, d.rank() - 1));
+  }
   // In PyTorch, cdist's maximum passes over a NaN, and pdist's does not.
   if (order == kInfinity && c.has("x2")) d = where(eq(d, d), d, 0);
   return cast(drop_axes(norm_along(c, d, order, {d.rank() - 1}), {d.rank() - 1}), a.dtype());
@@ -83,6 +105,10 @@ Selection pairs_of(const Call& c, int64_t count) {
 
 Val pdist(const Call& c) {
   const Val x = expect_rank(c.self(), "input", 2);
+  if (has_distance_routine(differences(x, x), norm_order(c))) {
+    return distances_by_routine(unsqueeze(x, 0), unsqueeze(x, 0), norm_order(c),
+                                {checked_mul(x.size(0), x.size(0) - 1) / 2});
+  }
   return gather(all_distances(c, x, x, norm_order(c)), pairs_of(c, x.size(0)));
 }
 

@@ -1,6 +1,4 @@
-// The less common distributions. A program has no loops, so a method that draws until it succeeds takes a fixed number
-// of rounds, all of which fail less than once in 10^8 times.
-#include <limits>
+// The less common distributions.
 #include <numbers>
 
 #include "ops/aten/families.h"
@@ -26,23 +24,14 @@ Val multinomial(const Call& c) {
   const Dims sizes = with_size(given.sizes(), axis, count);
   const Val ends = running_sum(weights, axis);
   const Val points = open_uniform(c, sizes) * narrow(ends, axis, given.size(axis) - 1, 1);
-  return search(narrow(ends, axis, 0, given.size(axis) - 1), sizes, [&](Val end) { return end <= points; });
+  return search(narrow(ends, axis, 0, given.size(axis) - 1), points, true);
 }
 
-// Of unit scale, in float64, by Marsaglia and Tsang's method. A round fails once in 20 times at most.
-Val standard_gamma(const Call& c, Val given) {
-  constexpr int kRounds = 8;
-  const Val shape = cast(expect_float(given, "concentration"), DType::F64);
-  const Val d = where(shape < 1, shape + 1, shape) - 1.0 / 3;
-  Val result = d;
-  for (int round = 0; round < kRounds; ++round) {
-    const Val z = cast(normal(c, shape.sizes(), given.dtype()), DType::F64);
-    const Val root = fma(z, rsqrt(d * 9), 1);
-    const Val cube = root * root * root;
-    const Val accepts = log(open_uniform(c, shape.sizes())) < fma(z * z, 0.5, d * (1 - cube + log(cube)));
-    result = where(accepts, d * cube, result);
-  }
-  return where(shape < 1, result * apply("pow", {open_uniform(c, shape.sizes()), 1 / shape}), result);
+Val seeds(const Call& c, const Dims& sizes) { return uniform(c, sizes, DType::F64); }
+
+// Of unit scale, in float64.
+Val standard_gamma(const Call& c, Val shape) {
+  return apply("gamma_sample", {cast(expect_float(shape, "concentration"), DType::F64), seeds(c, shape.sizes())});
 }
 
 Val dirichlet(const Call& c) {
@@ -52,54 +41,10 @@ Val dirichlet(const Call& c) {
   return cast(clamp(parts / sum(parts, {parts.rank() - 1}), smallest_normal(dtype), below_one), dtype);
 }
 
-// Counts are drawn by inverting their distribution function if their mean is below this, and else by rejection.
-constexpr int kSmallMean = 10;
-
-// `mass` is the probability of 0, and next(mass, k) gives that of k from that of k - 1.
-template <class Next>
-Val count_by_inversion(const Call& c, Val mass, const Next& next) {
-  constexpr int kTerms = 44;
-  Val left = open_uniform(c, mass.sizes());
-  Val count = zeros(mass, {});
-  for (int k = 1; k <= kTerms; ++k) {
-    left = left - mass;
-    count = where(left > 0, k, count);
-    mass = next(mass, k);
-  }
-  return count;
-}
-
-// The curve of Hoermann's transformed rejection, which lies above the distribution once it is scaled by `height`.
-struct Hat {
-  Val a, b, centre, height;
-};
-
-// A round fails three times in ten at most. log_mass(k) is NaN or -infinity where there is none.
-template <class LogMass>
-Val count_by_rejection(const Call& c, const Hat& hat, const LogMass& log_mass) {
-  constexpr int kRounds = 16;
-  Val count = floor(hat.centre);
-  for (int round = 0; round < kRounds; ++round) {
-    const Val u = open_uniform(c, count.sizes()) - 0.5;
-    const Val edge = 0.5 - abs(u);
-    const Val k = floor(fma(2 * hat.a / edge + hat.b, u, hat.centre));
-    const Val level = log(open_uniform(c, count.sizes()) * hat.height / (hat.a / (edge * edge) + hat.b));
-    count = where(level <= log_mass(k), k, count);
-  }
-  return count;
-}
-
-// Infinite below 0.
-Val log_factorial(Val k) { return apply("lgamma", {k + 1}); }
-
 Val poisson(const Call& c) {
   const Val given = expect_float(c.self(), "rate");
   const Val rate = require(cast(given, DType::F64), given >= 0, Rule::NotNegative);
-  const Val small = count_by_inversion(c, exp(-rate), [&](Val mass, int k) { return mass * rate / k; });
-  const Val b = fma(sqrt(rate), 2.53, 0.931);
-  const Hat hat{fma(b, 0.02483, -0.059), b, rate + 0.43, 1.1239 + 1.1328 / (b - 3.4)};
-  const Val large = count_by_rejection(c, hat, [&](Val k) { return k * log(rate) - rate - log_factorial(k); });
-  return cast(where(rate < kSmallMean, small, large), given.dtype());
+  return cast(apply("poisson_sample", {rate, seeds(c, rate.sizes())}), given.dtype());
 }
 
 // Counts the rarer of the two outcomes.
@@ -108,17 +53,8 @@ Val binomial(const Call& c) {
       expect_dtype(c.tensor("prob"), "probability", expect_float(c.tensor("count"), "count").dtype()).dtype();
   const Val n = maximum(cast(c.tensor("count"), DType::F64), 0);
   const Val chance = clamp(cast(c.tensor("prob"), DType::F64), 0, 1);
-  const Val p = minimum(chance, 1 - chance);
-  const Val odds = p / (1 - p);
-  const Val small =
-      count_by_inversion(c, exp(n * log1p(-p)), [&](Val mass, int k) { return mass * odds * (n - (k - 1)) / k; });
-  const Val deviation = sqrt(n * p * (1 - p));
-  const Val b = fma(deviation, 2.53, 1.15);
-  const Hat hat{fma(b, 0.0248, -0.0873) + p * 0.01, b, fma(n, p, 0.5), (2.83 + 5.1 / b) * deviation};
-  const auto log_weight = [&](Val k) { return k * log(odds) - log_factorial(k) - log_factorial(n - k); };
-  const Val peak = log_weight(floor((n + 1) * p));
-  const Val large = count_by_rejection(c, hat, [&](Val k) { return log_weight(k) - peak; });
-  const Val rarer = where(n * p < kSmallMean, minimum(small, n), large);
+  const Val rarer =
+      apply("binomial_sample", {n, minimum(chance, 1 - chance), seeds(c, broadcast_sizes(n.sizes(), chance.sizes()))});
   return cast(where(chance > 0.5, n - rarer, rarer), dtype);
 }
 

@@ -79,30 +79,33 @@ Val eye(const Call& c) {
 }  // namespace
 
 void add_factories(Registry& table) {
-  table.add("zeros ones[ones](size, dtype)", plain);
-  table.add("zeros_like ones_like[ones](self, dtype) new_zeros new_ones[ones](self, size, dtype)", ReadsOnlyType,
-            plain);
-  table.add("zero(self)", {Preserved, Idempotent}, plain);
+  table.add("zeros ones[ones](size, dtype)", TakesComplex, plain);
+  table.add("zeros_like ones_like[ones](self, dtype) new_zeros new_ones[ones](self, size, dtype)",
+            {ReadsOnlyType, TakesComplex}, plain);
+  table.add("zero(self)", {TakesComplex, Preserved, Idempotent}, plain);
   table.add(
       "empty.memory_format(size, dtype) empty_strided(size, stride, dtype) empty_permuted(size, physical_layout, "
       "dtype)",
-      {Uninitialised, LeftToPyTorch}, plain);
+      {TakesComplex, Uninitialised, LeftToPyTorch}, plain);
   table.add("empty_like(self, dtype) new_empty(self, size, dtype) new_empty_strided(self, size, stride, dtype)",
-            {Uninitialised, ReadsOnlyType}, plain);
-  table.add("full(size, fill_value, dtype)", [](const Call& c) {
+            {TakesComplex, Uninitialised, ReadsOnlyType}, plain);
+  table.add("full(size, fill_value, dtype)", TakesComplex, [](const Call& c) {
     return filled(c.number("fill_value"), c.requested_type(result_type({c.number("fill_value")})));
   });
   const auto fill = [](const Call& c) { return filled(c.number("fill_value"), c.requested_type()); };
-  table.add("full_like(self, fill_value, dtype) new_full(self, size, fill_value, dtype)", ReadsOnlyType, fill);
-  table.add("fill.Scalar fill.Tensor(self, fill_value)", {Preserved, Idempotent}, fill);
-  table.add("scalar_tensor(s, dtype)", [](const Call& c) { return filled(c.number("s"), {c.dtype(DType::F32), {}}); });
+  table.add("full_like(self, fill_value, dtype) new_full(self, size, fill_value, dtype)", {ReadsOnlyType, TakesComplex},
+            fill);
+  table.add("fill.Scalar fill.Tensor(self, fill_value)", {TakesComplex, Preserved, Idempotent}, fill);
+  table.add("scalar_tensor(s, dtype)", TakesComplex, [](const Call& c) {
+    return filled(c.number("s"), {c.dtype(DType::F32), {}});
+  });
   table.add("arange(end, dtype) arange.start(start, end, dtype) arange.start_step(start, end, step, dtype)", arange);
   table.add("linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor(start, end, steps, dtype)",
             linspace);
   table.add(
       "logspace logspace.Tensor_Tensor logspace.Tensor_Scalar logspace.Scalar_Tensor(start, end, steps, base, dtype)",
       logspace);
-  table.add("eye(n, dtype) eye.m(n, m, dtype)", eye);
+  table.add("eye(n, dtype) eye.m(n, m, dtype)", TakesComplex, eye);
   table.add("_to_copy(self, dtype)", TakesComplex,
             [](const Call& c) { return cast(c.operand("self"), c.dtype(result_type({c.operand("self")}))); });
   table.add("copy(self, src)", {TakesComplex, LeftToPyTorch},

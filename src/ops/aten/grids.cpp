@@ -3,6 +3,7 @@
 
 #include "ops/aten/families.h"
 #include "ops/builder/cubic.h"
+#include "ops/builder/sampling.h"
 #include "ops/builder/selection.h"
 #include "ops/builder/sequence.h"
 #include "ops/builder/views.h"
@@ -16,7 +17,6 @@ struct Coordinate {
   Val slope;
 };
 
-// All its tensors broadcast to [N, C, a tap on each spatial axis, the output's spatial axes].
 class GridSampler {
  public:
   explicit GridSampler(const Call& c)
@@ -32,28 +32,24 @@ class GridSampler {
     check(element_count(part(x_.sizes(), 2, rank_ + 2)) > 0, "got ", x_, ", expected no spatial axis to be empty");
     check(interpolation_ >= 0 && interpolation_ <= kCubic && padding_ >= 0 && padding_ <= kReflection,
           "got interpolation ", interpolation_, " and padding ", padding_, ", expected 0 to 2");
-    const Dims taps(rank_, interpolation_ == kCubic ? 4 : 2 - interpolation_);
-    taps_ = {{axis_range(2, rank_ + 2), joined({0, 1}, Dims(2 * rank_, -1)), false},
-             {},
-             joined(joined(part(output_, 0, 2), taps), part(output_, 2, rank_ + 2))};
-    inside_ = number(c.program(), true);
     for (int64_t d = 0; d < rank_; ++d) add_axis(d);
   }
 
-  Val sample() const { return cast(reshape(sum(values() * weights(), tap_axes()), output_), x_.dtype()); }
+  Val output() const { return cast(reshape(sample(x_, taps_), output_), x_.dtype()); }
 
   Val input_gradient(Val given) const {
-    const Val g = gradient(given);
-    return cast(scatter(zeros(g, x_.sizes()), taps_, where(inside_, g * weights(), 0), Combine::Add), x_.dtype());
+    return cast(spread(gradient(given), taps_, part(x_.sizes(), 2, rank_ + 2)), x_.dtype());
   }
 
   Val grid_gradient(Val given) const {
-    const Val pulls = sum(gradient(given) * values(), {1});
+    const Val g = widen(gradient(given));
     if (interpolation_ == kNearest) return zeros(grid_, grid_.sizes());
     Vals parts;
     for (int64_t d = rank_ - 1; d >= 0; --d) {
-      const Val part = reshape(sum(pulls * weights(d), tap_axes()), with_size(grid_.sizes(), rank_ + 1, 1));
-      parts.push_back(cast(part, x_.dtype()));
+      std::vector<AxisTaps> differentiated = taps_;
+      differentiated[d].weights = slopes_[d];
+      parts.push_back(
+          cast(reshape(sum(g * sample(x_, differentiated), {1}), with_size(grid_.sizes(), rank_ + 1, 1)), x_.dtype()));
     }
     return concatenate(parts, rank_ + 1);
   }
@@ -64,20 +60,9 @@ class GridSampler {
   static constexpr int64_t kZeros = 0;
   static constexpr int64_t kReflection = 2;
 
-  Dims tap_axes() const { return axis_range(2, rank_ + 2); }
-  // From [N, C or 1, output...].
-  Val with_tap_axes(Val x) const {
-    for (int64_t d = 0; d < rank_; ++d) x = unsqueeze(x, 2);
-    return x;
-  }
-  Val gradient(Val g) const { return with_tap_axes(widen_as(expect_sizes(g, "gradient", output_), x_.dtype())); }
-  Val values() const { return where(inside_, widen(gather(x_, taps_)), 0); }
-
-  // The taps' weights, or their derivatives along one axis.
-  Val weights(int64_t differentiated = -1) const {
-    Val product = number(x_.program(), 1);
-    for (int64_t d = 0; d < rank_; ++d) product = product * (d == differentiated ? slopes_[d] : weights_[d]);
-    return product;
+  int64_t points() const { return element_count(part(output_, 2, rank_ + 2)); }
+  Val gradient(Val g) const {
+    return reshape(cast(expect_sizes(g, "gradient", output_), x_.dtype()), {x_.size(0), x_.size(1), points()});
   }
 
   Coordinate padded(Coordinate p, int64_t size) const {
@@ -93,32 +78,26 @@ class GridSampler {
 
   void add_axis(int64_t d) {
     const int64_t size = x_.size(d + 2);
-    const Val unit = with_tap_axes(unsqueeze(widen(pick(grid_, rank_ + 1, rank_ - 1 - d)), 1));
+    const Val unit = reshape(widen(pick(grid_, rank_ + 1, rank_ - 1 - d)), {x_.size(0), 1, points()});
     const double half = static_cast<double>(aligns_ ? size - 1 : size) / 2;
     Coordinate p{(unit + 1) * half - (aligns_ ? 0 : 0.5), full(x_.program(), {}, half, unit.dtype())};
     if (interpolation_ != kCubic) p = padded(p, size);
-    const Val tap = along(iota(x_.program(), taps_.sizes[d + 2], unit.dtype()), d + 2, unit.rank());
+    const Val tap = unsqueeze(iota(x_.program(), interpolation_ == kCubic ? 4 : 2, unit.dtype()), 1);
     const Val fraction = p.at - floor(p.at);
-    Val place;
     if (interpolation_ == kNearest) {
-      place = apply("round", {p.at});
-      weights_.push_back(number(x_.program(), 1));
+      taps_.push_back({apply("round", {p.at}), full(x_.program(), {}, 1, unit.dtype())});
     } else if (interpolation_ == kCubic) {
       const CubicKernel cubic;
       const Val distance = abs(tap - 1 - fraction);
       const Val is_near = eq(tap, 1) | eq(tap, 2);
-      place = padded({floor(p.at) + (tap - 1), p.slope}, size).at;
-      weights_.push_back(where(is_near, cubic.near(distance), cubic.far(distance)));
+      taps_.push_back({padded({floor(p.at) + (tap - 1), p.slope}, size).at,
+                       where(is_near, cubic.near(distance), cubic.far(distance))});
       slopes_.push_back(where(is_near, cubic.near_slope(distance), cubic.far_slope(distance)) *
                         where(tap < 2, p.slope, -p.slope));
     } else {
-      place = floor(p.at) + tap;
-      weights_.push_back(where(eq(tap, 0), 1 - fraction, fraction));
+      taps_.push_back({floor(p.at) + tap, where(eq(tap, 0), 1 - fraction, fraction)});
       slopes_.push_back(where(eq(tap, 0), -p.slope, p.slope));
     }
-    const Val is_inside = (place >= 0) & (place < size);
-    inside_ = inside_ & is_inside;
-    taps_.indices.push_back(cast(where(is_inside, place, 0), DType::I64));
   }
 
   int64_t rank_;
@@ -126,9 +105,8 @@ class GridSampler {
   int64_t interpolation_, padding_;
   bool aligns_;
   Dims output_;
-  Selection taps_;
-  Val inside_;
-  Vals weights_, slopes_;
+  std::vector<AxisTaps> taps_;
+  Vals slopes_;  // of each axis's weights
 };
 
 Vals grid_sampler_backward(const Call& c) {
@@ -231,7 +209,7 @@ Val fractional_max_pool_backward(const Call& c) {
 void add_grids(Registry& table) {
   constexpr Name kSampling = "self, grid, interpolation_mode, padding_mode, align_corners";
   table.add(text("grid_sampler_2d[rank=2] grid_sampler_3d[rank=3](", kSampling, ")"),
-            [](const Call& c) { return GridSampler(c).sample(); });
+            [](const Call& c) { return GridSampler(c).output(); });
   table.add(
       text("grid_sampler_2d_backward[rank=2] grid_sampler_3d_backward[rank=3](grad, ", kSampling, ", output_mask)"),
       grid_sampler_backward);

@@ -1,6 +1,7 @@
 // Ops that count values into bins.
 #include <cmath>
 
+#include "graph/routines.h"
 #include "ops/aten/families.h"
 #include "ops/builder/require.h"
 #include "ops/builder/selection.h"
@@ -10,18 +11,26 @@
 namespace weft::ops {
 namespace {
 
-// The sum of the weights, or the count, of the points in each bin. Those that are not `inside` are left out.
-Val tally(Val bins, Val inside, Val weights, int64_t length) {
-  const Val amounts = weights ? cast(weights, DType::F64) : full(bins.program(), {}, 1, DType::I64);
+// The sum of the weights, or the count, of the points in each bin. Those of other bins than 0 to length - 1 are left
+// out.
+Val tally(Val bins, Val weights, int64_t length) {
+  const Val amounts =
+      expand(weights ? cast(weights, DType::F64) : full(bins.program(), {}, 1, DType::I64), bins.sizes());
+  if (prefers_routine({bins}))
+    return emit_routine({routines::kTally}, {bins, amounts}, {{amounts.dtype(), {length}}})[0];
   const Val none = zeros(amounts, {checked_add(length, 1)});
-  const Selection places = Selection::slices(none.sizes(), 0, where(inside, bins, length));
+  const Selection places = Selection::slices(none.sizes(), 0, where((bins >= 0) & (bins < length), bins, length));
   return narrow(scatter(none, places, amounts, Combine::Add), 0, 0, length);
 }
 
 Val bin_numbers(const Call& c) {
   const Val x = expect_rank(c.self(), "input", 1);
   check(is_integer(x.dtype()) || x.count() == 0, "got input ", x, ", expected integers");
-  return require(cast(x, DType::I64), x >= 0, Rule::NotNegative);
+  return cast(x, DType::I64);
+}
+
+Val unless_negative(Val bins, Val result) {
+  return bins.count() == 0 ? result : require(result, reduce(Reduction::Min, bins, {0}) >= 0, Rule::NotNegative);
 }
 
 Val bincount_length(const Call& c) {
@@ -29,14 +38,14 @@ Val bincount_length(const Call& c) {
   check(c.integer("minlength") >= 0, "got minlength ", c.integer("minlength"), ", expected it not to be negative");
   const Val least = full(c.program(), {}, c.integer("minlength"), DType::I64);
   if (x.count() == 0) return least;
-  return maximum(minimum(reshape(reduce(Reduction::Max, x, {0}), {}), INT64_MAX - 1) + 1, least);
+  return unless_negative(x, maximum(minimum(reshape(reduce(Reduction::Max, x, {0}), {}), INT64_MAX - 1) + 1, least));
 }
 
 Val bincount(const Call& c) {
   const Val x = bin_numbers(c);
   const Val weights = x.count() > 0 ? expect_sizes(c.optional_tensor("weights"), "weights", x.sizes()) : Val{};
   check(c.integer("size") >= 0, "got length ", c.integer("size"), ", expected it not to be negative");
-  const Val sums = tally(x, x < c.integer("size"), weights, c.integer("size"));
+  const Val sums = unless_negative(x, tally(x, weights, c.integer("size")));
   return weights && weights.dtype() == DType::F32 ? cast(sums, DType::F32) : sums;
 }
 
@@ -71,15 +80,18 @@ int64_t checked_bins(int64_t bins) {
 
 Val histc(const Call& c) {
   const DType dtype = c.self().dtype();
-  const Val x = widen(flatten(expect_float(c.self(), "input")));
+  // PyTorch's GPUs take integers, and so libraries give them to any device.
+  check(dtype != DType::Bool, "got a bool input, expected integers or floats");
+  const DType compute = is_float(dtype) ? dtype : DType::F64;
+  const Val x = widen_as(flatten(c.self()), compute);
   const int64_t bins = checked_bins(c.integer("bins"));
   const bool follows_data = c.real("min") == c.real("max") && x.count() > 0;
   const Span span = (follows_data ? Span::of(x) : Span::given(c, c.real("min"), c.real("max"))).widened_if_empty(1);
-  const Val low = widen_as(span.low, dtype);
-  const Val high = widen_as(span.high, dtype);
+  const Val low = widen_as(span.low, compute);
+  const Val high = widen_as(span.high, compute);
   const Val inside = (x >= low) & (x <= high);
-  const Val bin = minimum(cast(where(inside, (x - low) * bins / (high - low), 0), DType::I64), bins - 1);
-  return cast(tally(bin, inside, {}, bins), dtype);
+  const Val bin = minimum(cast(where(inside, (x - low) * bins / (high - low), -1), DType::I64), bins - 1);
+  return cast(tally(bin, {}, bins), dtype);
 }
 
 // [points, coordinates]
@@ -122,12 +134,12 @@ Val histogram(const Call& c, const Vals& edges) {
     const int64_t bins = checked_bins(cuts.count() - 1);
     const Val x = pick(points, 1, d);
     inside = inside & (x >= pick(cuts, 0, 0)) & (x <= pick(cuts, 0, bins));
-    bin = fma(bin, bins, search(narrow(cuts, 0, 1, bins - 1), x.sizes(), [&](Val edge) { return edge <= x; }));
+    bin = fma(bin, bins, search(narrow(cuts, 0, 1, bins - 1), x, true));
     const Val widths = cast(narrow(cuts, 0, 1, bins), DType::F64) - narrow(cuts, 0, 0, bins);
     volumes = unsqueeze(volumes, d) * widths;
     sizes.push_back(bins);
   }
-  const Val sums = cast(reshape(tally(bin, inside, weights, element_count(sizes)), sizes), DType::F64);
+  const Val sums = cast(reshape(tally(where(inside, bin, -1), weights, element_count(sizes)), sizes), DType::F64);
   return cast(c.flag("density") ? sums / total(sums) / volumes : sums, points.dtype());
 }
 

@@ -170,7 +170,7 @@ void add_indexing(Registry& table) {
   table.add("gather(self, dim, index)", {TakesComplex, ReadsAllApart, LacksIndexError}, [](const Call& c) {
     return reshape(gather(at_least_1d(c.self()), elements(c)), c.tensor("index").sizes());
   });
-  table.add("take(self, index)", ReadsAllApart, [](const Call& c) {
+  table.add("take(self, index)", {ReadsAllApart, TakesComplex}, [](const Call& c) {
     return gather(flatten(c.self()), Selection::slices({c.self().count()}, 0, c.tensor("index"), true));
   });
   table.add("embedding[backward=embedding_dense_backward](weight, indices, padding_idx, scale_grad_by_freq)",
@@ -179,14 +179,14 @@ void add_indexing(Registry& table) {
             embedding_backward);
 
   table.add("index_put _unsafe_index_put _index_put_impl(self, indices, values, accumulate)",
-            {Preserved, InWidest, Choice::Indices, WritesByIndex, ReadsRestApart}, index_put);
-  table.add("put(self, index, source, accumulate)", {Preserved, WritesByIndex, ReadsRestApart}, put);
+            {TakesComplex, Preserved, InWidest, Choice::Indices, WritesByIndex, ReadsRestApart}, index_put);
+  table.add("put(self, index, source, accumulate)", {TakesComplex, Preserved, WritesByIndex, ReadsRestApart}, put);
   table.add(
       "scatter.src scatter.reduce(self, dim, index, src, reduce) scatter.value scatter.value_reduce(self, dim, index, "
       "value, reduce)",
-      {WritesByIndex, ReadsRestApart, LacksIndexError}, scatter_elements);
-  table.add("scatter_add[adds](self, dim, index, src)", {InWidest, WritesByIndex, ReadsRestApart, LacksIndexError},
-            scatter_elements);
+      {TakesComplex, WritesByIndex, ReadsRestApart, LacksIndexError}, scatter_elements);
+  table.add("scatter_add[adds](self, dim, index, src)",
+            {TakesComplex, InWidest, WritesByIndex, ReadsRestApart, LacksIndexError}, scatter_elements);
   table.add("scatter_reduce.two(self, dim, index, src, reduce, include_self)",
             {WritesByIndex, ReadsRestApart, LacksIndexError}, [](const Call& c) {
               const Selection selection = elements(c);
@@ -197,14 +197,14 @@ void add_indexing(Registry& table) {
               const Selection selection = slices(c);
               return scatter_reduce(c, selection, source_slices(c, selection));
             });
-  table.add("index_add(self, dim, index, source, alpha)", {WritesByIndex, ReadsRestApart, LacksIndexError},
-            [](const Call& c) {
+  table.add("index_add(self, dim, index, source, alpha)",
+            {TakesComplex, WritesByIndex, ReadsRestApart, LacksIndexError}, [](const Call& c) {
               const Selection selection = slices(c);
               const Val source = widen(source_slices(c, selection));
               return scatter_into(c.self(), selection, source * fill_value(c.number("alpha"), source.dtype()),
                                   Combine::Add);
             });
-  table.add("index_copy(self, dim, index, source)", {WritesByIndex, ReadsRestApart}, [](const Call& c) {
+  table.add("index_copy(self, dim, index, source)", {TakesComplex, WritesByIndex, ReadsRestApart}, [](const Call& c) {
     const Selection selection = slices(c);
     const Val source = at_least_1d(c.tensor("source"));
     const int64_t axis = c.axis(c.self().rank());
@@ -215,7 +215,7 @@ void add_indexing(Registry& table) {
     return scatter_into(c.self(), selection, source_slices(c, selection), Combine::Replace);
   });
   table.add("index_fill.int_Scalar index_fill.int_Tensor(self, dim, index, value)",
-            {Preserved, WritesByIndex, Choice::Slices}, [](const Call& c) {
+            {TakesComplex, Preserved, WritesByIndex, Choice::Slices}, [](const Call& c) {
               return scatter_into(c.self(), slices(c, true), fill_value(c.number("value"), c.self().dtype()),
                                   Combine::Replace);
             });

@@ -16,13 +16,11 @@ int64_t size_argument(const Call& c, Name name = "size") {
   return c.integer(name);
 }
 
-// The first `count` of the elements of x that the mask selects, and then `fill`.
-Val packed(Val x, Val mask, int64_t count, Scalar fill) {
-  mask = flatten(mask);
-  // What is left out goes to one more place at the end.
-  const Val places = where(mask, minimum(running_sum(mask, 0) - 1, count), count);
-  const Val table = full(x.program(), {checked_add(count, 1)}, fill, x.dtype());
-  return narrow(scatter(table, Selection::slices(table.sizes(), 0, places), flatten(x), Combine::Replace), 0, 0, count);
+// The first `count` of the elements of x that the mask selects, and then zeros.
+Val packed(Val x, Val mask, int64_t count) {
+  if (x.count() == 0) return zeros(x, {count});
+  const Val found = true_positions(mask, count);
+  return where(found < 0, false, take_along(flatten(x), 0, maximum(found, 0)));
 }
 
 Val nonzero_static(const Call& c) {
@@ -30,11 +28,12 @@ Val nonzero_static(const Call& c) {
   const int64_t count = size_argument(c);
   const int64_t fill = c.has("fill_value") ? c.integer("fill_value") : -1;
   if (x.rank() == 0 || x.count() == 0) return full(c.program(), {count, x.rank()}, fill, DType::I64);
-  const Val found = unsqueeze(packed(iota(c.program(), x.count()), cast(x, DType::Bool), count, -1), 1);
+  const Val found = unsqueeze(true_positions(cast(x, DType::Bool), count), 1);
   const Dims strides = Layout::contiguous(x.sizes()).strides;
   Vals columns;
   for (int64_t axis = 0; axis < x.rank(); ++axis) {
-    const Val coordinate = apply("fmod", {apply("trunc_divide", {found, strides[axis]}), x.size(axis)});
+    Val coordinate = strides[axis] > 1 ? apply("trunc_divide", {found, strides[axis]}) : found;
+    if (axis > 0) coordinate = apply("fmod", {coordinate, x.size(axis)});
     columns.push_back(where(found < 0, fill, coordinate));
   }
   return concatenate(columns, 1);
@@ -107,22 +106,22 @@ Val equal(const Call& c) {
 
 void add_masks(Registry& table) {
   table.declare("nonzero[count=count_nonzero,fill=nonzero_static](self)", {SizedByData, ColumnMajor});
-  table.add("nonzero_static(self, size, fill_value)", nonzero_static);
+  table.add("nonzero_static(self, size, fill_value)", TakesComplex, nonzero_static);
   table.declare("masked_select[count=weft.masked_count,fill=weft.masked_select](self, mask)", SizedByData);
-  table.add("weft.masked_count(self, mask)", [](const Call& c) { return Masked(c, c.self()).count(); });
-  table.add("weft.masked_select(self, mask, size)", [](const Call& c) {
+  table.add("weft.masked_count(self, mask)", TakesComplex, [](const Call& c) { return Masked(c, c.self()).count(); });
+  table.add("weft.masked_select(self, mask, size)", TakesComplex, [](const Call& c) {
     const Masked m(c, c.self());
-    return packed(m.x, m.mask, size_argument(c), 0);
+    return packed(m.x, m.mask, size_argument(c));
   });
-  table.add("masked_scatter(self, mask, source)", masked_scatter);
-  table.add("masked_scatter_backward(grad, mask, sizes)", [](const Call& c) {
+  table.add("masked_scatter(self, mask, source)", TakesComplex, masked_scatter);
+  table.add("masked_scatter_backward(grad, mask, sizes)", TakesComplex, [](const Call& c) {
     const Masked m(c, c.grad());
-    return reshape(packed(m.x, m.mask, element_count(c.integers("sizes")), 0), c.integers("sizes"));
+    return reshape(packed(m.x, m.mask, element_count(c.integers("sizes"))), c.integers("sizes"));
   });
   table.add("repeat_interleave.Tensor[count=sum,fill=repeat_interleave.Tensor](self, size)", SizedByData,
             repeat_interleave);
   table.add("tril_indices[lower] triu_indices(row, col, offset, dtype)", triangle_indices);
-  table.add("weft.equal(self, other)", equal);
+  table.add("weft.equal(self, other)", TakesComplex, equal);
 }
 
 }  // namespace weft::ops

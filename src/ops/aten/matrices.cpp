@@ -141,8 +141,8 @@ Val matrix_exp(const Call& c) {
 
 void add_matrices(Registry& table) {
   table.add("_trilinear(i1, i2, i3, expand1, expand2, expand3, sumdim)", Multiplying, trilinear);
-  table.add("linalg_cross(self, other, dim)", ReadsAllApart, cross);
-  table.add("block_diag(tensors)", block_diag);
+  table.add("linalg_cross(self, other, dim)", {ReadsAllApart, TakesComplex}, cross);
+  table.add("block_diag(tensors)", TakesComplex, block_diag);
   table.add("rot90(self, k, dims)", {TakesComplex, LeftToPyTorch}, rot90);
   table.declare("linalg_matrix_exp[count=weft.matrix_exp_squarings,fill=weft.matrix_exp](self)", SizedByData);
   table.add("weft.matrix_exp_squarings(self)",

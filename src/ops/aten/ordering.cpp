@@ -7,40 +7,45 @@
 namespace weft::ops {
 namespace {
 
-// Each row of a tensor in order, for ops of the form (x, axis, keepdim) that choose one element of each row.
-struct SortedRows {
-  explicit SortedRows(const Call& c)
-      : rank(c.self().rank()), axis(c.axis(rank)), keep(c.flag("keepdim")), rows(sorted(at_least_1d(c.self()), axis)) {
-    if (rows.values.size(axis) == 0) {
+// For ops of the form (x, axis, keepdim) that choose one element of each row.
+struct Rows {
+  explicit Rows(const Call& c)
+      : x(at_least_1d(c.self())), axis(c.axis(c.self().rank())), keep(c.flag("keepdim") && c.self().rank() > 0) {
+    if (x.size(axis) == 0)
       fail(ErrorKind::Index, "got ", c.self(), ", expected the reduced axis ", axis, " not to be empty");
-    }
   }
 
-  // The value and the original position of the element at `place` in each row.
-  Vals choose(Val place) const {
-    Vals results{take_along(rows.values, axis, place), take_along(rows.positions, axis, place)};
-    for (Val& result : results) result = keep && rank > 0 ? result : drop_axes(result, {axis});
+  // The element at this position in each row, and the position.
+  Vals choose(Val position) const {
+    Vals results{take_along(x, axis, position), position};
+    for (Val& result : results) result = keep ? result : drop_axes(result, {axis});
     return results;
   }
 
-  int64_t rank;
+  Val x;
   int64_t axis;
   bool keep;
-  Sorted rows;
 };
 
-// Where the lower median stands among sorted values. Unless NaN is skipped, the first NaN is the median.
-Val median_place(const Call& c, Val values, int64_t axis) {
-  const int64_t length = values.size(axis);
-  const Val numbers = sum(cast(eq(values, values), DType::I64), {axis});
-  if (!c.has("skips_nan")) return where(numbers < length, numbers, (length - 1) / 2);
-  return apply("shift_right", {where(numbers > 0, numbers, length) - 1, 1});
+// That of the lower median. Unless NaN is skipped, the first NaN is the median.
+Val median_position(const Call& c, Val x, int64_t axis) {
+  const int64_t length = x.size(axis);
+  const auto middle = [&] { return sorted(x, axis, false, 1, (length - 1) / 2).positions; };
+  if (!is_float(x.dtype())) return middle();
+  if (c.has("skips_nan")) {
+    const Val numbers = sum(cast(eq(x, x), DType::I64), {axis});
+    return take_along(sorted(x, axis).positions, axis,
+                      apply("shift_right", {where(numbers > 0, numbers, length) - 1, 1}));
+  }
+  const Val positions = along(iota(x.program(), length, position_type(length)), axis, x.rank());
+  const Val first_nan = cast(reduce(Reduction::Min, where(eq(x, x), length, positions), {axis}), DType::I64);
+  return where(first_nan < length, first_nan, middle());
 }
 
 Val median_of_all(const Call& c) {
-  const Val values = sorted(flatten(c.self()), 0).values;
-  if (values.count() == 0) return full(c.program(), {}, kNan, values.dtype());
-  return reshape(take_along(values, 0, median_place(c, values, 0)), {});
+  const Val x = flatten(c.self());
+  if (x.count() == 0) return full(c.program(), {}, kNan, x.dtype());
+  return reshape(take_along(x, 0, median_position(c, x, 0)), {});
 }
 
 // Whether each element differs from the one before it. The first does.
@@ -50,28 +55,21 @@ Val starts_run(Val x, int64_t axis) {
   return concatenate({first, ne(narrow(x, axis, x.size(axis) - rest, rest), narrow(x, axis, 0, rest))}, axis);
 }
 
-// The last position so far where `marked` holds.
-Val last_marked(Val marked, int64_t axis) {
-  return running(where(marked, positions_along(marked, axis), 0), axis, [](Val a, Val b) { return maximum(a, b); });
-}
-
 // Of the commonest values the smallest, and its last position.
 Vals mode(const Call& c) {
-  const SortedRows s(c);
-  const Val run_so_far =
-      positions_along(s.rows.values, s.axis) - last_marked(starts_run(s.rows.values, s.axis), s.axis);
-  return s.choose(call_op(c, "argmax", {run_so_far, s.axis, true}));
+  const Rows rows(c);
+  const int64_t axis = rows.axis;
+  const Sorted order = sorted(rows.x, axis);
+  const int64_t length = rows.x.size(axis);
+  const Val places = along(iota(c.program(), length, position_type(length)), axis, rows.x.rank());
+  const Val run_starts = running_extreme(where(starts_run(order.values, axis), places, 0), axis, true).values;
+  return rows.choose(take_along(order.positions, axis, call_op(c, "argmax", {places - run_starts, axis, true})));
 }
 
-// Of equal values the last wins, and so does the last NaN.
-Vals running_extreme(const Call& c) {
-  const Dims sizes = c.self().sizes();
-  const Val x = at_least_1d(c.self());
-  const int64_t axis = c.axis(x.rank());
-  const std::string_view function = c.string("function");
-  const Val extremes = running(x, axis, [&](Val a, Val b) { return apply(function, {a, b}); });
-  const Val positions = last_marked(eq(x, extremes) | ne(x, x), axis);
-  return {reshape(take_along(x, axis, positions), sizes), reshape(positions, sizes)};
+Vals cumulative_extreme(const Call& c) {
+  const Val x = c.self();
+  const Sorted extremes = running_extreme(at_least_1d(x), c.axis(x.rank()), c.has("max"));
+  return {reshape(extremes.values, x.sizes()), reshape(extremes.positions, x.sizes())};
 }
 
 Val logcumsumexp(const Call& c) {
@@ -89,10 +87,7 @@ Val insertion_points(const Call& c, Val boundaries, Val values, bool right) {
         "got the sorted sequence ", boundaries, " and values ", values,
         ", expected a vector, or the same sizes but for the last");
   const DType dtype = result_type({boundaries, values});
-  values = cast(values, dtype);
-  // Negated, so that NaN goes to the end.
-  const Val points = search(cast(boundaries, dtype), values.sizes(),
-                            [&](Val boundary) { return eq(right ? boundary > values : boundary >= values, false); });
+  const Val points = search(cast(boundaries, dtype), cast(values, dtype), right);
   return cast(points, c.flag("out_int32") ? DType::I32 : DType::I64);
 }
 
@@ -114,11 +109,17 @@ Val isin(const Call& c) {
   check(c.operand("elements").dtype() != DType::Bool && c.operand("test_elements").dtype() != DType::Bool,
         "got bool operands, expected integers or floats");
   const Val x = cast(c.operand("elements"), dtype);
-  const Val set = sorted(flatten(cast(c.operand("test_elements"), dtype)), 0).values;
-  if (set.count() == 0) return full(c.program(), x.sizes(), c.flag("invert"), DType::Bool);
-  const Val place = minimum(search(set, x.sizes(), [&](Val member) { return member < x; }), set.count() - 1);
-  const Val nearest = gather(set, Selection::slices(set.sizes(), 0, place));
-  return c.flag("invert") ? ne(nearest, x) : eq(nearest, x);
+  const Val members = flatten(cast(c.operand("test_elements"), dtype));
+  constexpr int64_t kMostToCompare = 12;
+  Val found = full(c.program(), x.sizes(), false, DType::Bool);
+  if (members.count() <= kMostToCompare) {
+    for (int64_t i = 0; i < members.count(); ++i) found = found | eq(x, pick(members, 0, i));
+  } else {
+    const Val set = sorted(members, 0).values;
+    const Val place = search(is_float(dtype) ? apply("fmin", {set, kInfinity}) : set, x, false);
+    found = eq(gather(set, Selection::slices(set.sizes(), 0, minimum(place, set.count() - 1))), x);
+  }
+  return c.flag("invert") ? eq(found, false) : found;
 }
 
 // For each element, how many distinct smaller values its column holds. Each NaN is distinct.
@@ -139,42 +140,47 @@ Val row_ranks(Val rows) {
   return flatten(ranks);
 }
 
+// The slices along an axis, in an order in which equal ones are neighbours.
 struct Distinct {
   explicit Distinct(const Call& c)
       : x(c.has("dim") ? expect_rank(c.self(), "input", 1, INT64_MAX) : flatten(c.self())),
         axis(c.has("dim") ? c.axis(x.rank()) : 0) {
     const int64_t length = x.size(axis);
     check(length == 0 || x.count() > 0, "got ", x, ", expected no empty axis but ", axis);
-    const Dims order = joined(joined({axis}, axis_range(0, axis)), axis_range(axis + 1, x.rank()));
-    const Val rows = reshape(permute(x, order), {length, length == 0 ? 1 : x.count() / length});
+    const Dims axes = joined(joined({axis}, axis_range(0, axis)), axis_range(axis + 1, x.rank()));
+    const Val rows = reshape(permute(x, axes), {length, length == 0 ? 1 : x.count() / length});
     if (c.flag("consecutive", false)) {
-      groups = running_sum(cast(flatten(reduce(Reduction::Max, starts_run(rows, 0), {1})), DType::Bool), 0) - 1;
+      starts = cast(flatten(reduce(Reduction::Max, starts_run(rows, 0), {1})), DType::Bool);
     } else {
-      groups = row_ranks(rows);
+      const Sorted keys = sorted(rows.size(1) == 1 ? flatten(rows) : row_ranks(rows), 0);
+      starts = starts_run(keys.values, 0);
+      order = keys.positions;
     }
   }
 
   Val x;
   int64_t axis;
-  Val groups;  // the place in the result of each slice along the axis
+  Val order;   // absent if it is their own
+  Val starts;  // in that order, whether each differs from the one before it
 };
 
-Val unique_count(const Call& c) {
-  const Val groups = Distinct(c).groups;
-  return groups.count() == 0 ? zeros(groups, {}) : reshape(reduce(Reduction::Max, groups, {0}), {}) + 1;
-}
+Val unique_count(const Call& c) { return total(cast(Distinct(c).starts, DType::I64)); }
 
 Vals unique(const Call& c) {
   const Distinct d(c);
-  const Dims count{c.integer("size")};
-  const Selection places = Selection::slices(count, 0, d.groups);
-  const Val last = full(c.program(), count, d.groups.count() - 1, DType::I64);
-  const Val firsts = scatter(last, places, positions_along(d.groups, 0), Combine::Min);
+  const int64_t length = d.starts.count();
+  check(c.integer("size") >= 0, "got size ", c.integer("size"), ", expected it not to be negative");
+  const int64_t count = c.integer("size");
+  const Val found = true_positions(d.starts, checked_add(count, 1));
+  const Val bounds = where(found < 0, length, found);
+  const Val firsts = minimum(narrow(bounds, 0, 0, count), length - 1);
+  const Val numbers = running_sum(d.starts, 0) - 1;
+  const Val groups = d.order ? unsorted(numbers, 0, d.order) : numbers;
   // Without an axis, a result that is not asked for is empty.
   const auto if_asked = [&](Name name, Val x) { return c.has("dim") || c.flag(name, true) ? x : zeros(x, {0}); };
-  return {gather(d.x, Selection::slices(d.x.sizes(), d.axis, firsts)),
-          if_asked("return_inverse", c.has("dim") ? d.groups : reshape(d.groups, c.self().sizes())),
-          if_asked("return_counts", scatter(zeros(d.groups, count), places, number(c.program(), 1), Combine::Add))};
+  return {gather(d.x, Selection::slices(d.x.sizes(), d.axis, d.order ? take_along(d.order, 0, firsts) : firsts)),
+          if_asked("return_inverse", c.has("dim") ? groups : reshape(groups, c.self().sizes())),
+          if_asked("return_counts", narrow(bounds, 0, 1, count) - narrow(bounds, 0, 0, count))};
 }
 
 }  // namespace
@@ -182,11 +188,11 @@ Vals unique(const Call& c) {
 void add_ordering(Registry& table) {
   table.add("median nanmedian[skips_nan](self)", median_of_all);
   table.add("median.dim nanmedian.dim[skips_nan](self, dim, keepdim)", [](const Call& c) {
-    const SortedRows s(c);
-    return s.choose(median_place(c, s.rows.values, s.axis));
+    const Rows rows(c);
+    return rows.choose(median_position(c, rows.x, rows.axis));
   });
   table.add("mode(self, dim, keepdim)", mode);
-  table.add("cummax[function=maximum] cummin[function=minimum](self, dim)", running_extreme);
+  table.add("cummax[max] cummin(self, dim)", cumulative_extreme);
   table.add("logcumsumexp _logcumsumexp(self, dim)", Summing, logcumsumexp);
   table.add("searchsorted.Tensor searchsorted.Scalar(sorted_sequence, self, out_int32, right, side, sorter)",
             searchsorted);

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ops/aten/families.h"
+#include "ops/builder/complex.h"
 #include "ops/builder/quantized.h"
 #include "ops/builder/reduce.h"
 #include "ops/builder/views.h"
@@ -26,7 +27,8 @@ Val product(Val a, int64_t a_rank, Val b, int64_t b_rank) {
 
 template <int64_t kFirstRank, int64_t kSecondRank>
 Val multiply(const Call& c) {
-  return cast(product(c.self(), kFirstRank, c.tensor("mat2"), kSecondRank), c.self().dtype());
+  return cast(product(c.has("conjugates") ? conj(c.self()) : c.self(), kFirstRank, c.tensor("mat2"), kSecondRank),
+              c.self().dtype());
 }
 
 // beta * self + alpha * result. With a beta of 0, NaN in self is ignored.
@@ -223,10 +225,10 @@ Vals attention_rule(const Forward& f) { return f.backward({{"out", f.y}, {"logsu
 }  // namespace
 
 void add_products(Registry& table) {
-  constexpr Traits kProduct{InLowPrecision, Multiplying, Multilinear};
+  constexpr Traits kProduct{InLowPrecision, Multiplying, Multilinear, TakesComplex};
   table.declare("linear matmul einsum linalg_vecdot linalg_multi_dot chain_matmul scaled_dot_product_attention",
                 {InLowPrecision, Multiplying});
-  table.add("dot vdot(self, mat2)", {InWidest, Multiplying, Multilinear}, multiply<1, 1>);
+  table.add("dot vdot[conjugates](self, mat2)", {InWidest, Multiplying, Multilinear, TakesComplex}, multiply<1, 1>);
   table.add("mv(self, mat2)", kProduct, multiply<2, 1>);
   table.add("mm(self, mat2)", kProduct, multiply<2, 2>);
   table.add("bmm(self, mat2)", kProduct, multiply<3, 3>);
@@ -245,7 +247,7 @@ void add_products(Registry& table) {
   table.add("_addmm_activation(self, mat1, mat2, beta, alpha, use_gelu)", Multiplying, [](const Call& c) {
     return call_op(c, c.flag("use_gelu") ? "gelu" : "relu", {multiply_add<2, 2>(c), "none"});
   });
-  table.add("addr(self, vec1, vec2, beta, alpha)", {Preserved, InLowPrecision, CastsToOut}, addr);
+  table.add("addr(self, vec1, vec2, beta, alpha)", {TakesComplex, Preserved, InLowPrecision, CastsToOut}, addr);
   table.add("_scaled_dot_product_flash_attention_for_cpu(query, key, value, dropout_p, is_causal, attn_mask, scale)",
             {Preserved, Multiplying, attention_rule}, attention);
   table.add(

@@ -122,10 +122,10 @@ void add_random(Registry& table) {
   });
   table.add("bernoulli(self)", Random, bernoulli);
   table.add("bernoulli.p bernoulli.Tensor(self, p)", {Random, ReadsOnlyType}, bernoulli);
-  table.add("rand(size, dtype)", Random, sampled<uniform>);
-  table.add("rand_like(self, dtype)", {Random, ReadsOnlyType}, sampled<uniform>);
-  table.add("randn(size, dtype)", Random, sampled<normal>);
-  table.add("randn_like(self, dtype)", {Random, ReadsOnlyType}, sampled<normal>);
+  table.add("rand(size, dtype)", {Random, TakesComplex}, sampled<uniform>);
+  table.add("rand_like(self, dtype)", {TakesComplex, Random, ReadsOnlyType}, sampled<uniform>);
+  table.add("randn(size, dtype)", {Random, TakesComplex}, sampled<normal>);
+  table.add("randn_like(self, dtype)", {TakesComplex, Random, ReadsOnlyType}, sampled<normal>);
   table.add("uniform(self, from, to)", {Preserved, ReadsOnlyType, Random}, [](const Call& c) {
     const Val x = c.self();
     check(!is_constant(c.number("from") > c.number("to"), 1),
@@ -151,8 +151,8 @@ void add_random(Registry& table) {
                     "got a negative slope and only the result, expected the input");
               return where(x > 0, g, g * ((c.number("lower") + c.number("upper")) / 2));
             });
-  table.add("normal.float_float(mean, std, size, generator, dtype)", Random, requested_normal);
-  table.add("normal_functional(self, mean, std)", {Preserved, Random, ReadsOnlyType}, requested_normal);
+  table.add("normal.float_float(mean, std, size, generator, dtype)", {Random, TakesComplex}, requested_normal);
+  table.add("normal_functional(self, mean, std)", {TakesComplex, Preserved, Random, ReadsOnlyType}, requested_normal);
   table.add("normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor(mean, std)", Random, [](const Call& c) {
     const Val mean = c.operand("mean");
     const Val deviation = c.operand("std");

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "ops/aten/families.h"
+#include "ops/builder/complex.h"
 #include "ops/builder/reduce.h"
 #include "ops/builder/sequence.h"
 #include "ops/builder/views.h"
@@ -31,7 +32,7 @@ struct Reducing {
   bool names_axes;
 };
 
-DType accumulated_type(Val x) { return is_float(x.dtype()) ? x.dtype() : DType::I64; }
+DType accumulated_type(Val x) { return is_inexact(x.dtype()) ? x.dtype() : DType::I64; }
 
 template <Reduction kKind>
 Val accumulate(const Call& c) {
@@ -44,7 +45,7 @@ Val accumulate(const Call& c) {
 Val average(const Call& c) {
   const Reducing r(c);
   const DType dtype = c.dtype(accumulated_type(r.x));
-  check(is_float(dtype), "got ", r.x, ", expected a floating-point input or dtype");
+  check(is_inexact(dtype), "got ", r.x, ", expected a floating-point input or dtype");
   return r.finish(mean(cast(r.x, wide_type(dtype)), r.axes), dtype);
 }
 
@@ -106,6 +107,12 @@ double correction(const Call& c) { return c.has("correction") ? c.real("correcti
 // (variance or deviation, mean)
 Vals spread(const Call& c) {
   const Reducing r(c);
+  if (is_complex(r.x.dtype())) {
+    const auto [re, im] = std::pair{moments(real(r.x), r.axes), moments(imag(r.x), r.axes)};
+    const Val variance = re.variance(correction(c)) + im.variance(correction(c));
+    return {r.finish(c.has("std") ? sqrt(variance) : variance, variance.dtype()),
+            r.finish(complex(re.mean, im.mean), r.x.dtype())};
+  }
   const DType dtype = expect_float(r.x, "input").dtype();
   const bool is_scaled = (dtype == DType::F32 || dtype == DType::BF16) && count_along(r.x, r.axes) > 1;
   const Val scale = is_scaled ? range_scale(widen(r.x), r.axes) : number(c.program(), 1);
@@ -146,8 +153,12 @@ Val logsumexp(const Call& c) {
 
 Val vector_norm(const Call& c) {
   const Reducing r(c);
-  const DType dtype = c.dtype(expect_float(r.x, "input").dtype());
-  const Val x = widen(expect_float(cast(r.x, dtype), "input"));
+  const DType given = c.dtype(r.x.dtype());
+  check(is_complex(given) == is_complex(r.x.dtype()), "got ", r.x, " and dtype ", given,
+        ", expected both or neither to be complex");
+  const DType dtype = real_type(given);
+  const Val x =
+      is_complex(given) ? abs(cast(r.x, given)) : widen(expect_float(cast(expect_float(r.x, "input"), dtype), "input"));
   const double order = c.has("ord") ? c.real("ord") : 2;
   if (order == 0) return r.finish(sum(cast(ne(x, 0), x.dtype()), r.axes), dtype);
   if (std::abs(order) == kInfinity) {
@@ -168,8 +179,10 @@ template <Reduction kKind>
 Val scan(const Call& c) {
   const DType dtype = c.dtype(accumulated_type(c.self()));
   const Val x = cast(cast(c.self(), dtype), compute_type(dtype));
-  const prim::Scan running{kKind, c.axis(x.rank())};
-  return cast(x.rank() == 0 ? x : emit_one(running, {x}, x.dtype(), x.sizes()), dtype);
+  const prim::Scan along{kKind, c.axis(x.rank())};
+  if (x.rank() > 0 && kKind == Reduction::Product && is_complex(dtype))
+    return running(x, along.axis, [](Val a, Val b) { return a * b; });
+  return cast(x.rank() == 0 ? x : emit_one(along, {x}, x.dtype(), x.sizes()), dtype);
 }
 
 int64_t length_of(Val x, int64_t axis) { return at_least_1d(x).size(axis); }
@@ -195,20 +208,20 @@ Vals kthvalue(const Call& c) {
   const Reducing r(c);
   const int64_t axis = c.axis(r.x.rank());
   const int64_t k = checked_k(c, 1, axis);
-  Vals results = as_list(sorted(r.x, axis, false, k));
-  for (Val& result : results)
-    result = r.finish(r.x.rank() > 0 ? narrow(result, axis, k - 1, 1) : result, result.dtype());
+  Vals results = as_list(sorted(r.x, axis, false, 1, k - 1));
+  for (Val& result : results) result = r.finish(result, result.dtype());
   return results;
 }
 
 }  // namespace
 
 void add_reductions(Registry& table) {
-  table.add("sum(self, dtype) sum.dim_IntList(self, dim, keepdim, dtype)", {InFloat32, Summing, Multilinear},
-            accumulate<Reduction::Sum>);
+  table.add("sum(self, dtype) sum.dim_IntList(self, dim, keepdim, dtype)",
+            {InFloat32, Summing, Multilinear, TakesComplex}, accumulate<Reduction::Sum>);
   table.add("nansum[skips_nan](self, dim, keepdim, dtype)", Summing, accumulate<Reduction::Sum>);
-  table.add("mean(self, dtype) mean.dim(self, dim, keepdim, dtype)", {Summing, Multilinear}, average);
-  table.add("prod(self, dtype) prod.dim_int(self, dim, keepdim, dtype)", InFloat32, accumulate<Reduction::Product>);
+  table.add("mean(self, dtype) mean.dim(self, dim, keepdim, dtype)", {Summing, Multilinear, TakesComplex}, average);
+  table.add("prod(self, dtype) prod.dim_int(self, dim, keepdim, dtype)", {InFloat32, TakesComplex},
+            accumulate<Reduction::Product>);
   table.add("max[max] min(self) amax[max] amin(self, dim, keepdim)",
             [](const Call& c) { return extreme(Reducing(c), extreme_kind(c)); });
   table.add("argmax[max] argmin(self, dim, keepdim)",
@@ -220,23 +233,23 @@ void add_reductions(Registry& table) {
   table.add(
       "any[any] all _is_any_true[any] _is_all_true(self) any.dim[any] any.dims[any] all.dim all.dims(self, dim, "
       "keepdim)",
-      any_or_all);
-  table.add("count_nonzero count_nonzero.dim_IntList(self, dim)", [](const Call& c) {
+      TakesComplex, any_or_all);
+  table.add("count_nonzero count_nonzero.dim_IntList(self, dim)", TakesComplex, [](const Call& c) {
     const Reducing r(c);
     return r.finish(sum(cast(cast(r.x, DType::Bool), DType::I64), r.axes), DType::I64);
   });
-  table.add("var.correction std.correction[std](self, dim, correction, keepdim)", spread_rule,
+  table.add("var.correction std.correction[std](self, dim, correction, keepdim)", {spread_rule, TakesComplex},
             [](const Call& c) { return spread(c)[0]; });
   table.add("var_mean.correction std_mean.correction[std](self, dim, correction, keepdim)",
-            {Summing, spread_rule, TakesAllTangents}, spread);
+            {Summing, spread_rule, TakesAllTangents, TakesComplex}, spread);
   table.add("logsumexp(self, dim, keepdim)", {InFloat32, Summing, logsumexp_rule}, logsumexp);
   table.add(
       "linalg_vector_norm norm.Scalar norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype(self, ord, dim, keepdim, dtype)",
-      {InFloat32, Summing}, vector_norm);
+      {InFloat32, Summing, TakesComplex}, vector_norm);
   table.declare("linalg_matrix_norm frobenius_norm nuclear_norm", InFloat32);
-  table.add("trace(self)", trace);
-  table.add("cumsum(self, dim, dtype)", {InFloat32, Summing, Multilinear}, scan<Reduction::Sum>);
-  table.add("cumprod(self, dim, dtype)", InFloat32, scan<Reduction::Product>);
+  table.add("trace(self)", TakesComplex, trace);
+  table.add("cumsum(self, dim, dtype)", {InFloat32, Summing, Multilinear, TakesComplex}, scan<Reduction::Sum>);
+  table.add("cumprod(self, dim, dtype)", {InFloat32, TakesComplex}, scan<Reduction::Product>);
   table.add("sort(self, dim, descending) sort.stable(self, stable, dim, descending)", {Preserved, Ranks}, sort);
   table.add("topk(self, k, dim, largest)", Ranks, topk);
   table.add("kthvalue(self, k, dim, keepdim)", kthvalue);

@@ -89,6 +89,10 @@ Value item(const Call& c) {
 }  // namespace
 
 void add_sizes(Registry& table) {
+  table.add("sym.assert(self, message)", OnSizes, [](const Call& c) {
+    check(c.flag("self"), "got data for which it is false that ", c.string("message"), ", as the model assumes");
+    return c.value("self");
+  });
   table.add("getitem(list, index)", TakesComplex, item);
   table.add("sym_size.int(self, dim)", TakesComplex, [](const Call& c) {
     const Val x = expect_rank(c.self(), "input", 1, INT64_MAX);

@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "ops/aten/families.h"
+#include "ops/builder/complex.h"
 
 namespace weft::ops {
 namespace {
@@ -78,6 +79,10 @@ Val lcm(const Call&, Val a, Val b) {
   return abs(apply("trunc_divide", {a, where(eq(divisor, 0), 1, divisor)}) * b);
 }
 
+Val orthogonal_polynomial(const Call& c, Val x, Val degree) {
+  return apply(c.string("function"), {c.has("shifted") ? x + x - 1 : x, degree, c.integer("kind")});
+}
+
 Vals entropy_rule(const Forward& f) { return {widen(f.g) * (-1 - log(widen(f.self())))}; }
 
 }  // namespace
@@ -92,9 +97,28 @@ void add_special(Registry& table) {
             [](const Call&, Val x) { return apply("i1e", {x}) * exp(abs(x)); });
   table.add("special_entr(self)", {ToFloat, entropy_rule},
             [](const Call&, Val x) { return where(x < 0, -kInfinity, where(eq(x, 0), 0, -x * log(x))); });
-  table.add("angle(self)", ToFloat, [](const Call&, Val x) {
+  table.add("angle(self)", {ToFloat, TakesComplex}, [](const Call&, Val x) {
+    if (is_complex(x.dtype())) return apply("atan2", {imag(x), real(x)});
     return where(ne(x, x), x, where(predicate("signbit", {x}), std::numbers::pi, 0));
   });
+  table.add("special_spherical_bessel_j0(self)", ToFloat, [](const Call&, Val x) {
+    return where(eq(x, 0), 1, where(eq(abs(x), kInfinity), 0, apply("sin", {x}) / x));
+  });
+  const auto add_polynomial = [&](Name name, Name function, int kind, Name more = "") {
+    for (const Name overload : {"", ".x_scalar", ".n_scalar"}) {
+      table.add(text("special_", name, overload, "[function=", function, ",kind=", kind, more, "](self, other)"),
+                ToFloat, orthogonal_polynomial);
+    }
+  };
+  for (int kind = 0; kind < 4; ++kind) {
+    const std::string name = text("chebyshev_polynomial_", Name("tuvw").substr(kind, 1));
+    add_polynomial(name, "chebyshev", kind);
+    add_polynomial("shifted_" + name, "chebyshev", kind, ",shifted");
+  }
+  add_polynomial("hermite_polynomial_h", "hermite", 2);
+  add_polynomial("hermite_polynomial_he", "hermite", 1);
+  add_polynomial("laguerre_polynomial_l", "laguerre_or_legendre", 0);
+  add_polynomial("legendre_polynomial_p", "laguerre_or_legendre", 1);
   table.add("frexp.Tensor(self)", Elementwise, frexp);
   table.add("ldexp.Tensor(self, other)", {ToFloat, Scaled}, ldexp);
   table.add("nextafter(self, other)", FloatOnly, nextafter);

@@ -269,7 +269,7 @@ void add_views(Registry& table) {
   table.add("unfold(self, dim, size, step)", TakesComplex, [](const Call& c) {
     return unfold(c.self(), c.axis(c.self().rank()), c.integer("size"), c.integer("step"));
   });
-  table.add("unfold_backward(grad, input_sizes, dim, size, step)", unfold_backward);
+  table.add("unfold_backward(grad, input_sizes, dim, size, step)", TakesComplex, unfold_backward);
   table.add("split.Tensor(self, split_size, dim) split_with_sizes(self, split_sizes, dim)", TakesComplex, split);
   table.add("unsafe_split.Tensor(self, split_size, dim) unsafe_split_with_sizes(self, split_sizes, dim)",
             {TakesComplex, LeftToPyTorch}, split);
@@ -281,13 +281,15 @@ void add_views(Registry& table) {
   table.add("slice_scatter(self, src, dim, start, end, step)", kScatter, write_view<sliced>);
   table.add("select_scatter(self, src, dim, index)", kScatter, write_view<selected>);
   table.add("diagonal_scatter(self, src, offset, dim1, dim2)", kScatter, write_view<diagonal>);
-  table.add("slice_backward(grad, input_sizes, dim, start, end, step)", Assembles, view_backward<sliced>);
-  table.add("select_backward(grad, input_sizes, dim, index)", Assembles, view_backward<selected>);
-  table.add("diagonal_backward(grad, input_sizes, offset, dim1, dim2)", Assembles, view_backward<diagonal>);
+  table.add("slice_backward(grad, input_sizes, dim, start, end, step)", {Assembles, TakesComplex},
+            view_backward<sliced>);
+  table.add("select_backward(grad, input_sizes, dim, index)", {Assembles, TakesComplex}, view_backward<selected>);
+  table.add("diagonal_backward(grad, input_sizes, offset, dim1, dim2)", {Assembles, TakesComplex},
+            view_backward<diagonal>);
   table.add("weft.as_strided(self, traced_stride, size, stride, storage_offset)", TakesComplex, as_strided);
   table.add("weft.as_strided_scatter(self, traced_stride, src, size, stride, storage_offset)",
             {TakesComplex, Assembles}, as_strided_scatter);
-  table.add("diag_embed(self, offset, dim1, dim2)", diag_embed);
+  table.add("diag_embed(self, offset, dim1, dim2)", TakesComplex, diag_embed);
 }
 
 }  // namespace weft::ops

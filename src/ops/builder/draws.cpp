@@ -2,6 +2,8 @@
 
 #include <numbers>
 
+#include "ops/builder/complex.h"
+
 namespace weft::ops {
 
 Val draw(const Call& c, const Dims& sizes) {
@@ -9,6 +11,10 @@ Val draw(const Call& c, const Dims& sizes) {
 }
 
 Val uniform(const Call& c, const Dims& sizes, DType dtype) {
+  if (is_complex(dtype)) {
+    const Val first = uniform(c, sizes, real_type(dtype));
+    return complex(first, uniform(c, sizes, real_type(dtype)));
+  }
   check(is_float(dtype), "got dtype ", dtype, ", expected a floating-point one");
   const Val u = draw(c, sizes);
   if (dtype == DType::F32) return u;
@@ -23,8 +29,11 @@ Val open_uniform(const Call& c, const Dims& sizes, DType dtype) {
 
 // By the Box-Muller transform.
 Val normal(const Call& c, const Dims& sizes, DType dtype) {
-  const Val radius = sqrt(-2 * log(1 - uniform(c, sizes, wide_type(dtype))));
-  return radius * apply("cos", {uniform(c, sizes, wide_type(dtype)) * (2 * std::numbers::pi)});
+  const DType wide = wide_type(real_type(dtype));
+  const Val radius = sqrt((is_complex(dtype) ? -1 : -2) * log(1 - uniform(c, sizes, wide)));
+  const Val angle = uniform(c, sizes, wide) * (2 * std::numbers::pi);
+  const Val x = radius * apply("cos", {angle});
+  return is_complex(dtype) ? complex(x, radius * apply("sin", {angle})) : x;
 }
 
 }  // namespace weft::ops

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/builder/sequence.h"
 #include "ops/builder/views.h"
 
 namespace weft::ops {
@@ -31,6 +32,11 @@ Val reduce(Reduction kind, Val x, const Dims& axes) {
   x = cast(x, compute_type(x.dtype()));
   const int64_t count = count_along(x, axes);
   if (count == 1) return x;
+  if (count > 1 && kind == Reduction::Product && is_complex(x.dtype())) {
+    for (const int64_t axis : axes)
+      x = narrow(running(x, axis, [](Val a, Val b) { return a * b; }), axis, x.size(axis) - 1, 1);
+    return x;
+  }
   if (count > 1) return emit_one(prim::Reduce{kind}, {x}, x.dtype(), reduced_sizes(x, axes));
   if (kind == Reduction::Max || kind == Reduction::Min) {
     fail(ErrorKind::Index, "got ", x, ", expected the reduced axes ", axes, " not to be empty");

@@ -1,5 +1,6 @@
 #include "ops/builder/sequence.h"
 
+#include "graph/routines.h"
 #include "ops/builder/selection.h"
 #include "ops/builder/views.h"
 
@@ -40,10 +41,24 @@ Val running(Val x, int64_t axis, const std::function<Val(Val earlier, Val later)
   return overwrite(overwrite(x, odd, at_odd), even, at_even);
 }
 
-Sorted sorted(Val x, int64_t axis, bool descending, int64_t count) {
+Sorted running_extreme(Val x, int64_t axis, bool is_max) {
+  if (prefers_routine({x})) {
+    const Val wide = cast(x, compute_type(x.dtype()));
+    const Vals results = emit_routine({routines::kRunningExtreme, {axis, is_max}}, {wide},
+                                      {{wide.dtype(), x.sizes()}, {DType::I64, x.sizes()}});
+    return {cast(results[0], x.dtype()), results[1]};
+  }
+  const Val extremes = running(x, axis, [&](Val a, Val b) { return is_max ? maximum(a, b) : minimum(a, b); });
+  const Val marks = where(eq(x, extremes) | ne(x, x), positions_along(x, axis), 0);
+  const Val positions = running(marks, axis, [](Val a, Val b) { return maximum(a, b); });
+  return {take_along(x, axis, positions), positions};
+}
+
+Sorted sorted(Val x, int64_t axis, bool descending, int64_t count, int64_t first) {
   if (x.rank() == 0) return {x, full(x.program(), {}, 0, DType::I64)};
   const Dims sizes = count < 0 ? x.sizes() : with_size(x.sizes(), axis, count);
-  const Vals results = emit(x.program(), prim::Sort{axis, descending}, {x}, {{x.dtype(), sizes}, {DType::I64, sizes}});
+  const Vals results =
+      emit(x.program(), prim::Sort{axis, descending, first}, {x}, {{x.dtype(), sizes}, {DType::I64, sizes}});
   return {results[0], results[1]};
 }
 
@@ -51,8 +66,17 @@ Val unsorted(Val x, int64_t axis, Val positions) {
   return scatter(zeros(x, x.sizes()), Selection::elements(x.sizes(), axis, positions), x, Combine::Replace);
 }
 
-Val search(Val table, const Dims& sizes, const std::function<Val(Val element)>& comes_before) {
+Val search(Val table, Val values, bool right) {
   const int64_t length = table.size(-1);
+  const Dims sizes = values.sizes();
+  if (prefers_routine({table, values})) {
+    const DType compute = compute_type(table.dtype());
+    const Val sought = at_least_1d(cast(values, compute));
+    const Val tables = expand(cast(table, compute), with_size(sought.sizes(), sought.rank() - 1, length));
+    return reshape(emit_routine({routines::kSearch, {right}}, {tables, sought}, {{DType::I64, sought.sizes()}})[0],
+                   sizes);
+  }
+  const auto comes_before = [&](Val element) { return eq(right ? element > values : element >= values, false); };
   Val low = full(table.program(), sizes, 0, DType::I64);
   Val high = full(table.program(), sizes, length, DType::I64);
   for (int64_t left = length; left > 0; left /= 2) {
@@ -64,6 +88,16 @@ Val search(Val table, const Dims& sizes, const std::function<Val(Val element)>& 
     high = where(goes_up, high, middle);
   }
   return low;
+}
+
+Val true_positions(Val mask, int64_t count) {
+  mask = flatten(mask);
+  if (prefers_routine({mask})) return emit_routine({routines::kCompact}, {mask}, {{DType::I64, {count}}})[0];
+  // What is left out goes to one more place at the end.
+  const Val places = where(mask, minimum(running_sum(mask, 0) - 1, count), count);
+  const Val table = full(mask.program(), {checked_add(count, 1)}, -1, DType::I64);
+  return narrow(scatter(table, Selection::slices(table.sizes(), 0, places), positions_along(mask, 0), Combine::Replace),
+                0, 0, count);
 }
 
 Val segment_numbers(Val ends, int64_t length) {

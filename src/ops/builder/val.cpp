@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/builder/complex.h"
 #include "ops/builder/views.h"
 #include "ops/reference.h"
 
@@ -69,7 +70,7 @@ Vals bound(std::initializer_list<Operand> operands, Program* program = nullptr) 
 Vals promoted(Vals operands, bool to_float = false) {
   DType dtype = result_type(operands);
   if (to_float) dtype = float_type(dtype);
-  if (dtype == DType::F32 && all_wrapped(operands)) dtype = DType::F64;
+  if (is_inexact(dtype) && all_wrapped(operands)) dtype = promote(dtype, DType::F64);
   for (Val& x : operands) x = cast(x, dtype);
   return operands;
 }
@@ -91,12 +92,13 @@ std::string to_text(Val x) { return x ? to_text(x.program().type(x.id())) : "Non
 
 Vals emit(Program& program, const Primitive& primitive, const Vals& inputs, const std::vector<TensorType>& outputs) {
   Vals results;
-  const auto is_empty = [](const TensorType& type) {
-    return element_count(type.sizes) == 0 && !is_complex(type.dtype);
-  };
+  const auto is_empty = [](const TensorType& type) { return element_count(type.sizes) == 0; };
   if (std::ranges::all_of(outputs, is_empty) && !std::holds_alternative<prim::View>(primitive)) {
     for (const TensorType& type : outputs) results.push_back(full(program, type.sizes, 0, type.dtype));
     return results;
+  }
+  if (std::ranges::any_of(inputs, [](Val x) { return is_complex(x.dtype()); })) {
+    return {emit_on_parts(primitive, inputs, outputs[0])};
   }
   std::vector<ValueId> ids;
   for (const Val input : inputs) ids.push_back(input.id());
@@ -106,6 +108,16 @@ Vals emit(Program& program, const Primitive& primitive, const Vals& inputs, cons
 
 Val emit_one(const Primitive& primitive, const Vals& inputs, DType dtype, const Dims& sizes) {
   return emit(inputs[0].program(), primitive, inputs, {{dtype, sizes}})[0];
+}
+
+bool prefers_routine(const Vals& inputs) {
+  return inputs[0].program().prefers_routines() &&
+         std::ranges::all_of(inputs, [](Val x) { return !x || (x.count() > 0 && !is_complex(x.dtype())); });
+}
+
+Vals emit_routine(const prim::Routine& routine, Vals inputs, const std::vector<TensorType>& outputs) {
+  std::erase_if(inputs, [](Val x) { return !x; });
+  return emit(inputs[0].program(), routine, inputs, outputs);
 }
 
 Val emit_sum(const Primitive& primitive, const Vals& inputs, const Dims& sizes) {
@@ -120,6 +132,7 @@ Val number(Program& program, Scalar value) { return {program, full(program, {}, 
 
 Val full(Program& program, const Dims& sizes, Scalar value, DType dtype) {
   element_count(sizes);
+  if (is_complex(dtype)) return cast(full(program, sizes, value, real_type(dtype)), dtype);
   return expand(emit(program, prim::Constant{value.rounded_to(dtype)}, {}, {{dtype, {}}})[0], sizes);
 }
 
@@ -138,6 +151,7 @@ std::optional<Scalar> constant_of(Val x) {
 }
 
 bool is_constant(Val x, double value) {
+  if (is_complex(x.dtype())) return is_constant(real(x), value) && is_constant(imag(x), 0);
   const std::optional<Scalar> constant = constant_of(x);
   return constant && constant->to_double() == value;
 }
@@ -148,24 +162,25 @@ DType result_type(const Vals& operands) {
   for (const Val x : operands) {
     if (!x) continue;
     DType& tier = tiers[x.is_wrapped() ? 2 : int{x.rank() == 0}];
-    tier = promote(tier, x.is_wrapped() && x.dtype() == DType::F64 ? DType::F32 : x.dtype());
+    const bool takes_default = x.is_wrapped() && is_inexact(x.dtype());
+    tier = promote(tier, takes_default ? (is_complex(x.dtype()) ? DType::C64 : DType::F32) : x.dtype());
   }
   DType result = tiers[0];
   for (const DType tier : tiers) {
-    if (category(tier) > category(result)) result = tier;
+    if (category(tier) <= category(result)) continue;
+    result = is_float(result) ? complex_type(result == DType::BF16 ? DType::F32 : result) : tier;
   }
   return result;
 }
 
 DType wide_type(DType dtype) { return is_float(dtype) ? compute_type(dtype) : dtype; }
 
-DType float_type(DType dtype) { return is_float(dtype) ? dtype : DType::F32; }
+DType float_type(DType dtype) { return is_inexact(dtype) ? dtype : DType::F32; }
 
 Val cast(Val x, DType dtype) {
   if (x.dtype() == dtype) return {x.program(), x.id()};
-  if (is_complex(x.dtype()) || is_complex(dtype)) {
-    fail(ErrorKind::Unsupported, "cannot convert ", x.dtype(), " to ", dtype);
-  }
+  if (is_complex(dtype)) return complex(cast(real(x), real_type(dtype)), cast(imag(x), real_type(dtype)));
+  if (is_complex(x.dtype())) return dtype == DType::Bool ? ne(real(x), 0) | ne(imag(x), 0) : cast(real(x), dtype);
   if (const std::optional<Scalar> value = constant_of(x)) return full(x.program(), x.sizes(), *value, dtype);
   const bool undoes_widening = x.made_by<prim::Cast>() != nullptr && x.source().dtype() == dtype &&
                                promote(dtype, x.dtype()) == x.dtype() && category(dtype) == category(x.dtype());
@@ -178,6 +193,7 @@ Val widen_as(Val x, DType dtype) { return cast(x.is_wrapped() ? x : cast(x, dtyp
 
 Val map(const ElementOp& function, const Vals& inputs, DType result) {
   const DType dtype = inputs.back().dtype();
+  if (is_complex(dtype)) return map_on_parts(function.name, inputs);
   check(function.loop(compute_type(dtype)) != nullptr, "got ", dtype, " operands, expected ",
         function.i64 != nullptr ? "integers" : "floats");
   Dims sizes;
@@ -241,12 +257,12 @@ Val fma(Operand a, Operand b, Operand c) {
 
 Val pow(Val x, Val exponent) {
   constexpr double kLargestProduct = 8;
-  const std::optional<Scalar> constant = constant_of(exponent);
+  const std::optional<Scalar> constant = is_constant(imag(exponent), 0) ? constant_of(real(exponent)) : std::nullopt;
   if (constant && exponent.rank() == 0 && result_type({x, exponent}) == x.dtype()) {
     const double n = constant->to_double();
     if (n == 0) return full(x.program(), x.sizes(), 1, x.dtype());
     if (n >= 1 && n <= kLargestProduct && n == std::floor(n)) return whole_power(x, static_cast<int>(n));
-    if (is_float(x.dtype())) {
+    if (is_inexact(x.dtype())) {
       if (n == 0.5) return sqrt(x);
       if (n == -0.5) return rsqrt(x);
       if (n == -1 || n == -2) return apply("reciprocal", {whole_power(x, static_cast<int>(-n))});

@@ -52,6 +52,9 @@ Vals emit(Program& program, const Primitive& primitive, const Vals& inputs, cons
 Val emit_one(const Primitive& primitive, const Vals& inputs, DType dtype, const Dims& sizes);
 // For a sum of products: the result has the compute type, and is zero if an input is empty.
 Val emit_sum(const Primitive& primitive, const Vals& inputs, const Dims& sizes);
+// Whether to emit a routine on these in place of other primitives. Both pass over absent inputs.
+bool prefers_routine(const Vals& inputs);
+Vals emit_routine(const prim::Routine& routine, Vals inputs, const std::vector<TensorType>& outputs);
 
 Val number(Program& program, Scalar value);
 Val full(Program& program, const Dims& sizes, Scalar value, DType dtype);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ops/builder/complex.h"
+
 namespace weft::ops {
 namespace {
 
@@ -163,6 +165,7 @@ Placement Placement::unfold(int64_t axis, int64_t size, int64_t step, int64_t di
 }
 
 Val view(Val x, Placement placement) {
+  if (is_complex(x.dtype())) return complex(view(real(x), placement), view(imag(x), placement));
   placement = canonical(std::move(placement));
   AffineMap& map = placement.map;
   if (const auto* inner = x.made_by<prim::View>()) {
@@ -190,6 +193,7 @@ Val narrow(Val x, int64_t axis, int64_t start, int64_t length) {
 
 Val reshape(Val x, const Dims& sizes) {
   check(element_count(sizes) == x.count(), "got sizes ", sizes, ", expected the ", x.count(), " elements of ", x);
+  if (is_complex(x.dtype())) return complex(reshape(real(x), sizes), reshape(imag(x), sizes));
   if (const std::optional<Scalar> value = constant_of(x)) return full(x.program(), sizes, *value, x.dtype());
   if (x.made_by<prim::Reshape>() != nullptr) x = x.source();
 
@@ -233,6 +237,12 @@ Val concatenate(const Vals& parts, int64_t axis) {
     start += x.size(axis);
   }
   return assembly.finish(parts[0], sizes);
+}
+
+Val assemble(const std::vector<std::pair<Val, Placement>>& parts, const Dims& sizes) {
+  Assembly assembly;
+  for (const auto& [x, placement] : parts) assembly.place(x, placement);
+  return assembly.finish(parts[0].first, sizes);
 }
 
 Val overwrite(Val base, const Placement& placement, Val source) {

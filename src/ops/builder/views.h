@@ -50,6 +50,8 @@ Val along(Val vector, int64_t axis, int64_t rank);
 
 // The parts have one dtype and rank.
 Val concatenate(const Vals& parts, int64_t axis);
+// Parts of one dtype, each with its place in a tensor of `sizes`. Together they cover it.
+Val assemble(const std::vector<std::pair<Val, Placement>>& parts, const Dims& sizes);
 // `base` with `source`, of its dtype, written to a placement that holds no element twice.
 Val overwrite(Val base, const Placement& placement, Val source);
 // Surrounds x by the 0-dim `fill`. There is an amount for each axis, and a negative one crops.

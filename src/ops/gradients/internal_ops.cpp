@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "ops/builder/complex.h"
 #include "ops/gradients/pull_back.h"
 #include "ops/gradients/rematerialisation.h"
 #include "ops/registry.h"
@@ -101,14 +102,17 @@ Vals latest_draws(const Call& c) {
 
 Val unsaved(const Call& c) {
   const Val x = c.self();
-  return emit(c.program(), kUnsavedInput, {}, {{x.dtype(), x.sizes()}})[0];
+  const Val nothing = emit(c.program(), kUnsavedInput, {}, {{real_type(x.dtype()), x.sizes()}})[0];
+  return is_complex(x.dtype()) ? complex(nothing, nothing) : nothing;
 }
 
 }  // namespace
 
 void add_internal_ops(Registry& table) {
-  table.add(text(kVjp, "(op, arguments, result, tangents, wanted, draws)"), Trait::Internal, vjp);
-  table.add(text(kDraws, "(result, count)"), {Trait::Internal, Trait::StopsGradient}, latest_draws);
+  table.add(text(kVjp, "(op, arguments, result, tangents, wanted, draws)"), {Trait::Internal, Trait::TakesComplex},
+            vjp);
+  table.add(text(kDraws, "(result, count)"), {Trait::Internal, Trait::StopsGradient, Trait::TakesComplex},
+            latest_draws);
   table.add(text(kUnsaved, "(self)"), {Trait::Internal, Trait::TakesComplex}, unsaved);
 }
 

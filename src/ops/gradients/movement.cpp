@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "ops/builder/complex.h"
 #include "ops/builder/reduce.h"
 #include "ops/builder/selection.h"
 #include "ops/gradients/primitive_rules.h"
@@ -191,6 +192,11 @@ Vals input_gradients(const prim::Scatter& write, const NodeTangents& at) {
     default:
       return extreme_gradients(g, selection, at.inputs[0], at.inputs[1], at.outputs[0]);
   }
+}
+
+// As in PyTorch, the parts of a complex gradient are the gradients of the parts.
+Vals input_gradients(const prim::Complex&, const NodeTangents& at) {
+  return {real(at.tangents[0]), imag(at.tangents[0])};
 }
 
 Vals input_gradients(const prim::Sort& sort, const NodeTangents& at) {

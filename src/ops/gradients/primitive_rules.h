@@ -20,6 +20,8 @@ Vals input_gradients(const prim::Assemble& assemble, const NodeTangents& at);
 Vals input_gradients(const prim::Gather& read, const NodeTangents& at);
 Vals input_gradients(const prim::Scatter& write, const NodeTangents& at);
 Vals input_gradients(const prim::Sort& sort, const NodeTangents& at);
+Vals input_gradients(const prim::Complex&, const NodeTangents& at);
+Vals input_gradients(const prim::Routine& routine, const NodeTangents& at);
 Vals input_gradients(const prim::Reduce& reduction, const NodeTangents& at);
 Vals input_gradients(const prim::Scan& scan, const NodeTangents& at);
 Vals input_gradients(const prim::MatMul&, const NodeTangents& at);

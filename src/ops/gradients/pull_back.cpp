@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/builder/complex.h"
 #include "ops/compose.h"
 #include "ops/element_ops.h"
 #include "ops/gradients/internal_ops.h"
@@ -55,8 +56,9 @@ class ReverseSweep {
   Vals run() {
     const Vals args = tensors_in({call_.args});
     for (size_t i = 0; i < args.size(); ++i) {
-      states_[i].value = {program_, args[i].id()};
-      states_[i].is_active = call_.wanted[i] && is_float(args[i].dtype());
+      const Val x(program_, args[i].id());
+      states_[i].value = is_complex(x.dtype()) ? to_pairs(x) : x;
+      states_[i].is_active = call_.wanted[i] && is_inexact(x.dtype());
     }
     replay();
     for (size_t i = 0; i < call_.tangents.size(); ++i) add(tape_.results()[i].id(), {call_.tangents[i]});
@@ -64,7 +66,10 @@ class ReverseSweep {
       if (node->as<prim::Input>() == nullptr) visit(*node);
     });
     Vals gradients;
-    for (int i = 0; i < std::ssize(args); ++i) gradients.push_back(total_tangent(i).resolved());
+    for (int i = 0; i < std::ssize(args); ++i) {
+      const Val gradient = total_tangent(i).resolved();
+      gradients.push_back(gradient && is_complex(args[i].dtype()) ? from_pairs(gradient) : gradient);
+    }
     return gradients;
   }
 
@@ -98,7 +103,7 @@ class ReverseSweep {
       for (size_t i = 0; i < outputs.size(); ++i) {
         State& state = states_[node->outputs[i]];
         if (!state.value) state.value = outputs[i];
-        state.is_active = is_active && is_float(outputs[i].dtype());
+        state.is_active = is_active && is_inexact(outputs[i].dtype());
       }
     }
   }

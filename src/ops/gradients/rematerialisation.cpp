@@ -113,7 +113,8 @@ std::optional<int> element_cost(const Program& program, ValueId value) {
   const auto elements = [&](ValueId id) { return element_count(program.type(id).sizes); };
   int total = 0;
   for (const Node* node : nodes_behind(program, {value})) {
-    if (is_any_of<prim::Input, prim::Constant, prim::Iota, prim::View, prim::Reshape>(node->primitive)) continue;
+    if (is_any_of<prim::Input, prim::Constant, prim::Iota, prim::View, prim::Reshape, prim::Complex>(node->primitive))
+      continue;
     if (!is_any_of<prim::Map, prim::Cast>(node->primitive)) return std::nullopt;
     const auto* map = node->as<prim::Map>();
     total += map == nullptr || is_small_beside(elements(node->outputs[0]), elements(value)) ? 1 : map->op->cost;

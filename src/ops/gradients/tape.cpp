@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "ops/builder/complex.h"
 #include "ops/compose.h"
 
 namespace weft::ops {
@@ -15,12 +16,13 @@ void collect_tensors(const Value& value, Vals& tensors) {
   }
 }
 
-void replace_by_inputs(Value::List& values, Program& program) {
+// `next` is the Input that holds the next tensor.
+void replace_by_inputs(Value::List& values, Program& program, ValueId& next) {
   for (Value& value : values) {
-    if (auto* list = std::get_if<Value::List>(&value.value)) replace_by_inputs(*list, program);
+    if (auto* list = std::get_if<Value::List>(&value.value)) replace_by_inputs(*list, program, next);
     if (auto* x = std::get_if<Val>(&value.value)) {
-      const ValueId id = program.add(prim::Input{program.value_count()}, {}, {{x->dtype(), x->sizes()}})[0];
-      *x = Val(program, id, x->is_wrapped());
+      const Val stored(program, next++);
+      *x = Val(program, is_complex(x->dtype()) ? from_pairs(stored).id() : stored.id(), x->is_wrapped());
     }
   }
 }
@@ -37,9 +39,13 @@ Vals tensors_in(const Value& value) {
   return tensors;
 }
 
-Tape::Tape(const Function& function, const Value::List& args) {
+Tape::Tape(const Function& function, const Value::List& args, bool prefers_routines) : program_(prefers_routines) {
+  for (const Val x : tensors_in({args})) {
+    program_.add(prim::Input{program_.value_count()}, {}, {stored_type({x.dtype(), x.sizes()})});
+  }
   Value::List inputs = args;
-  replace_by_inputs(inputs, program_);
+  ValueId next = 0;
+  replace_by_inputs(inputs, program_, next);
   results_ = tensors_in(function(program_, inputs));
 }
 

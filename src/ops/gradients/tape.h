@@ -22,7 +22,7 @@ std::vector<const Node*> nodes_behind(const Program& program, std::vector<ValueI
 // be one value. A tape runs the function in a program of its own, in which each tensor argument is an Input.
 class Tape {
  public:
-  Tape(const Function& function, const Value::List& args);
+  Tape(const Function& function, const Value::List& args, bool prefers_routines = false);
   Tape(const Tape&) = delete;
   Tape& operator=(const Tape&) = delete;
 

@@ -81,11 +81,10 @@ void run(const prim::Sort& sort, Tensors in, Tensors out) {
         return is_less(keys[b], keys[a]) ? sort.descending : a < b;
       };
       std::iota(order.begin(), order.end(), int64_t{0});
-      std::nth_element(order.begin(), order.begin() + kept, order.end(), comes_first);
-      std::sort(order.begin(), order.begin() + kept, comes_first);
+      std::ranges::sort(order, comes_first);
       for (int64_t i = 0; i < kept; ++i) {
-        values[line * kept + i] = keys[order[i]];
-        positions[line * kept + i] = order[i];
+        values[line * kept + i] = keys[order[sort.first + i]];
+        positions[line * kept + i] = order[sort.first + i];
       }
     }
     values.store(values_out);

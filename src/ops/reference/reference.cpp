@@ -36,6 +36,12 @@ void map_in_compute_type(ElementOp::Loop loop, Tensors in, const Tensor& out) {
 
 void run(const prim::Input&, Tensors, Tensors) { fail(ErrorKind::Value, "an input has no kernel"); }
 
+void run(const prim::Complex&, Tensors, Tensors) { fail(ErrorKind::Value, "a complex value has no kernel"); }
+
+void run(const prim::Routine& routine, Tensors, Tensors) {
+  fail(ErrorKind::Value, routine.name, " has only the CPU's kernel");
+}
+
 void run(const prim::Constant& constant, Tensors, Tensors out) { constant.value.store(out[0].data, out[0].dtype); }
 
 void run(const prim::Iota&, Tensors, Tensors out) {

@@ -137,8 +137,16 @@ class NodeVerifier {
     expect_rank(in(0).size());
     expect_axis(sort.axis);
     Dims first = in(0);
-    first[sort.axis] = std::min(first[sort.axis], out()[sort.axis]);
-    verify(out(0) == first && out(1) == first, "has sizes that no sort gives");
+    first[sort.axis] = std::min(first[sort.axis] - sort.first, out()[sort.axis]);
+    verify(sort.first >= 0 && out(0) == first && out(1) == first, "has sizes that no sort gives");
+  }
+
+  void operator()(const prim::Complex&) const { verify(false, "was not taken apart"); }
+
+  void operator()(const prim::Routine&) const {
+    for (const auto* values : {&node_.inputs, &node_.outputs}) {
+      for (const ValueId value : *values) verify(count_of(problem_.program, value) > 0, "has an empty operand");
+    }
   }
 
  private:

@@ -328,13 +328,11 @@ std::unique_ptr<Kernel> make_typed(const KernelRequest& request, const prim::Poo
 }  // namespace
 
 std::unique_ptr<Kernel> make_pool(const KernelRequest& request) {
-  const auto window_of = [](const auto& primitive) -> const prim::PoolWindow* {
-    if constexpr (requires { primitive.window; }) return &primitive.window;
-    return nullptr;
-  };
-  const prim::PoolWindow* const window = std::visit(window_of, request.primitive);
+  const prim::PoolWindow* const window = pool_window(request.primitive);
   const DType dtype = request.inputs[0].dtype;
-  if (window == nullptr || !is_float(dtype) || !is_ordinary(*window, request)) return nullptr;
+  const bool needs_window = !std::holds_alternative<prim::MaxPoolBackward>(request.primitive);
+  if (!is_float(dtype) || (needs_window && !is_ordinary(*window, request)) || suits_planar_pool(request))
+    return nullptr;
   return dtype == DType::F64 ? make_typed<double>(request, *window) : make_typed<float>(request, *window);
 }
 

@@ -1,4 +1,5 @@
-// The vector code that fused loops are made of. A tile is a small row-major matrix of a compute type, without gaps.
+// The vector code that fused loops are made of. A tile is a small row-major matrix without gaps, of float32,
+// float64 or an integer type. A tile of any of these may hold bools, as 0 and 1.
 #pragma once
 
 #include <string_view>
@@ -49,12 +50,15 @@ struct LoopFunctions {
   // single value.
   ElementOp::Loop (*chain)(std::string_view name);
   std::vector<std::string_view> (*chain_names)();
-  // From one compute type to that of `dtype`, with `dtype`'s rounding.
-  ElementOp::Loop (*conversion)(DType compute, DType dtype);
-  TileReducer (*reducer)(prim::Reduction kind, DType compute);
+  // One function alone, or null if it has only its plain loop. On integers it wraps at the tile's width.
+  ElementOp::Loop (*function)(std::string_view name, DType tile);
+  // Rounds to `dtype`. `to` is `dtype` itself, or float32 for a short float, or float32 or uint8 for bool.
+  ElementOp::Loop (*conversion)(DType from, DType dtype, DType to);
+  TileReducer (*reducer)(prim::Reduction kind, DType tile);
   // Null for kinds other than Sum and Moments.
   ColumnReducer (*column_reducer)(prim::Reduction kind);
 
+  // The tile of an integer dtype has that dtype, and any other its compute type.
   void (*read)(const void* from, DType dtype, int64_t row, int64_t column, void* tile, TileShape shape);
   void (*write)(const void* from, int64_t from_row, void* to, DType dtype, int64_t row, int64_t column,
                 TileShape shape);

@@ -39,6 +39,7 @@ class Translator {
         only_stored_(loop_.body.size(), true),
         values_(loop_.body.size(), -1) {
     for (const Instruction& instruction : loop_.body) {
+      if (is_float(instruction.dtype) && compute_type(instruction.dtype) == DType::F32) bool_tile_ = DType::F32;
       for (const int arg : instruction.args) {
         ++uses_[arg];
         only_stored_[arg] = false;
@@ -52,12 +53,12 @@ class Translator {
 
   void run() {
     for (const Store& store : loop_.stores) {
-      const int value = value_of(store.value);
       const DType dtype = loop_.body[store.value].dtype;
       if (store.reduction) {
-        add_reduction(store, *store.reduction, value, dtype);
+        add_reduction(store, *store.reduction, value_to_reduce(store.value), dtype);
       } else {
-        program_.stores.push_back({value, add_stream(store.place, dtype)});
+        const int value = value_as(store.value, tile_type(dtype));
+        program_.stores.push_back({value, add_stream(store.place, stream_type(dtype))});
       }
     }
   }
@@ -70,6 +71,13 @@ class Translator {
     std::vector<int> args;
   };
 
+  DType tile_type(DType dtype) const {
+    if (dtype == DType::Bool) return bool_tile_;
+    return is_integer(dtype) ? dtype : compute_type(dtype);
+  }
+
+  DType stream_type(DType dtype) const { return dtype == DType::Bool && bool_tile_ == DType::U8 ? DType::U8 : dtype; }
+
   int add_stream(const Place& place, DType dtype) {
     program_.streams.push_back({place, dtype, program_.space.row_stride(place), program_.space.column_stride(place)});
     return static_cast<int>(program_.streams.size()) - 1;
@@ -80,32 +88,43 @@ class Translator {
     return static_cast<int>(program_.ops.size()) - 1;
   }
 
-  int add_call(const Pending& call, DType compute) {
-    TileOp op{.dtype = compute, .function = call.function, .arg_count = static_cast<int>(call.args.size())};
+  int add_call(const Pending& call, DType tile) {
+    TileOp op{.dtype = tile, .function = call.function, .arg_count = static_cast<int>(call.args.size())};
     verify(call.args.size() <= op.args.size(), "the chain '", call.name, "' has ", call.args.size(),
            " inputs, expected at most ", op.args.size());
     std::ranges::copy(call.args, op.args.begin());
-    if (compute == DType::F32 && !call.name.empty()) cover("chain", call.name);
+    if (tile == DType::F32 && !call.name.empty()) cover("chain", call.name);
+    if (tile != compute_type(tile) && !call.name.empty()) cover("own width", to_text(tile));
     if (!call.name.empty()) program_.description += text(program_.description.empty() ? "" : ", ", call.name);
     return add(op);
   }
 
-  int add_constant(Kind kind, const Instruction& constant) {
-    TileOp op{kind, compute_type(constant.dtype)};
-    constant.value.store(&op.bits, op.dtype);
+  int add_constant(Kind kind, const Instruction& constant, DType tile) {
+    TileOp op{kind, tile};
+    constant.value.store(&op.bits, tile);
     return add(op);
   }
 
   int convert(int value, DType dtype) {
-    return add_call({"", program_.functions->conversion(program_.ops[value].dtype, dtype), {value}},
-                    compute_type(dtype));
+    const DType tile = tile_type(dtype);
+    return add_call({"", program_.functions->conversion(program_.ops[value].dtype, dtype, tile), {value}}, tile);
   }
 
-  // Writing a tile rounds it too.
+  // Writing a tile of floats rounds it too.
   int round(int value, int index) {
     const DType dtype = loop_.body[index].dtype;
-    const bool same_compute_type = program_.ops[value].dtype == compute_type(dtype);
-    return same_compute_type && (dtype == compute_type(dtype) || only_stored_[index]) ? value : convert(value, dtype);
+    const DType tile = program_.ops[value].dtype;
+    const bool is_rounded_later = tile == DType::F32 && tile_type(dtype) == tile && only_stored_[index];
+    return tile == dtype || is_rounded_later ? value : convert(value, dtype);
+  }
+
+  // Integers are reduced at their own width.
+  int value_to_reduce(int index) {
+    const Instruction& cast = loop_.body[index];
+    const bool only_widens = cast.kind == Instruction::Kind::Cast && cast.dtype == DType::I64 &&
+                             is_integer(stream_type(loop_.body[cast.args[0]].dtype));
+    if (only_widens) index = cast.args[0];
+    return value_as(index, tile_type(loop_.body[index].dtype));
   }
 
   void add_reduction(const Store& store, prim::Reduction kind, int value, DType dtype) {
@@ -115,7 +134,7 @@ class Translator {
     if (same == all.end()) {
       constexpr std::array kNames{"sum", "product", "max", "min", "moments"};
       program_.description += text(program_.description.empty() ? "" : ", ", kNames[static_cast<size_t>(kind)]);
-      same = all.insert(same, {kind, dtype, value, program_.functions->reducer(kind, dtype), {}});
+      same = all.insert(same, {kind, dtype, value, program_.functions->reducer(kind, program_.ops[value].dtype), {}});
     }
     same->outputs.push_back(store);
     if (program_.accumulator_stream >= 0) return;
@@ -148,12 +167,20 @@ class Translator {
 
   int add_single(int index) {
     const Instruction& instruction = loop_.body[index];
-    if (instruction.kind == Instruction::Kind::Constant) return add_constant(Kind::Single, instruction);
+    if (instruction.kind == Instruction::Kind::Constant) return add_constant(Kind::Single, instruction, DType::F32);
     if (program_.space.row_stride(instruction.place) != 0) program_.row_by_row = true;
     return add({Kind::ReadSingle, DType::F32, -1, add_stream(instruction.place, DType::F32)});
   }
 
-  DType compute_of(const Instruction& map) const { return compute_type(loop_.body[map.args.back()].dtype); }
+  // The type of the tiles that it works on. Integers keep their width where wrapping early changes nothing.
+  DType compute_of(const Instruction& map) const {
+    const DType dtype = loop_.body[map.args.back()].dtype;
+    const bool is_uniform = std::ranges::all_of(
+        map.args, [&](int arg) { return loop_.body[arg].dtype == dtype || loop_.body[arg].dtype == DType::Bool; });
+    const bool keeps_width = is_uniform && (map.dtype == dtype || gives_truth(map)) &&
+                             program_.functions->function(map.op->name, tile_type(dtype)) != nullptr;
+    return keeps_width ? tile_type(dtype) : compute_type(dtype);
+  }
 
   static bool gives_truth(const Instruction& map) {
     return map.op->name.starts_with("logical_") ||
@@ -166,9 +193,13 @@ class Translator {
            (map.dtype == DType::F32 || (map.dtype == DType::Bool && gives_truth(map)));
   }
 
-  int value_as(int index, DType compute) {
+  int value_as(int index, DType tile) {
+    const Instruction& instruction = loop_.body[index];
+    if (instruction.kind == Instruction::Kind::Constant && tile != tile_type(instruction.dtype)) {
+      return add_constant(Kind::Fill, instruction, tile);
+    }
     const int value = value_of(index);
-    return program_.ops[value].dtype == compute ? value : convert(value, compute);
+    return program_.ops[value].dtype == tile ? value : convert(value, tile);
   }
 
   Pending call_of(const Instruction& map) {
@@ -178,7 +209,8 @@ class Translator {
         (can_be_single(map, args[0]) || (!can_start_chain(args[0]) && can_start_chain(args[1])))) {
       std::swap(args[0], args[1]);
     }
-    Pending call{std::string(map.op->name), map.op->loop(compute)};
+    Pending call{std::string(map.op->name), program_.functions->function(map.op->name, compute)};
+    if (call.function == nullptr) call.function = map.op->loop(compute);
     const bool vectorised = compute == DType::F32 && program_.functions->chain(call.name) != nullptr;
     size_t singles = 0;
     while (vectorised && singles + 1 < args.size() && can_be_single(map, args[singles + 1])) ++singles;
@@ -206,32 +238,35 @@ class Translator {
 
   int translate(int index) {
     const Instruction& instruction = loop_.body[index];
-    const DType compute = compute_type(instruction.dtype);
+    const DType tile = tile_type(instruction.dtype);
     const auto add_source = [&](Kind kind) {
-      return add({kind, compute, -1, add_stream(instruction.place, instruction.dtype), instruction.value.bits()});
+      return add(
+          {kind, tile, -1, add_stream(instruction.place, stream_type(instruction.dtype)), instruction.value.bits()});
     };
     switch (instruction.kind) {
-      case Instruction::Kind::Load:
-        return add_source(program_.space.row_stride(instruction.place) == 0 &&
-                                  loop_.sizes[program_.space.row_axes - 1] > 1
-                              ? Kind::ReadRepeated
-                              : Kind::Read);
+      case Instruction::Kind::Load: {
+        const bool repeats =
+            program_.space.row_stride(instruction.place) == 0 && loop_.sizes[program_.space.row_axes - 1] > 1;
+        const int value = add_source(repeats ? Kind::ReadRepeated : Kind::Read);
+        // Memory from outside may hold a true that is not 1.
+        return instruction.dtype == DType::Bool && tile == DType::U8 ? convert(value, DType::Bool) : value;
+      }
       case Instruction::Kind::Result:
-        program_.result_bytes = size_of(compute);
+        program_.result_bytes = size_of(tile);
         return add_source(Kind::Result);
       case Instruction::Kind::Index:
         return add_source(Kind::Index);
       case Instruction::Kind::Random:
         return add_source(Kind::Random);
       case Instruction::Kind::Constant:
-        return add_constant(Kind::Fill, instruction);
+        return add_constant(Kind::Fill, instruction, tile);
       case Instruction::Kind::Cast:
         return round(value_of(instruction.args[0]), index);
       case Instruction::Kind::Map:
         break;
     }
     const int value = add_call(call_of(instruction), compute_of(instruction));
-    return gives_truth(instruction) && program_.ops[value].dtype == compute ? value : round(value, index);
+    return gives_truth(instruction) ? value : round(value, index);
   }
 
   int value_of(int index) {
@@ -241,6 +276,7 @@ class Translator {
 
   LoopProgram& program_;
   bool joins_chains_;
+  DType bool_tile_ = DType::U8;  // float32 beside float32, so that masks stay in the vectors of the values they select
   const Loop& loop_;
   std::vector<int> uses_;
   std::vector<bool> only_stored_;
@@ -318,11 +354,12 @@ void choose_column_reducers(LoopProgram& program) {
 }
 
 void choose_tile_size(LoopProgram& program) {
-  int64_t element_bytes = 4;
+  int64_t element_bytes = program.ops.empty() ? 4 : 1;
   for (const TileOp& op : program.ops) element_bytes = std::max(element_bytes, size_of(op.dtype));
   const int64_t live_tiles = program.slot_count + std::ssize(program.stores) + 1;
   const int64_t fitting = cache_sizes().l1 * 3 / 4 / (live_tiles * element_bytes);
-  program.tile_size = std::clamp(fitting / kSmallestTile * kSmallestTile, kSmallestTile, kLargestTile);
+  program.tile_size = std::clamp(fitting / kSmallestTile * kSmallestTile, kSmallestTile,
+                                 kLargestTile * std::max<int64_t>(4 / element_bytes, 1));
   program.slot_size = std::min(program.tile_size * 3 / 2 + kColumnQuantum, program.space.rows * program.space.columns);
   // The extra line keeps slots from falling on the same cache sets.
   program.slot_bytes = round_up(program.slot_size * element_bytes, kAlignment) + kAlignment;

@@ -19,7 +19,7 @@ struct Stream {
 
   // Whether a tile of this shape lies in memory just as it would in a slot.
   bool is_flat(TileShape shape) const {
-    return dtype == compute_type(dtype) && (column == 1 || shape.columns == 1) &&
+    return (is_integer(dtype) || dtype == compute_type(dtype)) && (column == 1 || shape.columns == 1) &&
            (row == shape.columns || shape.rows == 1);
   }
 };
@@ -39,10 +39,10 @@ struct TileOp {
   };
 
   Kind kind = Kind::Call;
-  DType dtype = DType::F32;
+  DType dtype = DType::F32;  // of the tile
   int slot = -1;
   int stream = -1;   // what it reads, or for a Call the store that it can write straight to
-  int64_t bits = 0;  // a constant in its compute type, or a random stream
+  int64_t bits = 0;  // a constant in the tile's type, or a random stream
   ElementOp::Loop function = nullptr;
   int arg_count = 0;
   std::array<int, kMostChainInputs> args{};

@@ -31,17 +31,6 @@ LoopSpace arranged(Loop loop, const Dims& row_order, const Dims& column_order) {
   return space;
 }
 
-// Complex elements are only ever copied, so they can go as int64 words.
-void split_complex(Loop& loop) {
-  if (std::exchange(loop.body[0].dtype, DType::I64) == DType::C64) return;
-  loop.sizes.push_back(2);
-  for (Place* place : loop.places()) {
-    place->offset *= 2;
-    for (int64_t& stride : place->strides) stride *= 2;
-    place->strides.push_back(1);
-  }
-}
-
 // The operands that the loop streams through memory, most telling first.
 std::vector<const Place*> streamed_places(const Loop& loop) {
   std::vector<const Place*> places;
@@ -84,7 +73,6 @@ std::optional<int64_t> LoopSpace::stride_of_rows(const Place& place) const {
 }
 
 LoopSpace LoopSpace::for_loop(Loop loop) {
-  if (is_complex(loop.body[0].dtype)) split_complex(loop);
   if (loop.sizes.empty()) return arranged(std::move(loop), {}, {});
 
   // Follow the operand whose innermost axis most others share.

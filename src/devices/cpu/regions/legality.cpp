@@ -43,7 +43,7 @@ Legality::Stage Legality::examine(size_t index) const {
   // Another input may share the memory of one that is written.
   const auto is_input = [&](BufferId buffer) { return buffers[buffer].role == BufferRole::Input; };
   if (step.constant || step.may_fail || std::ranges::any_of(uses_[index].writes, is_input) ||
-      (step.call ? role_of(*step.call, 0) == Role::Weight : is_complex(step.loop.value().body[0].dtype))) {
+      (step.call && role_of(*step.call, 0) == Role::Weight)) {
     return {};
   }
   Stage found{step.call ? extent(step.call->inputs[0], 0) : element_count(step.loop.value().sizes)};

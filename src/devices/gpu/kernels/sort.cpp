@@ -105,7 +105,8 @@ void add_kernel(StepCode& step, const KernelCall& call, const prim::Sort& sort) 
   Writer w(step);
   thread_for_each_key(w, sizes[0], values.access.sizes()[1]);
   const Array order = w.array(sorted.positions);
-  w.add("const I source = (I)$0;", {order.load(fill("line * $0 + position", {w.size(sizes[1])}))});
+  w.add("const I source = (I)$0;",
+        {order.load(fill("line * $0 + $1 + position", {w.size(sizes[1]), w.size(sort.first)}))});
   if (values.buffer != kNoBuffer) {
     const auto arrays = w.arrays_to_copy(values, from);
     const std::string value = arrays.second.load(line_offset(w, from, "line", "source"));

@@ -13,25 +13,43 @@ HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE {
 namespace {
 
-template <class Lane, class Element>
-void convert_tile(void* out, const void* const* in, int64_t count) {
-  const auto* from = static_cast<const Lane*>(in[0]);
-  auto* to = static_cast<ComputeTypeOf<Element>*>(out);
-  int64_t i = 0;
-  if constexpr (std::is_same_v<Lane, float> && kHasVectorForm<Element>) {
-    for (; i + kLanes<float> <= count; i += kLanes<float>) store(rounded_to<Element>(load(from + i)), to + i);
-  }
-  for (; i < count; ++i) to[i] = convert<ComputeTypeOf<Element>>(convert<Element>(from[i]));
+// Calls visitor(T{}) with the C++ type of a tile.
+template <class Visitor>
+auto visit_tile_type(DType tile, const Visitor& visitor) {
+  return visit_dtype(tile,
+                     [&]<class T>(T) { return visitor(std::conditional_t<std::is_arithmetic_v<T>, T, float>{}); });
 }
 
-ElementOp::Loop find_conversion(DType compute, DType dtype) {
-  return visit_dtype(dtype, [compute]<class Element>(Element) -> ElementOp::Loop {
-    if (compute == DType::I64) return convert_tile<int64_t, Element>;
-    return compute == DType::F32 ? convert_tile<float, Element> : convert_tile<double, Element>;
+template <class Lane, class Element, class Result>
+void convert_tile(void* out, const void* const* in, int64_t count) {
+  const auto* from = static_cast<const Lane*>(in[0]);
+  auto* to = static_cast<Result*>(out);
+  int64_t done = 0;
+  if constexpr (std::is_same_v<Lane, float> && kHasVectorForm<Element>) {
+    for (; done + kLanes<float> <= count; done += kLanes<float>)
+      store(rounded_to<Element>(load(from + done)), to + done);
+  }
+  WEFT_INDEPENDENT for (int64_t i = done; i < count; ++i) to[i] = convert<Result>(convert<Element>(from[i]));
+}
+
+ElementOp::Loop find_conversion(DType from, DType dtype, DType to) {
+  return visit_tile_type(from, [&]<class Lane>(Lane) {
+    if (dtype == DType::Bool && to == DType::U8) return ElementOp::Loop(convert_tile<Lane, Boolean, uint8_t>);
+    return visit_dtype(dtype, [&]<class Element>(Element) -> ElementOp::Loop {
+      return convert_tile<Lane, Element, std::conditional_t<std::is_arithmetic_v<Element>, Element, float>>;
+    });
   });
 }
 
+ElementOp::Loop find_function(std::string_view name, DType tile) {
+  ElementOp::Loop found = find_integer_function(name, tile);
+  if (is_float(tile)) found = tile == DType::F32 ? find_chain(name) : find_float64_function(name);
+  return found != nullptr ? found : find_partial_function(name, tile);
+}
+
 void read_tile(const void* from, DType dtype, int64_t row, int64_t column, void* tile, TileShape shape) {
+  if (is_integer(dtype))
+    return copy_block(from, {row, column}, tile, {shape.columns, 1}, size_of(dtype), shape.rows, shape.columns);
   visit_compute_type(dtype, [&]<class T>(T) {
     read_block(from, dtype, {row, column}, static_cast<T*>(tile), shape.columns, shape.rows, shape.columns);
   });
@@ -39,6 +57,8 @@ void read_tile(const void* from, DType dtype, int64_t row, int64_t column, void*
 
 void write_tile(const void* from, int64_t from_row, void* to, DType dtype, int64_t row, int64_t column,
                 TileShape shape) {
+  if (is_integer(dtype))
+    return copy_block(from, {from_row, 1}, to, {row, column}, size_of(dtype), shape.rows, shape.columns);
   visit_compute_type(dtype, [&]<class T>(T) {
     write_block(static_cast<const T*>(from), from_row, to, dtype, {row, column}, shape.rows, shape.columns);
   });
@@ -103,8 +123,9 @@ void fill_random(uint64_t key, int64_t first, int64_t step, float* out, int64_t 
 }  // namespace
 
 const LoopFunctions& loop_functions() {
-  static constexpr LoopFunctions functions{find_chain,          chain_names, find_conversion, find_reducer,
-                                           find_column_reducer, read_tile,   write_tile,      fill_random};
+  static constexpr LoopFunctions functions{find_chain,      chain_names,  find_function,
+                                           find_conversion, find_reducer, find_column_reducer,
+                                           read_tile,       write_tile,   fill_random};
   return functions;
 }
 

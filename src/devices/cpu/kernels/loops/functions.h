@@ -10,15 +10,20 @@ namespace weft::cpu::HWY_NAMESPACE {
 const LoopFunctions& loop_functions();
 ElementOp::Loop find_chain(std::string_view name);
 std::vector<std::string_view> chain_names();
-TileReducer find_reducer(prim::Reduction kind, DType compute);
+ElementOp::Loop find_float64_function(std::string_view name);
+ElementOp::Loop find_partial_function(std::string_view name, DType tile);
+ElementOp::Loop find_integer_function(std::string_view name, DType tile);
+TileReducer find_reducer(prim::Reduction kind, DType tile);
 ColumnReducer find_column_reducer(prim::Reduction kind);
 
-// These propagate NaN, which Highway's Max and Min do not promise.
-HWY_INLINE Vec<float> maximum(Vec<float> a, Vec<float> b) {
-  return hn::IfThenElse(hn::Or(hn::Lt(a, b), hn::IsNaN(b)), b, a);
+// Out of line, since every function has one for each operand.
+template <class T>
+HWY_NOINLINE Vec<T> load_tail(const T* from, int64_t count) {
+  return load_first(from, count);
 }
-HWY_INLINE Vec<float> minimum(Vec<float> a, Vec<float> b) {
-  return hn::IfThenElse(hn::Or(hn::Lt(b, a), hn::IsNaN(b)), b, a);
+template <class T>
+HWY_NOINLINE void store_tail(Vec<T> vector, T* to, int64_t count) {
+  store_first(vector, to, count);
 }
 
 }  // namespace weft::cpu::HWY_NAMESPACE

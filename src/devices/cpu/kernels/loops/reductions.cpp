@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/element.h"
 #include "devices/cpu/kernels/loops/functions.h"
 #include "devices/cpu/loops/accumulators.h"
 
@@ -11,8 +12,6 @@ namespace weft::cpu::HWY_NAMESPACE {
 namespace {
 
 using prim::Reduction;
-using V = Vec<float>;
-constexpr int64_t kStep = kLanes<float>;
 constexpr int64_t kChunk = 128;  // columns whose partial results wait together for their accumulators
 
 // A shift must be finite, or the deviations from it would turn an infinite mean into NaN.
@@ -39,7 +38,7 @@ void reduce_plainly(const T* values, int64_t count, int64_t stride, AccumulatorO
   }
 }
 
-template <Reduction kKind>
+template <Reduction kKind, class V>
 HWY_INLINE V combine(V a, V b) {
   if constexpr (kKind == Reduction::Max) return maximum(a, b);
   if constexpr (kKind == Reduction::Min) return minimum(a, b);
@@ -47,9 +46,9 @@ HWY_INLINE V combine(V a, V b) {
 }
 
 // Of `count` vectors, `stride` apart, lane by lane.
-template <Reduction kKind>
-HWY_INLINE V fold(const float* values, int64_t count, int64_t stride) {
-  V a = splat(identity_of<float>(kKind)), b = a, c = a, d = a;
+template <Reduction kKind, class T>
+HWY_INLINE Vec<T> fold(const T* values, int64_t count, int64_t stride) {
+  Vec<T> a = splat(identity_of<T>(kKind)), b = a, c = a, d = a;
   int64_t i = 0;
   for (; i + 4 <= count; i += 4, values += 4 * stride) {
     a = combine<kKind>(a, load(values));
@@ -61,18 +60,20 @@ HWY_INLINE V fold(const float* values, int64_t count, int64_t stride) {
   return combine<kKind>(combine<kKind>(a, b), combine<kKind>(c, d));
 }
 
+template <class T>
 struct Deviations {
-  V sum;
-  V squares;
+  Vec<T> sum;
+  Vec<T> squares;
 
-  HWY_INLINE void add(V deviation) {
+  HWY_INLINE void add(Vec<T> deviation) {
     sum = hn::Add(sum, deviation);
     squares = hn::MulAdd(deviation, deviation, squares);
   }
 };
 
-HWY_INLINE Deviations fold_deviations(const float* values, int64_t count, int64_t stride, V shift) {
-  Deviations a{splat(0.0F), splat(0.0F)}, b = a, c = a, d = a;
+template <class T>
+HWY_INLINE Deviations<T> fold_deviations(const T* values, int64_t count, int64_t stride, Vec<T> shift) {
+  Deviations<T> a{splat(T{0}), splat(T{0})}, b = a, c = a, d = a;
   int64_t i = 0;
   for (; i + 4 <= count; i += 4, values += 4 * stride) {
     a.add(hn::Sub(load(values), shift));
@@ -85,41 +86,44 @@ HWY_INLINE Deviations fold_deviations(const float* values, int64_t count, int64_
           hn::Add(hn::Add(a.squares, b.squares), hn::Add(c.squares, d.squares))};
 }
 
-HWY_INLINE float lane_sum(V vector) { return hn::GetLane(hn::SumOfLanes(Tag<float>(), vector)); }
+template <class V>
+HWY_INLINE auto lane_sum(V vector) {
+  return hn::GetLane(hn::SumOfLanes(hn::DFromV<V>(), vector));
+}
 
 // These two take whole vectors, and return how many columns that was.
-template <Reduction kKind>
-int64_t reduce_row(const float* values, int64_t count, double* total, int64_t plane) {
+template <Reduction kKind, class T>
+int64_t reduce_row(const T* values, int64_t count, double* total, int64_t plane) {
   constexpr int64_t kLongestFold = 256;  // so that narrow vectors do not make longer sums, and round more
-  const int64_t vectors = std::min(count / kStep, kLongestFold);
-  const V folded = fold<kKind>(values, vectors, kStep);
+  const int64_t vectors = std::min(count / kLanes<T>, kLongestFold);
+  const Vec<T> folded = fold<kKind>(values, vectors, kLanes<T>);
   if constexpr (kKind == Reduction::Moments) {
-    const float shift = finite_shift(lane_sum(folded) / static_cast<float>(vectors * kStep));
-    const Deviations part = fold_deviations(values, vectors, kStep, splat(shift));
-    Moments{static_cast<double>(vectors * kStep), shift, lane_sum(part.sum), lane_sum(part.squares)}.add_to(total,
-                                                                                                            plane);
+    const T shift = finite_shift(lane_sum(folded) / static_cast<T>(vectors * kLanes<T>));
+    const Deviations<T> part = fold_deviations(values, vectors, kLanes<T>, splat(shift));
+    Moments{static_cast<double>(vectors * kLanes<T>), shift, lane_sum(part.sum), lane_sum(part.squares)}.add_to(total,
+                                                                                                                plane);
   } else if constexpr (kKind == Reduction::Sum) {
     *total += lane_sum(folded);
   } else {
-    float lanes[kStep];
+    T lanes[kLanes<T>];
     store(folded, lanes);
-    reduce_plainly<kKind>(lanes, kStep, 1, total, plane);
+    reduce_plainly<kKind>(lanes, kLanes<T>, 1, total, plane);
   }
-  return vectors * kStep;
+  return vectors * kLanes<T>;
 }
 
-template <Reduction kKind>
-int64_t reduce_columns(const float* tile, TileShape shape, double* HWY_RESTRICT accumulators, int64_t plane) {
-  const int64_t whole = shape.columns / kStep * kStep;
-  const V share = splat(1 / static_cast<float>(shape.rows));
+template <Reduction kKind, class T>
+int64_t reduce_columns(const T* tile, TileShape shape, double* HWY_RESTRICT accumulators, int64_t plane) {
+  const int64_t whole = shape.columns / kLanes<T> * kLanes<T>;
+  const Vec<T> share = splat(1 / static_cast<T>(shape.rows));
   for (int64_t first = 0; first < whole; first += kChunk) {
     const int64_t count = std::min(kChunk, whole - first);
-    float results[kChunk], sums[kChunk], squares[kChunk];
-    for (int64_t c = 0; c < count; c += kStep) {
-      V result = fold<kKind>(tile + first + c, shape.rows, shape.columns);
+    T results[kChunk], sums[kChunk], squares[kChunk];
+    for (int64_t c = 0; c < count; c += kLanes<T>) {
+      Vec<T> result = fold<kKind>(tile + first + c, shape.rows, shape.columns);
       if constexpr (kKind == Reduction::Moments) {
         result = hn::IfThenElseZero(hn::IsFinite(result), hn::Mul(result, share));
-        const Deviations part = fold_deviations(tile + first + c, shape.rows, shape.columns, result);
+        const Deviations<T> part = fold_deviations(tile + first + c, shape.rows, shape.columns, result);
         store(part.sum, sums + c);
         store(part.squares, squares + c);
       }
@@ -138,26 +142,59 @@ int64_t reduce_columns(const float* tile, TileShape shape, double* HWY_RESTRICT 
   return whole;
 }
 
+// Products and integers, in loops that the compiler vectorises. Floats are multiplied in float64.
+template <Reduction kKind, class T>
+void reduce_in_lanes(const T* values, int64_t count, AccumulatorOf<T>* total) {
+  constexpr bool kKeepsWidth = kKind == Reduction::Max || kKind == Reduction::Min;
+  if constexpr (kKeepsWidth) {
+    T extreme = values[0];
+    for (int64_t i = 1; i < count; ++i)
+      extreme = kKind == Reduction::Max ? std::max(extreme, values[i]) : std::min(extreme, values[i]);
+    *total = combined<AccumulatorOf<T>>(kKind, *total, extreme);
+  } else {
+    constexpr int64_t kCount = 4 * kLanes<AccumulatorOf<T>>;
+    int64_t i = 0;
+    if (count >= 2 * kCount) {
+      AccumulatorOf<T> lanes[kCount];
+      std::fill_n(lanes, kCount, identity_of<AccumulatorOf<T>>(kKind));
+      for (; i + kCount <= count; i += kCount) {
+        for (int64_t j = 0; j < kCount; ++j) lanes[j] = combined<AccumulatorOf<T>>(kKind, lanes[j], values[i + j]);
+      }
+      for (int64_t half = kCount / 2; half > 0; half /= 2) {
+        for (int64_t j = 0; j < half; ++j) lanes[j] = combined(kKind, lanes[j], lanes[j + half]);
+      }
+      *total = combined(kKind, *total, lanes[0]);
+    }
+    reduce_plainly<kKind>(values + i, count - i, 1, total, 0);
+  }
+}
+
+template <Reduction kKind, class T>
+void reduce_row_by_row(const T* tile, TileShape shape, AccumulatorOf<T>* HWY_RESTRICT totals) {
+  for (int64_t r = 0; r < shape.rows; ++r, tile += shape.columns) {
+    for (int64_t c = 0; c < shape.columns; ++c) totals[c] = combined<AccumulatorOf<T>>(kKind, totals[c], tile[c]);
+  }
+}
+
 template <Reduction kKind, class T>
 void reduce_tile(const void* tile, TileShape shape, const Accumulators& accumulators) {
-  constexpr bool kVectorised = std::is_same_v<T, float> && kKind != Reduction::Product;
   // Each band of rows has accumulators of its own.
   const int64_t bands = accumulators.row == 0 ? 1 : shape.rows;
   const TileShape band{shape.rows / bands, shape.columns};
   for (int64_t b = 0; b < bands; ++b) {
     const T* values = static_cast<const T*>(tile) + b * band.count();
     AccumulatorOf<T>* total = static_cast<AccumulatorOf<T>*>(accumulators.first) + b * accumulators.row;
-    int64_t done = 0;
-    if (accumulators.column == 0) {
-      if constexpr (kVectorised) {
-        while (band.count() - done >= kStep) {
-          done += reduce_row<kKind>(values + done, band.count() - done, total, accumulators.plane);
-        }
+    if constexpr (std::is_integral_v<T> || kKind == Reduction::Product) {
+      accumulators.column == 0 ? reduce_in_lanes<kKind>(values, band.count(), total)
+                               : reduce_row_by_row<kKind>(values, band, total);
+    } else if (accumulators.column == 0) {
+      int64_t done = 0;
+      while (band.count() - done >= kLanes<T>) {
+        done += reduce_row<kKind>(values + done, band.count() - done, total, accumulators.plane);
       }
       if (done < band.count()) reduce_plainly<kKind>(values + done, band.count() - done, 1, total, accumulators.plane);
     } else {
-      if constexpr (kVectorised) done = reduce_columns<kKind>(values, band, total, accumulators.plane);
-      for (int64_t c = done; c < band.columns; ++c) {
+      for (int64_t c = reduce_columns<kKind>(values, band, total, accumulators.plane); c < band.columns; ++c) {
         reduce_plainly<kKind>(values + c, band.rows, band.columns, total + c, accumulators.plane);
       }
     }
@@ -183,9 +220,11 @@ TileReducer reducer_of(Reduction kind) {
 
 }  // namespace
 
-TileReducer find_reducer(Reduction kind, DType compute) {
-  if (compute == DType::I64) return reducer_of<int64_t>(kind);
-  return compute == DType::F32 ? reducer_of<float>(kind) : reducer_of<double>(kind);
+TileReducer find_reducer(Reduction kind, DType tile) {
+  return visit_dtype(tile, [&]<class T>(T) -> TileReducer {
+    if constexpr (std::is_arithmetic_v<T>) return reducer_of<T>(kind);
+    return nullptr;
+  });
 }
 
 }  // namespace weft::cpu::HWY_NAMESPACE

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
+#include <utility>
 
 #include "core/element.h"
 #include "devices/cpu/kernels/simd/short_floats.h"
@@ -70,6 +71,17 @@ void transpose(const float* from, int64_t from_stride, float* to, int64_t to_str
   }
 }
 
+// With a step that it knows, the compiler vectorises this.
+template <int64_t kStep, class From, class To>
+void move_rows(const From* from, int64_t from_row, To* to, int64_t to_row, int64_t rows, int64_t columns) {
+  if (from_row == kStep * columns && to_row == columns) columns *= std::exchange(rows, 1);
+  for (int64_t r = 0; r < rows; ++r) {
+    const From* HWY_RESTRICT source = from + r * from_row;
+    To* HWY_RESTRICT target = to + r * to_row;
+    for (int64_t c = 0; c < columns; ++c) target[c] = convert<To>(source[c * kStep]);
+  }
+}
+
 template <class From, class To>
 void move_block(const From* from, BlockStrides in, To* to, BlockStrides out, int64_t rows, int64_t columns);
 
@@ -104,7 +116,7 @@ void move_block(const From* from, BlockStrides in, To* to, BlockStrides out, int
       return;
     }
   }
-  if constexpr (std::is_same_v<To, ComputeTypeOf<From>>) {
+  if constexpr (std::is_same_v<To, ComputeTypeOf<From>> || std::is_same_v<From, To>) {
     if (in.column == 0 && out.column == 1) {
       for (int64_t r = 0; r < rows; ++r) fill_row(convert<To>(from[r * in.row]), to + r * out.row, columns);
       return;
@@ -129,13 +141,10 @@ void move_block(const From* from, BlockStrides in, To* to, BlockStrides out, int
                         : kernel(from, in.column, to, out.row, columns, rows);
     }
   }
-  if (unit_columns) {  // a loop of its own, which the compiler vectorises
-    for (int64_t r = 0; r < rows; ++r) {
-      const From* HWY_RESTRICT source = from + r * in.row;
-      To* HWY_RESTRICT target = to + r * out.row;
-      for (int64_t c = 0; c < columns; ++c) target[c] = convert<To>(source[c]);
-    }
-    return;
+  if (unit_columns) return move_rows<1>(from, in.row, to, out.row, rows, columns);
+  if constexpr (std::is_same_v<From, To>) {  // flips, and the parts of complex numbers
+    if (out.column == 1 && in.column == -1) return move_rows<-1>(from, in.row, to, out.row, rows, columns);
+    if (out.column == 1 && in.column == 2) return move_rows<2>(from, in.row, to, out.row, rows, columns);
   }
   if (columns < 8 && rows > columns) {  // keeps the inner loop long
     std::swap(rows, columns);
@@ -223,6 +232,15 @@ void write_block(const T* from, int64_t from_stride, void* to, DType dtype, Bloc
       fail(ErrorKind::Value, "write_block: the block is not of the compute type of ", dtype);
     }
   });
+}
+
+void copy_block(const void* from, BlockStrides in, void* to, BlockStrides out, int64_t element_bytes, int64_t rows,
+                int64_t columns) {
+  const auto as = [&]<class T>(T) {
+    move_block(static_cast<const T*>(from), in, static_cast<T*>(to), out, rows, columns);
+  };
+  if (element_bytes <= 2) return element_bytes == 1 ? as(uint8_t{}) : as(int16_t{});
+  element_bytes == 4 ? as(float{}) : as(int64_t{});
 }
 
 template void read_block(const void*, DType, BlockStrides, float*, int64_t, int64_t, int64_t);

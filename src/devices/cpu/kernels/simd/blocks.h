@@ -29,4 +29,8 @@ template <class T>
 void write_block(const T* from, int64_t from_stride, void* to, DType dtype, BlockStrides strides, int64_t rows,
                  int64_t columns);
 
+// Between any strides, of elements of 1, 2, 4 or 8 bytes.
+void copy_block(const void* from, BlockStrides in, void* to, BlockStrides out, int64_t element_bytes, int64_t rows,
+                int64_t columns);
+
 }  // namespace weft::cpu::HWY_NAMESPACE

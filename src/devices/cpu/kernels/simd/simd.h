@@ -14,6 +14,13 @@
 
 #include <cstdint>
 
+// Before a loop whose turns read nothing that another writes, so that the compiler vectorises it as it is.
+#ifdef __clang__
+#define WEFT_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define WEFT_INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
 HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE {
 
@@ -68,6 +75,16 @@ HWY_INLINE void store_first(Vec<T> vector, T* to, int64_t count) {
 #else
   hn::BlendedStore(vector, hn::FirstN(Tag<T>(), count), Tag<T>(), to);
 #endif
+}
+
+// These propagate NaN, which Highway's Max and Min do not promise.
+template <class V>
+HWY_INLINE V maximum(V a, V b) {
+  return hn::IfThenElse(hn::Or(hn::Lt(a, b), hn::IsNaN(b)), b, a);
+}
+template <class V>
+HWY_INLINE V minimum(V a, V b) {
+  return hn::IfThenElse(hn::Or(hn::Lt(b, a), hn::IsNaN(b)), b, a);
 }
 
 }  // namespace weft::cpu::HWY_NAMESPACE

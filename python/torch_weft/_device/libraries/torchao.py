@@ -1,27 +1,17 @@
 """torchao's packed int4 weights on the weft device. Their linear layer asserts that its input is on the CPU."""
 
-import functools
-import sys
 from typing import Any
 
 import torch
 
-from .. import _native
-from .._compile.importer import INT4_LINEAR, engine_arguments
-from .._compile.program import allocate_output, segment_place
+from ..._compile.importer import INT4_LINEAR, engine_arguments
+from ..._compile.single_op import run_op
 
-_MODULE = "torchao.prototype.quantization.int4.int4_opaque_tensor"
 _library = torch.library.Library("aten", "IMPL")
 
 
-def register() -> None:
-    """Once torchao has been imported, which it has by the time that a model is quantised."""
-    if _MODULE in sys.modules:
-        _adapt(sys.modules[_MODULE].Int4OpaqueTensor)
-
-
-@functools.cache
-def _adapt(packed: Any) -> None:
+def adapt(module: Any) -> None:
+    packed = module.Int4OpaqueTensor
     _library.impl(INT4_LINEAR, _int4_product, "PrivateUse1")
     on_the_cpu = packed.__torch_function__.__func__
 
@@ -42,17 +32,5 @@ def _linear(x: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> t
 
 
 def _int4_product(x: torch.Tensor, packed: torch.Tensor, group: int, tables: torch.Tensor) -> Any:
-    slots = [x, packed, tables]
-    _segment(group, x.device).run(slots, _native.Slots([]), 0, None)
-    return slots[0]
-
-
-@functools.lru_cache(16)
-def _segment(group: int, device: torch.device) -> _native.Segment:
-    graph = _native.Graph()
-    x, packed, tables = (graph.add_input(_native.InputKind.TENSOR) for _ in range(3))
     arguments = engine_arguments(INT4_LINEAR, {"self": x, "mat2": packed, "group": group, "tables": tables}, None)
-    graph.add_output(graph.add_node("weft.int4_linear", list(arguments.values())), [0, 1], caller_allocates=True)
-    return _native.Segment(
-        graph, [0, 1, 2], [0], functools.partial(allocate_output, device, {}), *segment_place(device)
-    )
+    return run_op("weft.int4_linear", list(arguments.values()), (0, 1))
