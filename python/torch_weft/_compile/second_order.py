@@ -90,7 +90,7 @@ def _behind(values: Sequence[Any]) -> set[Node]:
         found.add(node)
         is_norm = has_trait(node.target, Trait.GIVES_STATISTICS) or "batch_norm_backward" in str(node.target)
         named = arguments(node) if is_norm else {}
-        unread = (named["running_mean"], named["running_var"]) if named.get("training", named.get("train")) else ()
+        unread = (named.get("running_mean"), named.get("running_var")) if named.get("training", named.get("train")) else ()
         pending += [operand for operand in node.all_input_nodes if operand not in unread]
     return found
 

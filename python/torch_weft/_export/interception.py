@@ -148,7 +148,8 @@ def _refuse_own_backward(outputs: Iterable[torch.Tensor]) -> None:
         node = pending.pop()
         if node in seen:
             continue
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
+        is_wefts = type(node).__name__.startswith("GeneratedBackwardFor_weft_")  # the engine has the same rule
+        if isinstance(node, torch.autograd.function.BackwardCFunction) and not is_wefts:
             raise NotImplementedError(
                 f"{type(node).__name__} is a backward written in Python, which a file cannot hold"
             )

@@ -14,15 +14,16 @@ Val shifted_normal(const Call& c, Val mean, Val deviation, const Dims& sizes, DT
   return cast(fma(normal(c, sizes, dtype), widen_as(deviation, dtype), widen_as(mean, dtype)), dtype);
 }
 
-// 63 random bits.
-Val random_integers(const Call& c, const Dims& sizes) {
-  Val bits = cast(draw(c, sizes) * 0x1p15, DType::I64);
-  for (int more = 0; more < 2; ++more) bits = fma(bits, 1 << 24, cast(draw(c, sizes) * 0x1p24, DType::I64));
-  return bits;
+// At most 63 random bits.
+Val random_integers(const Call& c, const Dims& sizes, int bits = 63) {
+  const Val last = cast(draw(c, sizes) * (1 << std::min(bits, 24)), DType::I64);
+  return bits <= 24 ? last : fma(random_integers(c, sizes, bits - 24), 1 << 24, last);
 }
 
 // From 0 to `last`, as the bits of an int64.
 Val random_offsets(const Call& c, const Dims& sizes, uint64_t last) {
+  // Scaling is cheaper than a remainder, and its bias is its span over 2^48.
+  if (last < 1 << 15) return apply("shift_right", {random_integers(c, sizes, 48) * (last + 1), 48});
   // A remainder's bias is its span over 2^63.
   const auto up_to = [&](uint64_t most) { return apply("remainder", {random_integers(c, sizes), most + 1}); };
   constexpr uint64_t kWidestSpan = uint64_t{1} << 48;
@@ -171,7 +172,8 @@ void add_random(Registry& table) {
     // PyTorch lets bfloat16 round, and so repeat values.
     check(dtype == DType::BF16 || count <= 0 || count - 1 <= largest_integer(dtype), "got n = ", count,
           ", expected a largest value that ", dtype, " holds, which is at most ", largest_integer(dtype));
-    return cast(sorted(random_integers(c, {count}), 0).positions, dtype);
+    // Two keys that are equal keep their order. That happens to one element in 2^24 at most.
+    return cast(sorted(random_integers(c, {count}, count <= 1 << 24 ? 48 : 63), 0).positions, dtype);
   });
 }
 

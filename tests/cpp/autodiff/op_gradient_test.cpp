@@ -19,11 +19,19 @@ struct Exemption {
   const char* ops;
   const char* reason;
   bool first_input_only = false;
+  bool has_no_rule = false;
 };
 
 constexpr Exemption kExemptions[] = {
     {"detach", "it stops gradients on purpose"},
     {"special_zeta*", "as in PyTorch, the derivative by the exponent is refused", true},
+    {"igamma*", "as in PyTorch, the derivative by the first operand is refused", true},
+    {"special_*polynomial*", "as in PyTorch, there is none", false, true},
+    {"special_airy_ai", "likewise", false, true},
+    {"geqrf", "likewise", false, true},
+    {"_*_grad", "as in PyTorch, samples of a gamma or a Dirichlet have no second derivative", false, true},
+    {"_standard_gamma", "a sample moves with its quantile, which no seed fixes; tests/python holds it to the CDF"},
+    {"_sample_dirichlet", "likewise"},
     {"weft.attention", "it is for inference, and refuses to be differentiated"},
     {"weft.dropout_attention*", "PyTorch's autograd pairs the two, which tests/python holds to eager's gradients"},
     {"weft.*_linear", "their weights' scales have no gradient"},
@@ -139,7 +147,9 @@ bool is_large(const GradientCase& c) {
 }
 
 void add_tensor_outputs(const Sample& sample, NodeRef value, const NodeType& type) {
-  if (type.get_if<TensorType>() != nullptr) sample.graph.graph->add_output({value});
+  if (const auto* tensor = type.get_if<TensorType>()) {
+    sample.graph.graph->add_output({is_complex(tensor->dtype) ? sample.graph.op("view_as_real", {value}) : value});
+  }
   if (const auto* items = type.get_if<NodeType::List>()) {
     for (int i = 0; i < std::ssize(*items); ++i) add_tensor_outputs(sample, sample.item(value, i), (*items)[i]);
   }
@@ -221,6 +231,20 @@ TEST_P(EveryGradient, AgreesWithFiniteDifferences) {
   EXPECT_GE(second_order, rounds) << "too few draws had a gradient that was finite and free of kinks";
 }
 
+TEST_P(EveryGradient, AgreesForComplexNumbers) {
+  const std::string& op = GetParam();
+  if (!has_trait(op, ops::Trait::TakesComplex) || exemption_of(op) != nullptr) return;
+  uint64_t seed = first_seed(op);
+  for (int draws = 0, compared = 0; draws < kMostDraws / 10 && compared < 3 && !HasFailure(); ++draws) {
+    Sample sample(op, DType::C128, ++seed);
+    sample.splits_complex = true;
+    const std::optional<GradientCase> all = draw_case(sample);
+    if (!all || is_large(*all)) continue;
+    const GradientCase c = narrowed(*all, false, false);
+    compared += !c.outputs.empty() && !c.targets.empty() && compare_with_differences(c, sample.rng, seed) ? 1 : 0;
+  }
+}
+
 // A formula that sets a value aside, as where(x == 0, 0, x * y) does, loses its slope there. Random values miss those.
 TEST_P(EveryGradient, HoldsAtZerosOnesAndTies) {
   const std::string& op = GetParam();
@@ -250,7 +274,8 @@ TEST_P(EveryGradient, HoldsAtZerosOnesAndTies) {
 TEST_P(EveryGradient, HasItsInputsTypeInEveryFloatDtype) {
   const std::string& op = GetParam();
   ASSERT_TRUE(draw_for(op));
-  if (op.starts_with("weft.") && exemption_of(op) != nullptr) return;  // these have no rule
+  if (const Exemption* exempt = exemption_of(op); exempt != nullptr && (exempt->has_no_rule || op.starts_with("weft.")))
+    return;
   const int draws = std::getenv("WEFT_TEST_FULL") != nullptr ? 36 : 9;
   for (int draw = 0; draw < draws && !HasFailure(); ++draw) {
     Sample sample(op, std::array{DType::F32, DType::F16, DType::BF16}[draw % 3], first_seed(op) + draw);

@@ -11,15 +11,17 @@ namespace {
 
 constexpr prim::PoolWindow kOverlapping{{1, 3, 3}, {1, 2, 2}, {0, 1, 1}, {1, 1, 1}, false};
 
-void expect_all_four(Rng& rng, const prim::PoolWindow& window, const Tensor& x, const Dims& y_sizes, LayoutKind kind) {
+void expect_all_four(Rng& rng, const prim::PoolWindow& window, const Tensor& x, const Dims& y_sizes, LayoutKind kind,
+                     bool is_planar = false) {
   const DType lane = compute_type(x.dtype);
   const std::vector<Tensor> maxima{blank_tensor(rng, x.dtype, y_sizes, kind),
                                    blank_tensor(rng, DType::I64, y_sizes, kind)};
-  KernelCase max_pool{prim::MaxPool{window}, {x}, maxima, "max pool"};
+  KernelCase max_pool{prim::MaxPool{window}, {x}, maxima, is_planar ? "planar" : "max pool"};
   expect_matches_reference(max_pool);
   max_pool.outputs[rng.pick({0, 1, 1, 1})].data = nullptr;
   expect_matches_reference(max_pool);
-  expect_matches_reference({prim::SumPool{window}, {x}, {blank_tensor(rng, lane, y_sizes, kind)}, "sum pool"});
+  expect_matches_reference(
+      {prim::SumPool{window}, {x}, {blank_tensor(rng, lane, y_sizes, kind)}, is_planar ? "planar" : "sum pool"});
 
   run_reference(max_pool.primitive, max_pool.inputs, maxima, 0);
   const Tensor dy = random_tensor(rng, x.dtype, y_sizes, kind);
@@ -58,7 +60,7 @@ TEST(Pool, SpansManyTiles) {
     expect_all_four(rng, kOverlapping, random_tensor(rng, DType::F32, {1, 37, 1, 60, 58}, kind), {1, 37, 1, 30, 29},
                     kind);
     expect_all_four(rng, kOverlapping, random_tensor(rng, DType::F32, {1, 33, 1, 2, 1500}, kind), {1, 33, 1, 1, 750},
-                    kind);
+                    kind, kind == LayoutKind::Contiguous);
   }
 }
 

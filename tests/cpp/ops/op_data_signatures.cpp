@@ -179,11 +179,15 @@ Arguments margin_loss(Sample& s) {
 
 Arguments ctc_loss(Sample& s) {
   const Dims sizes{s.rng.integer(6, 9), s.rng.integer(1, 3), 5};
-  const Arguments given{s.tensor(sizes, s.dtype, {-2, -1}), s.tensor({sizes[1], 3}, DType::I64, {1, 4}),
-                        s.integers(sizes[1], 6, sizes[0]), s.integers(sizes[1], 0, 3)};
+  const Arguments operands{s.tensor(sizes, s.dtype, {-2, -1}), s.tensor({sizes[1], 3}, DType::I64, {1, 4})};
+  const std::array lengths{s.integers(sizes[1], 6, sizes[0]), s.integers(sizes[1], 0, 3)};
+  const Arguments lists = operands + Arguments{lengths[0], lengths[1]};
+  const Arguments given = s.name_has("weft") || s.name_has("Tensor")
+                              ? operands + Arguments{listing(s, lengths[0]), listing(s, lengths[1])}
+                              : lists;
   const Arguments options{0, s.flag()};
-  if (!is_gradient(s)) return given + options;
-  const NodeRef results = s.forward(given + options);
+  if (!is_gradient(s)) return given + options + Arguments{3};
+  const NodeRef results = s.forward(lists + options);
   return Arguments{s.tensor({sizes[1]})} + given + Arguments{s.item(results, 0), s.item(results, 1)} + options;
 }
 
@@ -197,6 +201,89 @@ Arguments recurrent_cell(Sample& s) {
   }
   if (gates == 3) return {blocks(1), blocks(5), s.flag()};
   return {blocks(1), s.maybe(blocks(1)), blocks(1), blocks(1), blocks(4), s.flag()};
+}
+
+Arguments recurrence(Sample& s) {
+  const int64_t kind = s.rng.integer(0, 3);
+  const auto [batch, width, gates] = std::array<int64_t, 3>{few(s), few(s), kind < 2 ? 1 : kind + 1};
+  const bool is_packed = s.flag();
+  Dims sizes = s.integers(s.rng.integer(1, 5), is_packed ? 1 : batch, batch);
+  std::ranges::sort(sizes, std::greater());
+  const auto rows = [&](int64_t blocks) { return s.tensor({sum_of(sizes), blocks * width}); };
+  const auto state = [&] { return s.tensor({batch, width}); };
+  const NodeRef weight = s.tensor({gates * width, width}, s.dtype, {-0.3, 0.3});
+  const Arguments settings{is_packed ? Argument(listing(s, sizes)) : Argument(),
+                           std::array{"tanh", "relu", "gru", "lstm"}[kind], s.flag()};
+  if (is_gradient(s))
+    return Arguments{rows(1), state(), s.maybe(state()), weight, rows(kind < 2 ? 1 : gates + 1), rows(1)} + settings;
+  return Arguments{rows(gates), weight, s.maybe(s.tensor({gates * width})), state(), s.maybe(state())} + settings;
+}
+
+Arguments grouped_product(Sample& s) {
+  const int64_t axis = s.rng.integer(0, 2);
+  const int64_t groups = s.rng.pick({1, 3, 13});
+  const Dims sizes{few(s), few(s), few(s)};
+  Dims ends = s.integers(groups, 0, sizes[axis]);
+  std::ranges::sort(ends);
+  const auto matrix = [&](int64_t first, int64_t second) {
+    return s.tensor(joined(first == axis || second == axis ? Dims{} : Dims{groups}, {sizes[first], sizes[second]}));
+  };
+  const Arguments given{matrix(0, 1), matrix(1, 2), listing(s, ends)};
+  return is_gradient(s) ? given + Arguments{matrix(0, 2)} : given;
+}
+
+Arguments suppression(Sample& s) {
+  const int64_t count = 3 * few(s);
+  const NodeRef boxes =
+      s.graph.op("cat", {Arguments{s.tensor({count, 2}, s.dtype, {0, 3}), s.tensor({count, 2}, s.dtype, {3, 6})}, 1});
+  return {boxes, s.tensor({count}), 0.4, 3};
+}
+
+Arguments box_pooling(Sample& s) {
+  const Dims images{2, few(s), few(s), 6};
+  const Dims bins = s.integers(2, 1, 3);
+  std::vector<double> corners;
+  for (int64_t box = few(s); box > 0; --box) {
+    corners.insert(corners.end(), {static_cast<double>(box % 2), s.rng.real(-4, 4), s.rng.real(-4, 4),
+                                   s.rng.real(4, 15), s.rng.real(4, 15)});
+  }
+  const int64_t count = std::ssize(corners) / 5;
+  // As in torchvision, boxes have no gradient.
+  const NodeRef boxes = s.graph.op(
+      "_to_copy", {s.graph.op("detach", {s.graph.input(tensor_of(DType::F32, {count, 5}, corners))}), s.dtype});
+  const Arguments settings{s.rng.integer(0, 2), s.flag()};
+  if (!is_gradient(s)) return Arguments{s.tensor(images), boxes, 0.5, bins[0], bins[1]} + settings;
+  return Arguments{s.tensor(joined({count, images[1]}, bins)),
+                   boxes,
+                   0.5,
+                   bins[0],
+                   bins[1],
+                   images[0],
+                   images[1],
+                   images[2],
+                   images[3]} +
+         settings;
+}
+
+Arguments deformable_convolution(Sample& s) {
+  const auto [groups, offset_groups, stride] =
+      std::array{s.rng.integer(1, 2), s.rng.integer(1, 2), s.rng.integer(1, 2)};
+  const auto per_pixel = [&](int64_t channels) { return s.tensor({2, channels, 3 / stride + 1, 3}); };
+  const Arguments given{s.tensor({2, 4, 4, 5}),
+                        s.tensor({2, 4 / groups, 3, 2}),
+                        per_pixel(12 * offset_groups),
+                        per_pixel(6 * offset_groups),
+                        s.tensor({2}),
+                        stride,
+                        1,
+                        1,
+                        0,
+                        1,
+                        2,
+                        groups,
+                        offset_groups,
+                        s.flag()};
+  return is_gradient(s) ? Arguments{per_pixel(2)} + given : given;
 }
 
 // Short floats are left out: each of the layer's steps rounds to them, so one that rounds the other way is magnified.
@@ -275,7 +362,25 @@ std::vector<Signature> all() {
       {"_weight_norm_interface*", weight_norm},
       {"_fused_rms_norm*", rms_norm},
       {"multi*_margin_loss*", margin_loss},
-      {"_ctc_loss*", ctc_loss},
+      {"*ctc_loss*", ctc_loss},
+      {"weft.longest_target", [](Sample& s) { return Arguments{s.indices({few(s)}, 9)}; }},
+      {"weft.recurrence*", recurrence},
+      {"*grouped_mm*", grouped_product},
+      {"weft.nms*", suppression},
+      {"torchvision.*roi_align*", box_pooling},
+      {"torchvision.*deform_conv2d*", deformable_convolution},
+      {"igamma* _standard_gamma_grad",
+       [](Sample& s) {
+         return Arguments{s.tensor(s.sizes, s.dtype, {0.1, 9}), s.tensor(s.sizes, s.dtype, {0.1, 9})};
+       }},
+      {"_dirichlet_grad",
+       [](Sample& s) {
+         return Arguments{s.positive(s.sizes), s.positive(s.sizes), s.tensor(s.sizes, s.dtype, {1, 9})};
+       }},
+      {"sym.assert",
+       [](Sample&) {
+         return Arguments{true, "it holds"};
+       }},
       {"_thnn_fused_*", recurrent_cell},
       {"_native_multi_head_attention _transformer_encoder_layer_fwd", transformer},
       {"_fused_ada* _fused_sgd* _amp_*", optimizer},

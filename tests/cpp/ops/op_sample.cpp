@@ -40,14 +40,20 @@ Argument Sample::number() {
   return is_real ? Argument(value.to_double()) : Argument(value.to_int());
 }
 
-NodeRef Sample::tensor(const Dims& shape, DType type) { return graph.input(random_tensor(rng, type, shape)); }
+NodeRef Sample::tensor(const Dims& shape, DType type) {
+  if (splits_complex && is_complex(type)) return tensor(shape, type, {-1, 1});
+  return graph.input(random_tensor(rng, type, shape));
+}
 
 NodeRef Sample::tensor(const Dims& shape, DType type, ValueRange range) {
+  if (splits_complex && is_complex(type)) {
+    return graph.op("complex", {tensor(shape, real_type(type), range), tensor(shape, real_type(type), range)});
+  }
   return graph.input(random_tensor(rng, type, shape, LayoutKind::Any, range));
 }
 
 NodeRef Sample::awkward(const Dims& shape, DType type) {
-  if (type == DType::Bool) return tensor(shape, type);
+  if (type == DType::Bool || (splits_complex && is_complex(type))) return tensor(shape, type);
   const auto range = rng.pick<ValueRange>({{-1, 1}, {-4, 4}, {1, 9}});
   const Tensor result = random_tensor(rng, type, shape, LayoutKind::Any, range);
   if (is_float(type) && rng.chance(0.3)) {
@@ -81,6 +87,7 @@ const std::vector<Signature>& signatures() {
     std::vector<Signature> table = op_signatures::all();
     for (Signature& signature : op_layer_signatures::all()) table.push_back(std::move(signature));
     for (Signature& signature : op_data_signatures::all()) table.push_back(std::move(signature));
+    for (Signature& signature : op_matrix_signatures::all()) table.push_back(std::move(signature));
     return table;
   }();
   return all;

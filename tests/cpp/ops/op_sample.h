@@ -51,6 +51,8 @@ class Sample {
   Rng rng;
   Dims sizes;  // for the first operand, if the op takes any
   GraphCase graph;
+  // Whether a complex tensor is made from two real inputs, which can be differenced.
+  bool splits_complex = false;
 };
 
 struct Signature {
@@ -71,6 +73,10 @@ std::vector<Signature> all();
 namespace op_data_signatures {
 std::vector<Signature> all();
 }  // namespace op_data_signatures
+
+namespace op_matrix_signatures {
+std::vector<Signature> all();
+}  // namespace op_matrix_signatures
 
 const std::vector<Signature>& signatures();
 std::vector<std::string> patterns(const Signature& signature);

@@ -199,7 +199,31 @@ Value reduction(Builder& b, const Value& x) {
 
 Value along_axis(Builder& b, const Value& x) {
   const int64_t axis = b.axis_of(x);
-  switch (b.rng.integer(0, 2)) {
+  switch (b.rng.integer(0, 6)) {
+    case 3: {
+      const Value spectrum = b.op("_fft_r2c", {x, Dims{axis}, 1, true});
+      return b.op("_fft_c2r", {b.op("_conj", {spectrum}), Dims{axis}, 1, x.sizes[axis]});
+    }
+    case 4:
+      return b.op("upsample_linear1d",
+                  {b.op("view", {x, Dims{1, -1, x.sizes.back()}}), Dims{b.rng.integer(1, 9)}, true, {}});
+    case 5: {
+      const int64_t width = x.sizes.back();
+      const Value rows = b.op("view", {x, Dims{-1, width}});
+      require_fit(rows.sizes[0] <= 16);
+      return b.op("weft.recurrence", {rows,
+                                      b.weight(x, {width, width}, 4 * width),
+                                      {},
+                                      b.weight(x, {1, width}),
+                                      {},
+                                      {},
+                                      "tanh",
+                                      b.rng.chance(0.5)});
+    }
+    case 6: {
+      const Value tiny = b.op("view", {x, Dims{-1, 2, 2}});
+      return b.op("view", {b.op("bmm", {tiny, b.weight(x, tiny.sizes, 2)}), x.sizes});
+    }
     case 0:
       return scaled(b, b.op("cumsum", {x, axis, {}}), 1 / static_cast<double>(x.sizes[axis]));
     case 1:
@@ -422,6 +446,26 @@ Value one_of(Builder& b, const Value& x) {
   return b.rng.pick<Layer>({kLayers...})(b, x);
 }
 
+// Long rows of few channels.
+Value planar(Builder& b, const Value& x) {
+  const int64_t channels = b.divisor_of(x.sizes.at(0));
+  const Value rows = b.op("view", {x, Dims{1, channels, 1, -1}});
+  if (b.rng.chance(0.4))
+    return b.op("max_pool2d_with_indices",
+                {rows, Dims{1, 3}, Dims{1, b.rng.integer(1, 2)}, Dims{0, 1}, Dims{1, 1}, false});
+  const bool is_transposed = b.rng.chance(0.5);
+  const Value weight = b.weight(x, {is_transposed ? channels : 1, is_transposed ? 1 : channels, 1, 5}, 5 * channels);
+  return b.op("convolution", {rows,
+                              weight,
+                              {},
+                              Dims{1, is_transposed ? b.rng.integer(1, 2) : 1},
+                              Dims{0, 2},
+                              Dims{1, 1},
+                              is_transposed,
+                              Dims{0, 0},
+                              1});
+}
+
 constexpr Layer kPointwise = convolution<Filter::Pointwise>;
 constexpr Layer kDepthwise = convolution<Filter::Depthwise>;
 constexpr Layer kDense = convolution<Filter::Dense3x3>;
@@ -457,7 +501,7 @@ Layer layer_for(ProgramFamily family) {
                     in_turn<perhaps<attention>, product, perhaps<other_norm>, perhaps<rearrange>, few>>;
     default:
       return one_of<kCommon, kCommon, kAssembly, kAssembly, rearrange, rearrange, indexing, along_axis, product,
-                    one_of<kAnyConvolution, pool, cast>, in_turn<kCommon, rearrange, perhaps<rearrange>, few>>;
+                    one_of<kAnyConvolution, pool, cast, planar>, in_turn<kCommon, rearrange, perhaps<rearrange>, few>>;
   }
 }
 

@@ -92,8 +92,17 @@ std::vector<std::string> all_to_reach() {
                                  "gather: gather rows",
                                  "scatter: scatter",
                                  "scatter: scatter rows",
-                                 "scan: reference",
-                                 "sort: reference"};
+                                 "scan: lines",
+                                 "sort: radix",
+                                 "conv: planar",
+                                 "conv_input_grad: planar",
+                                 "max_pool: planar pool",
+                                 "matmul: matmul (tiny)",
+                                 "own width: uint8",
+                                 "own width: int32",
+                                 "resample: routine",
+                                 "fourier: routine",
+                                 "recurrence: routine"};
   for (const std::string primitive : {"conv", "conv_input_grad", "conv_weight_grad"}) {
     const char* const suffix = primitive == "conv_weight_grad" ? " weight gradient" : "";
     for (const char* kernel : {"depthwise", "narrow groups"}) names.push_back(text(primitive, ": ", kernel, suffix));

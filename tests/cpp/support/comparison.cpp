@@ -19,8 +19,15 @@ double tolerance(DType dtype) {
   return dtype == DType::F32 ? 1e-5 : 1e-12;
 }
 
+std::vector<double> moduli_of(const Tensor& z) {
+  std::vector<double> moduli = values_of(z);
+  std::ranges::transform(moduli, values_of(complex_part(z, 1)), moduli.begin(),
+                         [](double x, double y) { return std::hypot(x, y); });
+  return moduli;
+}
+
 // Errors are measured against the value itself plus a typical one, since sums cancel.
-testing::AssertionResult are_close(const Tensor& got, const Tensor& want) {
+testing::AssertionResult are_close(const Tensor& got, const Tensor& want, const std::vector<double>& moduli = {}) {
   const std::vector<double> mine = values_of(got);
   const std::vector<double> theirs = values_of(want);
   std::vector<double> magnitudes{0};
@@ -28,7 +35,8 @@ testing::AssertionResult are_close(const Tensor& got, const Tensor& want) {
   const auto middle = magnitudes.begin() + std::ssize(magnitudes) / 2;
   std::ranges::nth_element(magnitudes, middle);
   for (size_t i = 0; i < mine.size(); ++i) {
-    const double allowed = tolerance(want.dtype) * (std::abs(theirs[i]) + std::max(*middle, 1.0));
+    const double allowed =
+        tolerance(want.dtype) * ((moduli.empty() ? std::abs(theirs[i]) : moduli[i]) + std::max(*middle, 1.0));
     const bool is_same = mine[i] == theirs[i] || (std::isnan(mine[i]) && std::isnan(theirs[i]));
     if (!is_same && !(std::isfinite(theirs[i]) && std::abs(mine[i] - theirs[i]) <= allowed)) {
       return testing::AssertionFailure() << "element " << i << " is " << mine[i] << ", expected " << theirs[i];
@@ -63,6 +71,11 @@ void expect_same(const RunValue& got, const RunValue& want, const GraphOutput& o
   ASSERT_EQ(mine.sizes(), theirs.sizes());
   if (output.order) {
     EXPECT_EQ(mine.strides(), theirs.strides());
+  }
+  if (is_complex(theirs.dtype)) {
+    for (const int part : {0, 1})
+      EXPECT_TRUE(are_close(complex_part(mine, part), complex_part(theirs, part), moduli_of(theirs))) << describe(mine);
+    return;
   }
   EXPECT_TRUE(is_float(theirs.dtype) ? are_close(mine, theirs) : are_identical(mine, theirs)) << describe(mine);
 }

@@ -37,7 +37,19 @@ Tensor laid_out(Rng& rng, DType dtype, const Dims& sizes, LayoutKind kind, bool 
   return poisoned(dtype, layout, sliced ? rng.integer(1, 3) : 0);
 }
 
-// A complex tensor's real (0) or imaginary (1) parts.
+Tensor real_part(const Tensor& tensor) { return is_complex(tensor.dtype) ? complex_part(tensor, 0) : tensor; }
+
+void fill_randomly(Rng& rng, const Tensor& tensor, ValueRange range) {
+  std::vector<double> values(element_count(tensor.sizes()));
+  for (double& value : values) {
+    value =
+        is_inexact(tensor.dtype) ? rng.real(range.low, range.high) : std::floor(rng.real(range.low, range.high + 1));
+  }
+  set_values(tensor, values);
+}
+
+}  // namespace
+
 Tensor complex_part(const Tensor& tensor, int64_t part) {
   Tensor view = tensor;
   view.dtype = tensor.dtype == DType::C64 ? DType::F32 : DType::F64;
@@ -45,18 +57,6 @@ Tensor complex_part(const Tensor& tensor, int64_t part) {
   for (int64_t& stride : view.layout.strides) stride *= 2;
   return view;
 }
-
-Tensor real_part(const Tensor& tensor) { return is_complex(tensor.dtype) ? complex_part(tensor, 0) : tensor; }
-
-void fill_randomly(Rng& rng, const Tensor& tensor, ValueRange range) {
-  std::vector<double> values(element_count(tensor.sizes()));
-  for (double& value : values) {
-    value = is_float(tensor.dtype) ? rng.real(range.low, range.high) : std::floor(rng.real(range.low, range.high + 1));
-  }
-  set_values(tensor, values);
-}
-
-}  // namespace
 
 Range extent(const Layout& layout) {
   if (element_count(layout.sizes) == 0) return {0, 0};

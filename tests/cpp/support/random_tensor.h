@@ -66,6 +66,9 @@ Tensor random_tensor(Rng& rng, DType dtype, const Dims& sizes, LayoutKind kind, 
 // From the lowest element's offset to just past the highest.
 Range extent(const Layout& layout);
 
+// A complex tensor's real (0) or imaginary (1) parts.
+Tensor complex_part(const Tensor& tensor, int64_t part);
+
 // Elements in row-major order. Complex tensors give and take their real parts.
 Dims element_offsets(const Layout& layout);
 std::vector<double> values_of(const Tensor& tensor);

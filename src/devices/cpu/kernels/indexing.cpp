@@ -54,10 +54,10 @@ void copy_rows(void* table, void* values, const Batch& batch, const PositionAxis
     std::memcpy(kIntoTable ? entry : value, kIntoTable ? value : entry, count * kBytes);
   };
   const auto [length, table_step, value_step] = std::array{row.size, row.table, row.values};
-  for (int64_t i = 0, count = batch.count; i < count; ++i) {
-    if (length == 1) {
-      copy(batch.table[i], batch.values[i], 1);
-    } else if (table_step == 1 && value_step == 1) {
+  const int64_t count = batch.count;
+  for (int64_t i = 0; length == 1 && i < count; ++i) copy(batch.table[i], batch.values[i], 1);
+  for (int64_t i = 0; length > 1 && i < count; ++i) {
+    if (table_step == 1 && value_step == 1) {
       copy(batch.table[i], batch.values[i], length);
     } else {
       for (int64_t j = 0; j < length; ++j) copy(batch.table[i] + j * table_step, batch.values[i] + j * value_step, 1);
@@ -67,8 +67,8 @@ void copy_rows(void* table, void* values, const Batch& batch, const PositionAxis
 
 template <bool kIntoTable>
 Mover copier(DType dtype) {
-  constexpr std::array<Mover, 5> kBySize{copy_rows<1, kIntoTable>, copy_rows<2, kIntoTable>, copy_rows<4, kIntoTable>,
-                                         copy_rows<8, kIntoTable>, copy_rows<16, kIntoTable>};
+  constexpr std::array<Mover, 4> kBySize{copy_rows<1, kIntoTable>, copy_rows<2, kIntoTable>, copy_rows<4, kIntoTable>,
+                                         copy_rows<8, kIntoTable>};
   return kBySize[std::countr_zero(static_cast<uint64_t>(size_of(dtype)))];
 }
 
@@ -220,9 +220,10 @@ class Indexer final : public Kernel {
       }
       left.begin += batch.count;
 
-      for (int64_t i = 0, count = batch.count; i < count; ++i) {
-        batch.table[i] = table_offset + i * line.table;
-        batch.values[i] = value_offset + i * line.values;
+      const auto [count, table_step, value_step] = std::array{batch.count, line.table, line.values};
+      for (int64_t i = 0; i < count; ++i) {
+        batch.table[i] = table_offset + i * table_step;
+        batch.values[i] = value_offset + i * value_step;
       }
       for (size_t j = 0; j < indexed_.size(); ++j) {
         add_indices(static_cast<const int64_t*>(launch.inputs[first_index_ + j]) + index_offsets[j], line.indices[j],
@@ -235,13 +236,21 @@ class Indexer final : public Kernel {
 
   void add_indices(const int64_t* indices, int64_t step, Run axis, Batch& batch) const {
     const int64_t lowest = wraps_negative_ ? -axis.size : 0;
-    for (int64_t i = 0, count = batch.count; i < count; ++i) {
+    int64_t least = 0;
+    int64_t most = 0;
+    const int64_t count = batch.count;
+    WEFT_INDEPENDENT
+    for (int64_t i = 0; i < count; ++i) {
       const int64_t index = indices[i * step];
-      if (HWY_UNLIKELY(index < lowest || index >= axis.size)) {
-        fail(ErrorKind::Index, "index ", index, " is out of range for an axis of size ", axis.size, ": expected ",
-             lowest, " to ", axis.size - 1);
-      }
-      batch.table[i] += (index < 0 ? index + axis.size : index) * axis.stride;
+      least = index < least ? index : least;
+      most = index > most ? index : most;
+      // Unsigned, since a bad index is refused only below.
+      batch.table[i] = static_cast<int64_t>(batch.table[i] +
+                                            static_cast<uint64_t>(index < 0 ? index + axis.size : index) * axis.stride);
+    }
+    if (least < lowest || most >= axis.size) {
+      fail(ErrorKind::Index, "index ", least < lowest ? least : most, " is out of range for an axis of size ",
+           axis.size, ": expected ", lowest, " to ", axis.size - 1);
     }
   }
 

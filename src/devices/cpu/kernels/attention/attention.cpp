@@ -9,11 +9,6 @@ HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE {
 namespace {
 
-template <class T>
-T log_sum(T maximum, T sum) {
-  return sum == 0 ? 0 : maximum + std::log(sum);
-}
-
 // A unit is a block of one head's queries.
 template <class T>
 class PanelWorker {
@@ -223,10 +218,8 @@ std::unique_ptr<Kernel> make_attention(const KernelRequest& request) {
   }
   const auto* const live = std::get_if<prim::LiveAttention>(&request.primitive);
   const prim::AttentionRule& rule = live != nullptr ? live->rule : std::get<prim::Attention>(request.primitive).rule;
-  // Rows sum a score in another order than the backward pass, which must find the very scores behind the log-sums.
   const int64_t panel = dtype == DType::F64 ? kPanel<double> : kPanel<float>;
-  if ((live != nullptr || !request.outputs[1].is_wanted) && rule.dropout == 0 &&
-      request.inputs[0].access.sizes()[2] <= panel / 4)
+  if (rule.dropout == 0 && request.inputs[0].access.sizes()[2] <= panel / 4)
     return make_attention_by_rows(request, rule);
   if (dtype == DType::F64) return std::make_unique<Attention<double>>(request, rule);
   return std::make_unique<Attention<float>>(request, rule);

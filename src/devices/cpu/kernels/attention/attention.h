@@ -134,6 +134,11 @@ T normaliser(T sum) {
   return sum == 0 ? 0 : 1 / sum;
 }
 
+template <class T>
+T log_sum(T maximum, T sum) {
+  return sum == 0 ? 0 : maximum + std::log(sum);
+}
+
 // Points each of one thread's buffers, given with its size, into a single allocation.
 template <class T>
 class Scratch {

@@ -16,6 +16,7 @@ template <class T>
 struct RowWork {
   const Forward& forward;
   const Launch& launch;
+  const std::optional<HeadTensor>& log_sums;
   int64_t queries = forward.live_queries(launch);
   int64_t rows = forward.problem.heads_per_key_head * queries;
   int64_t key_heads = forward.problem.heads / forward.problem.heads_per_key_head;
@@ -48,6 +49,9 @@ struct RowWork {
       for (int64_t i = 0; i < value_width; i += kLanes<T>) store(hn::Mul(load(total + i), factor), total + i);
       forward.out.matrix(launch.outputs[0], head_of(key_head, row))
           .write({row % queries, row % queries + 1}, total, value_width);
+      if (!log_sums) continue;
+      const T sum = log_sum(total[value_width], total[value_width + 1]);
+      log_sums->matrix(launch.outputs[1], head_of(key_head, row)).write({row % queries, row % queries + 1}, &sum, 1);
     }
   }
 };
@@ -88,7 +92,7 @@ class RowWorker {
     for (int64_t first = own.begin; first < own.end; first += kRowBlockKeys) {
       const Range block{first, std::min(first + kRowBlockKeys, own.end)};
       const Range next{block.end, std::min(block.end + kRowBlockKeys, own.end)};
-      const Strided<const T> keys = rows_of(k, block, keys_);
+      const Strided<const T> keys = work_.log_sums ? panels_of(k, block) : rows_of(k, block, keys_);
       prefetch(k, next);
       const Strided<const T> values = rows_of(v, block, values_);
       prefetch(v, next);
@@ -129,6 +133,14 @@ class RowWorker {
     return {buffer, padded};
   }
 
+  // The backward pass must find the very scores behind the log-sums. So these are summed as it sums them, in panels.
+  Strided<const T> panels_of(const HeadMatrix& matrix, Range rows) const {
+    for (int64_t j = rows.begin; j < rows.end; j += kPanel<T>) {
+      read_panel(matrix, {j, std::min(j + kPanel<T>, rows.end)}, T{1}, keys_ + (j - rows.begin) * problem_.width);
+    }
+    return {keys_, kPanel<T>};
+  }
+
   template <int kKeys>
   HWY_INLINE void add_scores_of(const T* query, Strided<const T> keys, int64_t first) const {
     Vec<T> dots[kKeys];
@@ -142,6 +154,10 @@ class RowWorker {
 
   void add_scores(const T* query, Strided<const T> keys, int64_t count) const {
     int64_t j = 0;
+    for (; work_.log_sums && j < count; j += kPanel<T>) {
+      multiply<T>({query, problem_.by_width.data(), problem_.by_one.data()},
+                  {keys.data + j * problem_.width, kPanel<T>}, {scores_ + j, kPanel<T>, true}, 1, problem_.width);
+    }
     for (; j + 8 <= count; j += 8) add_scores_of<8>(query, keys, j);
     for (; j < count; ++j) add_scores_of<1>(query, keys, j);
   }
@@ -195,14 +211,16 @@ class RowWorker {
 template <class T>
 class AttentionByRows final : public Kernel {
  public:
-  AttentionByRows(const KernelRequest& request, const prim::AttentionRule& rule) : forward_(request, rule) {}
+  AttentionByRows(const KernelRequest& request, const prim::AttentionRule& rule) : forward_(request, rule) {
+    if (!forward_.is_live && request.outputs[1].is_wanted) log_sums_.emplace(request.outputs[1]);
+  }
 
   std::string name() const override { return "attention by rows"; }
 
   void run(const Launch& launch) const override {
     const AttentionProblem& problem = forward_.problem;
     forward_.zero_dead_queries<T>(launch);
-    RowWork<T> work{forward_, launch};
+    RowWork<T> work{forward_, launch, log_sums_};
     if (work.rows == 0) return;
     work.keys_seen.resize(work.key_heads);
     for (int64_t head = 0, seen = 0; head < problem.heads; ++head) {
@@ -231,6 +249,7 @@ class AttentionByRows final : public Kernel {
 
  private:
   Forward forward_;
+  std::optional<HeadTensor> log_sums_;
 };
 
 }  // namespace

@@ -106,8 +106,11 @@ void extremes_of_tile(const Lines::Tile& tile, int64_t length, int64_t stretch) 
       int64_t winner = winners[j];
       T best = from[winner * x.along];
       for (int64_t i = first, end = std::min(length, first + stretch); i < end; ++i) {
-        if (const T value = from[i * x.along]; Beats()(value, best) || std::isnan(value))
-          std::tie(best, winner) = std::pair{value, i};
+        if (const T value = from[i * x.along]; HWY_UNLIKELY(Beats()(value, best) || std::isnan(value))) {
+          asm volatile("");  // a choice without a branch would make each step wait for the last
+          best = value;
+          winner = i;
+        }
         to[i * value_step] = best;
         where[i * position_step] = winner;
       }
