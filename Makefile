@@ -63,6 +63,7 @@ bench: setup
 	$(PYTHON) bench/serving.py
 	$(PYTHON) bench/lora.py
 	$(PYTHON) bench/programs.py
+	$(PYTHON) bench/training.py
 	$(PYTHON) bench/device_overhead.py
 	WEFT_DEVICES=opencl $(PYTHON) bench/fused_chain.py
 	$(PYTHON) bench/single_ops.py

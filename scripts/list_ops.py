@@ -11,8 +11,8 @@ _INTRODUCTION = """\
 
 <!-- Written by scripts/list_ops.py. Do not edit. -->
 
-The op table has {count} entries. They have ATen's names, arguments and meaning, and each of ATen's runs on every
-device, in any layout. Overloads stand in brackets, where `default` is the one without a name.
+The op table has {count} entries. They have ATen's names, arguments and meaning, and ATen's run in any layout
+and, but for factorisations, on every device. Overloads stand in brackets, where `default` is the one without a name.
 
 Much more of PyTorch runs natively than is listed here. It rewrites ops such as `linear`, `matmul`, `einsum` and
 `cross_entropy` into these, and the in-place, `out=`, `_foreach_` and `*_copy` forms come from the functional ones.
@@ -36,7 +36,10 @@ def _initial(name: str) -> str:
 
 def page() -> str:
     names = _native.op_names()
-    own = {prefix: [n.removeprefix(prefix) for n in names if n.startswith(prefix)] for prefix in ("weft.", "sym.")}
+    own = {
+        prefix: [n.removeprefix(prefix) for n in names if n.startswith(prefix)]
+        for prefix in ("weft.", "sym.", "torchvision.")
+    }
     aten = [name for name in names if not name.startswith(tuple(own))]
     gradients = [name for name in aten if "_backward" in name]
     forward = sorted((name for name in aten if name not in gradients), key=_initial)
@@ -48,10 +51,12 @@ def page() -> str:
             "## Their gradients",
             _listing(gradients),
             "## Ops that take complex tensors",
-            "Complex tensors are only stored, viewed and copied.",
+            "A complex tensor is a pair of real ones, so these fuse as any others do.",
             _listing(
                 op.name for op in _native.definitions() if op.has(_native.Trait.TAKES_COMPLEX) and op.name in aten
             ),
+            "## torchvision's ops",
+            _listing([*own["torchvision."], "nms"]),
             "## Weft's own ops",
             "These have the prefix `weft.`. They stand for the ATen ops whose results depend on strides, or have a\n"
             "size that one op must count before another can be planned. The products and attention take\n"

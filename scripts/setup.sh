@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-packages=(ca-certificates ccache cmake dataset-fashion-mnist g++ libgtest-dev libhwy-dev ninja-build nlohmann-json3-dev zlib1g-dev)
+packages=(ca-certificates ccache cmake dataset-fashion-mnist g++ libeigen3-dev libgtest-dev libhwy-dev ninja-build nlohmann-json3-dev zlib1g-dev)
 packages+=(ocl-icd-libopencl1 opencl-c-headers pocl-opencl-icd) # to test the GPU kernels without a GPU
 case "$(command -v python3 || true)" in
   "" | /usr/bin/python3 | /bin/python3) packages+=(python3-dev python3-venv) ;;

@@ -71,7 +71,7 @@ emulated() {
     run_shards build/emulated qemu-$other -L /usr/$other-linux-gnu
 }
 
-scripts/apt-install.sh ccache cmake libhwy-dev ninja-build nlohmann-json3-dev
+scripts/apt-install.sh ccache cmake libeigen3-dev libhwy-dev ninja-build nlohmann-json3-dev
 for mode in "${modes[@]}"; do
   echo "The engine's tests, $mode"
   $mode

@@ -45,6 +45,8 @@ target_include_directories(weft SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/eigen)
 target_compile_definitions(weft PRIVATE EIGEN_MPL2_ONLY EIGEN_DONT_PARALLELIZE)
 target_link_libraries(weft PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
+# It sets Eigen's assertions, before Eigen is first included.
+set_property(SOURCE devices/cpu/linear_algebra/spectra.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 set_target_properties(weft PROPERTIES UNITY_BUILD ${WEFT_UNITY} UNITY_BUILD_MODE GROUP)
 foreach(source IN LISTS sources)
   file(RELATIVE_PATH folder ${CMAKE_CURRENT_SOURCE_DIR} ${source})

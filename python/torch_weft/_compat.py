@@ -153,6 +153,14 @@ class VmapLevel:
         return add(tensor, 0, self.number)
 
 
+@contextlib.contextmanager
+def legacy_vmap() -> Iterator[VmapLevel]:
+    try:
+        yield VmapLevel(torch._C._vmapmode_increment_nesting(), True)
+    finally:
+        torch._C._vmapmode_decrement_nesting()
+
+
 def without_transforms() -> Any:
     from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 

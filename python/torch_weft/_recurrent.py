@@ -68,6 +68,18 @@ def run_layers(op: OpOverload, x: _Tensor, *rest: Any) -> Any:
     return tuple(results[: 3 if cell == "lstm" else 2])
 
 
+class RunningLayers(torch.overrides.TorchFunctionMode):
+    """Under it, nn.RNN, nn.GRU and nn.LSTM use the engine without being traced."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", None)
+        if name in _CELLS and args[0].is_cpu:
+            result = run_layers(getattr(aten, name).data, *args)
+            if result is not NotImplemented:
+                return result
+        return func(*args, **kwargs or {})
+
+
 def cell_step(cell: str, x: _Tensor, h: _Tensor, hidden: _Tensor, state: _Tensor) -> tuple[_Tensor, _Tensor]:
     """In ops that have derivatives of every kind. `x` and `h` are the input's and the hidden state's gates."""
     if cell == "lstm":
@@ -83,8 +95,8 @@ def cell_step(cell: str, x: _Tensor, h: _Tensor, hidden: _Tensor, state: _Tensor
 
 def _unrolled(tensors: Sequence[Any], cell: str, is_reversed: bool) -> tuple[_Tensor, _Tensor, _Tensor]:
     gates, weight, bias, hidden, state, sizes = tensors
-    bias, hidden, state = (x if x is None else x.to(weight.dtype) for x in (bias, hidden, state))
-    state = torch.zeros_like(hidden) if state is None else state
+    bias, hidden = None if bias is None else bias.to(weight.dtype), hidden.to(weight.dtype)
+    state = torch.zeros_like(hidden) if state is None else state.to(weight.dtype)
     steps = list(gates.split(hidden.shape[0] if sizes is None else sizes.tolist()))
     for index in sorted(range(len(steps)), reverse=is_reversed):
         live = steps[index].shape[0]

@@ -27,7 +27,7 @@ from .._compat import (
 )
 from .._nodes import hints, is_tangent, is_tensor, placeholders, results, value_of
 from . import cuda, foreach
-from .batched import BatchedBackward, is_batched
+from .batched import BatchedBackward, allow_vmap, is_batched
 from .dropout_attention import tile_dropout_attention
 from .eager import has_tangent, run_eagerly, with_eager_cases
 from .guards import guard_storage_offsets
@@ -92,6 +92,7 @@ def _through_aot_autograd(module: Any, example_inputs: Sequence[Any], compiler: 
             decompositions=foreach.decompositions(),
         )
     for function in autograd_functions() - earlier:
+        allow_vmap(function)
         allow_second_derivatives(function, compiler.recipe, _compile_gradients)
         spare_zero_tangents(function)
     return compiled

@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from .._compat import FakeTensorMode, VmapLevel, vmap_level, without_autocast, without_transforms
+from .._compat import FakeTensorMode, VmapLevel, legacy_vmap, vmap_level, without_autocast, without_transforms
 from .._nodes import aten, results
 from .lowering import AS_EAGER, lower
 from .program import Program
@@ -18,6 +18,31 @@ _MOST_PROGRAMS = 8
 
 def is_batched(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and vmap_level(value) is not None
+
+
+def allow_vmap(function: Any) -> None:
+    """AOTAutograd's function refuses torch.vmap, but takes the older vmap of `is_grads_batched`."""
+    inner_backward = function.backward
+
+    def backward(context: Any, *tangents: Any) -> Any:
+        is_boxed = isinstance(tangents[0], list)
+        levels = [
+            vmap_level(x) if isinstance(x, torch.Tensor) else None for x in (tangents[0] if is_boxed else tangents)
+        ]
+        level = max(filter(None, levels), default=None)
+        if level is None or level.is_legacy:
+            return inner_backward(context, *tangents)
+        pairs = zip(tangents[0] if is_boxed else tangents, levels, strict=True)
+        plain = [level.unbatched(x) if each == level else x for x, each in pairs]
+        if any(map(is_batched, plain)):
+            raise NotImplementedError("a compiled backward pass: got nested torch.vmap, expected one")
+        with without_transforms(), legacy_vmap() as older:
+            given = [older.batched(x) if each else x for x, each in zip(plain, levels, strict=True)]
+            found = inner_backward(context, given) if is_boxed else inner_backward(context, *given)
+            gradients = [x if x is None else older.unbatched(x) for x in found]
+        return tuple(x if x is None else level.batched(x) for x in gradients)
+
+    function.backward = staticmethod(backward)
 
 
 class BatchedBackward:

@@ -55,7 +55,7 @@ class Recipe:
             return None
         descriptors = joint.graph.output_node().meta.get("desc", [])
         tangents = [
-            node.meta.get("desc") for node in placeholders(joint.graph) if is_tangent(node) and not is_token(node)
+            node.meta["desc"] for node in placeholders(joint.graph) if is_tangent(node) and not is_token(node)
         ]
         # An effect's token is no output of the function.
         listed = [each for each in descriptors[:output_count] if "Token" not in type(each).__name__]
@@ -90,7 +90,9 @@ def _behind(values: Sequence[Any]) -> set[Node]:
         found.add(node)
         is_norm = has_trait(node.target, Trait.GIVES_STATISTICS) or "batch_norm_backward" in str(node.target)
         named = arguments(node) if is_norm else {}
-        unread = (named.get("running_mean"), named.get("running_var")) if named.get("training", named.get("train")) else ()
+        unread = (
+            (named.get("running_mean"), named.get("running_var")) if named.get("training", named.get("train")) else ()
+        )
         pending += [operand for operand in node.all_input_nodes if operand not in unread]
     return found
 

@@ -28,6 +28,8 @@ _thread = _Thread()
 def keeping_ops_whole() -> Iterator[None]:
     """For what this thread traces."""
     _install()
+    if hasattr(torch.ops.torchvision, "nms"):
+        _let_few_boxes_be_kept()
     _thread.depth += 1
     try:
         yield
@@ -87,3 +89,13 @@ def _install() -> None:
         elif op is not None:
             wrap_traced_kernels(op, _instead(functools.partial(_as_it_is, op)))
             wrap_traced_kernels(aten_op(f"{name}.vec"), _instead(functools.partial(_with_sizes, op)))
+
+
+@functools.cache
+def _let_few_boxes_be_kept() -> None:
+    """torchvision's own fake kernel makes a graph assert that two are."""
+
+    def kept(boxes: torch.Tensor, scores: torch.Tensor, threshold: float) -> torch.Tensor:
+        return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.long)
+
+    torch.library.register_fake("torchvision::nms", kept, allow_override=True)

@@ -15,6 +15,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from .. import _native
 from .._compat import (
@@ -29,6 +30,7 @@ from .._compat import (
     uncompiled,
 )
 from .._compile.whole_ops import keeping_ops_whole
+from .._recurrent import RunningLayers
 from .graph import Uncapturable
 from .objects import Path
 from .quantizing import quantize_factors, quantize_layers, read_bits
@@ -135,6 +137,10 @@ class Entry:
         self._compiled: Callable[..., Any] | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Neither tracer can follow a packed sequence's sizes, and a layer is one op anyway.
+        is_packed = isinstance(self.module, torch.nn.RNNBase) and isinstance(next(iter(args), None), PackedSequence)
+        if is_packed and (torch.compiler.is_compiling() or dynamo_callback() is not None or not _thread.is_inside):
+            return torch.compiler.disable(_call_layers)(self.module, args, kwargs)
         if torch.compiler.is_compiling() or _thread.is_inside or dynamo_callback() is not None:
             return call_with_hooks(self.module, *args, **kwargs)
         return self._call(args, kwargs)
@@ -223,6 +229,11 @@ class Entry:
 
 def _call_module(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return module(*args, **kwargs)
+
+
+def _call_layers(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with RunningLayers():
+        return call_with_hooks(module, *args, **kwargs)
 
 
 def _integers_in(args: tuple[Any, ...], kwargs: dict[str, Any], paths: dict[Path, int]) -> list[tuple[Path, int]]:

@@ -26,7 +26,7 @@ constexpr Function kFunctions[] = {
     {"log10", 3},
     {"log1p", 3},
     {"tanh", 4},
-    {"sigmoid", 4},
+    {"sigmoid", 4, 1e-290},
     {"erf", 4},
     {"erfc", 8},
     {"erfinv", 8},

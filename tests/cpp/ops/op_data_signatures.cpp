@@ -186,7 +186,7 @@ Arguments ctc_loss(Sample& s) {
                               ? operands + Arguments{listing(s, lengths[0]), listing(s, lengths[1])}
                               : lists;
   const Arguments options{0, s.flag()};
-  if (!is_gradient(s)) return given + options + Arguments{3};
+  if (!is_gradient(s)) return given + options + Arguments{std::ranges::max(lengths[1])};
   const NodeRef results = s.forward(lists + options);
   return Arguments{s.tensor({sizes[1]})} + given + Arguments{s.item(results, 0), s.item(results, 1)} + options;
 }

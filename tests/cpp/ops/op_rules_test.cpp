@@ -182,8 +182,8 @@ TEST_F(OpRules, SizesThatOverflowAreErrors) {
 
 TEST_F(OpRules, ValidCallsThatWeftLacksAreUnsupported) {
   constexpr auto kUnsupported = ErrorKind::Unsupported;
-  expect_error(kUnsupported, "linalg_qr", {t({3, 3})}, {"no such op"});
-  expect_error(kUnsupported, "sin", {vector(C64)}, {"complex64[3]"});
+  expect_error(kUnsupported, "linalg_eig", {t({3, 3})}, {"no such op"});
+  expect_error(kUnsupported, "erf", {vector(C64)}, {"complex64[3]"});
   expect_error(kUnsupported, "index.Tensor", {vector(F32), Arguments{vector(Bool)}}, {"mask"});
 }
 

@@ -40,7 +40,10 @@ void add_outputs(Sample& sample, NodeRef result) {
     Graph probe = *sample.graph.graph;
     probe.add_node("getitem", {{result}, {Scalar(index)}});
     if (error_of([&] { sample.bind(probe); })) break;
-    add_outputs(sample, sample.item(result, index));
+    const NodeRef item = sample.item(result, index);
+    // What a recurrence saves is float32, but has passed through its own dtype at every step.
+    const bool is_saved = sample.name == "weft.recurrence" && index >= 3;
+    add_outputs(sample, is_saved ? sample.graph.op("_to_copy", {item, sample.dtype}) : item);
   }
 }
 

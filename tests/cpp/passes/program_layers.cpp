@@ -199,8 +199,10 @@ Value reduction(Builder& b, const Value& x) {
 
 Value along_axis(Builder& b, const Value& x) {
   const int64_t axis = b.axis_of(x);
-  switch (b.rng.integer(0, 6)) {
-    case 3: {
+  switch (b.rng.integer(0, 8)) {
+    case 3:
+    case 7:
+    case 8: {
       const Value spectrum = b.op("_fft_r2c", {x, Dims{axis}, 1, true});
       return b.op("_fft_c2r", {b.op("_conj", {spectrum}), Dims{axis}, 1, x.sizes[axis]});
     }
@@ -450,9 +452,10 @@ Value one_of(Builder& b, const Value& x) {
 Value planar(Builder& b, const Value& x) {
   const int64_t channels = b.divisor_of(x.sizes.at(0));
   const Value rows = b.op("view", {x, Dims{1, channels, 1, -1}});
-  if (b.rng.chance(0.4))
-    return b.op("max_pool2d_with_indices",
-                {rows, Dims{1, 3}, Dims{1, b.rng.integer(1, 2)}, Dims{0, 1}, Dims{1, 1}, false});
+  if (b.rng.chance(0.4)) {
+    return b.op("max_pool2d_with_indices", {b.op("view", {x, Dims{channels, 1, 1, -1}}), Dims{1, 3},
+                                            Dims{1, b.rng.integer(1, 2)}, Dims{0, 1}, Dims{1, 1}, false});
+  }
   const bool is_transposed = b.rng.chance(0.5);
   const Value weight = b.weight(x, {is_transposed ? channels : 1, is_transposed ? 1 : channels, 1, 5}, 5 * channels);
   return b.op("convolution", {rows,

@@ -215,7 +215,7 @@ TEST(Disable, IsPartOfThePlansKeyAndIsTakenAsTyped) {
   }
   EXPECT_EQ(g.steps(cpu_device()).size(), fused);
   const ScopedVariable without("WEFT_DISABLE", "fusion");
-  expect_rejected([&] { g.run(cpu_device()); }, "WEFT_DISABLE: got 'fusion', expected some of quantized, blocks");
+  expect_rejected([&] { g.run(cpu_device()); }, "WEFT_DISABLE: got 'fusion', expected some of routines, quantized");
 }
 
 TEST(Disable, WinogradHasASettingOfItsOwnToo) {

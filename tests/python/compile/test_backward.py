@@ -58,15 +58,20 @@ def test_a_sparse_tangent():
     assert_close(table.grad, table.cos() * torch.tensor([0, 2, 0, 1, 0])[:, None])
 
 
-def test_a_batched_tangent_is_refused():
-    x = torch.randn(3, requires_grad=True)
-    with pytest.raises(NotImplementedError, match="is_grads_batched"):
-        torch.autograd.grad(weft(torch.sin)(x), x, torch.eye(3), is_grads_batched=True)
+class Sine(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(context, tangent):
+        return tangent * context.saved_tensors[0].cos()
 
 
-def test_a_second_derivative_is_refused():
+def test_a_second_derivative_through_a_custom_function_is_refused():
     x = torch.randn(3, requires_grad=True)
-    (gradient,) = torch.autograd.grad(weft(torch.sin)(x).sum(), x, create_graph=True)
+    (gradient,) = torch.autograd.grad(weft(lambda x: Sine.apply(x))(x).sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="double backward"):
         gradient.sum().backward()
 
@@ -249,12 +254,14 @@ def test_the_backward_pass_reads_no_parameter_that_eager_does_not_save():
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")
 @pytest.mark.parametrize("by", ["its input, a leaf", "its input, which is computed", "a leaf behind its input"])
-def test_a_second_derivative_is_refused_where_only_intermediates_are_saved(by):
+def test_a_second_derivative_is_right_or_refused_where_only_intermediates_are_saved(by):
     leaf = torch.randn(3, requires_grad=True)
     given = leaf if by == "its input, a leaf" else leaf + 1
     x = leaf if by == "a leaf behind its input" else given
     (gradient,) = torch.autograd.grad(weft(lambda x: (x * 2).exp().sum())(given), x, create_graph=True)
     assert_close(gradient, 2 * (2 * given).exp())
+    assert_close(torch.autograd.grad((gradient + x).sum(), x)[0], 4 * (2 * given).exp() + 1)
+    (gradient,) = torch.autograd.grad(weft(lambda x: Sine.apply(x * 2).sum())(given), x, create_graph=True)
     with pytest.raises(RuntimeError, match="double backward"):
         torch.autograd.grad((gradient + x).sum(), x)
 

@@ -62,6 +62,48 @@ def test_no_other_module_reaches_a_private_name_or_a_class_through_a_string():
             assert not (isinstance(node, ast.Compare) and re.match(r"type\(.*\)\.__name__", line)), (path, line)
 
 
+def test_a_traced_kernel_can_be_wrapped_and_the_native_one_called():
+    op, keys = aten.upsample_nearest1d.default, []
+    assert _compat.call_kernel(op, "CPU", torch.ones(1, 1, 2), [4]).shape == (1, 1, 4)
+    _compat.wrap_traced_kernels(op, lambda key, kernel: keys.append(key) or kernel)
+    assert sorted(keys) == ["Autograd", "CompositeImplicitAutograd"]
+
+
+def test_both_vmaps_show_their_level_and_their_batch():
+    whole = torch.randn(3, 2)
+
+    def look(row, is_legacy=False):
+        level = _compat.vmap_level(row)
+        assert isinstance(level, _compat.VmapLevel) and level.is_legacy == is_legacy and _compat.is_transformed(row)
+        plain = level.unbatched(row)
+        with _compat.without_transforms():
+            assert not _compat.is_transformed() and torch.equal(plain, whole)
+        return level.batched(plain)
+
+    assert torch.equal(torch.vmap(look)(whole), whole) and _compat.vmap_level(whole) is None
+    with _compat.legacy_vmap() as level:
+        assert look(level.batched(whole), True).shape == (2,)
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_backward_pass_says_what_it_will_use_and_keep(keeps):
+    x, y = (torch.ones(2, requires_grad=True).sin() for _ in range(2))
+    z, seen = x * y, []
+    z.register_hook(
+        lambda _: seen.extend([*(_compat.will_use_gradient(t.grad_fn) for t in (x, y)), _compat.keeps_graph()])
+    )
+    torch.autograd.grad(z.sum(), x, retain_graph=keeps)
+    assert seen == [True, False, keeps]
+
+
+def test_outputs_say_where_they_come_from():
+    found = []
+    under_aot_autograd(lambda x: (x.sin(), x.cos()), lambda m: found.extend(m.graph.output_node().meta["desc"]))(
+        torch.ones(2)
+    )
+    assert list(map(_compat.output_origin, found)) == [(0, False), (1, False)]
+
+
 def test_views_share_a_memory_a_base_and_a_version():
     x = torch.zeros(4)
     view = x[1:]
@@ -358,7 +400,7 @@ def test_modes_and_transforms_are_seen():
 
 def test_a_hook_that_comes_later_is_guarded():
     module = torch.nn.Linear(2, 2)
-    with _compat.guarding_hooks():
+    with _compat.tracing_all_modules():
         compiled = under_dynamo(lambda x: module(x), id, torch.ones(2))
         module.register_forward_hook(lambda _, args, result: result * 0)
         assert not compiled(torch.ones(2)).any()

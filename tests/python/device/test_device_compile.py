@@ -139,7 +139,7 @@ def test_dropout_follows_the_devices_generator(device):
 @pytest.mark.filterwarnings("ignore:Weft cannot run")
 def test_a_fallback_is_counted_once(device, allow_fallbacks):
     def function(x):
-        return torch.special.bessel_y0(x.t() + 1) * 2
+        return torch.linalg.ldl_factor_ex(x.t() @ x + 1)[0] * 2
 
     compiled, x = weft(function), torch.rand(3, 4).to(device)
     check_against_eager(function, x)
@@ -163,3 +163,9 @@ def test_a_gradient_from_a_plan_is_an_ordinary_tensor(device):
     for _ in range(2):
         compiled(torch.ones(2, 4, device=device)).sum().backward()
     assert_same(copy.deepcopy(layer.weight.grad), torch.full((3, 4), 4.0))
+
+
+def test_the_default_back_end_hands_the_devices_graphs_to_weft(device):
+    x = torch.randn(4, 3)
+    compiled = torch.compile(lambda x: (x @ x.T).sin() + 1)
+    torch.testing.assert_close(compiled(x.to(device)).cpu(), (x @ x.T).sin() + 1)

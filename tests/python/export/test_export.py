@@ -209,7 +209,6 @@ def clamp_unseen(module, x):
 
 REFUSALS = {
     "op": (lambda m, x: mystery(x), {}, NotImplementedError, "weft_export_test.mystery.default: Weft has no such op"),
-    "sizes_from_data": (lambda m, x: x.nonzero(), {}, NotImplementedError, "aten.nonzero"),
     "branch_on_data": (lambda m, x: x if x.sum() > 0 else -x, {}, RuntimeError, "cannot trace the model for inference"),
     "fixed_batch": (lambda m, x: x + torch.ones(4, 3), {}, ValueError, "fixes the size of the axis 'batch'"),
     "written_input": (lambda m, x: x.relu_(), {}, NotImplementedError, "writes to its input 'x'"),

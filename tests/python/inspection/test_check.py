@@ -116,7 +116,7 @@ def test_half_precision_and_fallbacks_raise_no_alarm():
     def model(x, weight):
         with torch.autocast("cpu", torch.bfloat16):
             y = layer(x, weight)
-        return torch.linalg.pinv(y.float()[None])
+        return torch.linalg.eigvals(y.float().sum().view(1, 1)).real
 
     assert torch_weft.check(model, *operands())
 

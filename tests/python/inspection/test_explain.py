@@ -92,9 +92,9 @@ def test_training_shows_both_passes_and_leaves_no_trace(capsys):
 
 def troubled(x, y):
     product = x.t().reshape(4, 6) @ y
-    special = torch.linalg.pinv(product)
+    digest = torch.hash_tensor(product)
     torch._dynamo.graph_break()
-    return special + 1
+    return digest.long() + 1
 
 
 def test_copies_fallbacks_and_breaks_have_reasons_and_lines(capsys, tmp_path):
@@ -103,8 +103,8 @@ def test_copies_fallbacks_and_breaks_have_reasons_and_lines(capsys, tmp_path):
         copied, fallback = only(explanation.steps, "layout copy"), only(explanation.steps, "fall-back")
         (graph_break,) = explanation.graph_breaks
         assert "reshape" in copied.reason and copied.sources[0].line == line_of(troubled, "reshape")
-        assert (fallback.ops, fallback.reason) == (("linalg_pinv",), "Weft has no such op")
-        assert fallback.sources[0].code == "special = torch.linalg.pinv(product)"
+        assert (fallback.ops, fallback.reason) == (("hash_tensor",), "Weft has no such op")
+        assert fallback.sources[0].code == "digest = torch.hash_tensor(product)"
         assert "mm" in explanation.steps[fallback.after[-1]].ops
         assert "graph_break" in graph_break.reason and graph_break.source.line == line_of(troubled, "graph_break")
         for text in (capsys.readouterr().out, Page(tmp_path / "plan.html").text):
@@ -150,9 +150,9 @@ def test_on_the_device(device):
 
 
 def test_a_fallback_on_the_device(device, allow_fallbacks):
-    with pytest.warns(UserWarning, match="pinv|svd"):
-        steps = torch_weft.explain(lambda x: torch.linalg.pinv(x * 2), torch.rand(3, 3, device=device)).steps
-    assert only(steps, "fall-back").ops == ("linalg_pinv",)
+    with pytest.warns(UserWarning, match="eigvals"):
+        steps = torch_weft.explain(lambda x: torch.linalg.eigvals(x * 2), torch.rand(3, 3, device=device)).steps
+    assert only(steps, "fall-back").ops == ("_linalg_eigvals",)
 
 
 def test_no_graph_is_said(capsys):

@@ -31,24 +31,22 @@ HARMLESS = (
 )
 
 
-# What may fall back in a compiled graph: these ops, which Weft lacks, and any op on complex numbers.
+# What may fall back in a compiled graph: these ops, which Weft lacks, and some ops on complex numbers.
 LACKING = re.compile(
-    r"_chunk_cat|_conj|_efficientzerotensor|_fft_\w+|_?linalg_\w+|_unsafe_masked_index\w*|cholesky_(inverse|solve)|"
-    r"complex|geqrf|hash_tensor|igammac?|lu_unpack|ormqr|polar|triangular_solve|view_as_(complex|real)|"
-    r"special_(airy_ai|bessel_[jy][01]|(scaled_)?modified_bessel_k[01]|spherical_bessel_j0)|_linear_cross_entropy\w+"
+    r"_chunk_cat|_efficientzerotensor|_?linalg_(eig|eigvals|lstsq|ldl_\w+)|_unsafe_masked_index\w*|hash_tensor|"
+    r"_linear_cross_entropy\w+"
 )
 
 
 def is_expected(name, reason, op):
     if reason == "Weft has no such op":
         return LACKING.fullmatch(name.split(".")[1])
-    return "complex" in reason or "conjugate" in reason or op.name in ("chalf", "istft", "polar")
+    return "complex" in reason or op.name == "chalf"
 
 
 def is_of_interest(op):
     """Leaves out the families that spend their time in ops that Weft lacks."""
-    foreign = ("linalg.", "fft.", "sparse.", "jiterator", "torch.", "_polynomial_")
-    return op.name in ("linalg.vector_norm", "linalg.cross") or not any(part in op.name for part in foreign)
+    return not any(part in op.name for part in ("sparse.", "jiterator", "torch."))
 
 
 OPS = [op for op in op_db if is_of_interest(op) and any(dtype in DTYPES for dtype in op.supported_dtypes("cpu"))]
@@ -101,7 +99,7 @@ class FreeValueWatch(TorchDispatchMode):
     has_seen_one = False
 
     def __torch_dispatch__(self, func, _types, args=(), kwargs=None):
-        self.has_seen_one |= has_free_values(func, args, kwargs or {}, position=1)
+        self.has_seen_one |= any(has_free_values(func, args, kwargs or {}, position) for position in (0, 1))
         return func(*args, **(kwargs or {}))
 
 

@@ -98,3 +98,23 @@ def randomise(model):
 def conv_block(channels=8):
     conv = torch.nn.Conv2d(channels, channels, 3, padding=1, bias=False)
     return randomise(torch.nn.Sequential(conv, torch.nn.BatchNorm2d(channels), torch.nn.ReLU()))
+
+
+def check_both_routes(function, *inputs, tolerance=1e-4):
+    """Compares outputs and gradients with eager's, compiled and on the device. The test needs the `device` fixture."""
+
+    def run(route, place):
+        copies = [twin_on(place, x) for x in inputs]
+        outputs = tree_leaves(route(*copies))
+        ends = [output for output in outputs if output.requires_grad]
+        generator = torch.Generator().manual_seed(1)
+        tangents = [torch.randn(end.shape, dtype=end.dtype, generator=generator).to(place) for end in ends]
+        leaves = [copy for copy in copies if copy.requires_grad]
+        gradients = torch.autograd.grad(ends, leaves, tangents, materialize_grads=True) if ends else ()
+        return [x.detach().cpu() for x in (*outputs, *gradients)]
+
+    want = run(function, "cpu")
+    for got in (run(weft(function), "cpu"), run(function, torch_weft.device())):
+        for ours, theirs in zip(got, want, strict=True):
+            scale = max(1, float(theirs.abs().nan_to_num(0, 0, 0).max())) if theirs.numel() else 1
+            torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance * scale, equal_nan=True)

@@ -14,12 +14,13 @@ from torch_weft._compile.importer import DTYPES
 from torch_weft._nodes import by_name
 
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 1e-5, torch.float64: 1e-12}
+TOLERANCES |= {torch.complex64: TOLERANCES[torch.float32], torch.complex128: TOLERANCES[torch.float64]}
 PLACEMENT = (torch.device, torch.layout, torch.memory_format)
 AWKWARD = torch.tensor([0.0, -0.0, 1, -1, 0.5, -2.5, 3, -3, 6, 1e-4, -30, 100, torch.inf, -torch.inf, torch.nan])
 
 # The valid calls that Weft leaves to PyTorch, by a part of the message.
 DECLINED = (
-    "complex",  # they are only stored, viewed and copied
+    "complex",  # docs/ops.md lists the ops that take them
     "a mask selects",  # the result's size depends on the data
     "number of repeats",
     "write to its running statistics",  # a graph is pure, and AOTAutograd uses the functional form
@@ -36,6 +37,8 @@ INEXACT_IN_PYTORCH = (
 )
 # What an op keeps for its own gradient. PyTorch leaves parts of these unwritten, and their sizes vary with its kernel.
 PRIVATE_RESULTS = {"_embedding_bag": (1, 2, 3), "_embedding_bag_forward_only": (1, 2, 3), "_ctc_loss": (1,)}
+# Vectors whose signs are free. test_linear_algebra.py holds them to their definitions.
+SIGNED_VECTORS = {"_linalg_eigh": (1,), "_linalg_svd": (0, 2)}
 # The ops that are not tried on awkward values, by a part of the name.
 NEEDS_PLAIN_VALUES = (
     "convolution",  # an infinity meets the zeros of padding, and spreads as NaN
@@ -61,6 +64,12 @@ NEEDS_PLAIN_VALUES = (
     "polygamma",  # at poles and infinities PyTorch gives what its series happen to
     "zeta",
     "angle",  # that of -0 is 0 in PyTorch 2.11, and pi in 2.16 as in Weft
+    "_fft_",  # an infinity meets exact zeros in some orders of the butterflies only
+    "linalg_",  # libraries differ in how far a NaN spreads through a factorisation
+    "cholesky",
+    "triangular_solve",
+    "geqrf",
+    "ormqr",
     "_to_copy",  # C++ leaves open which integer a float out of range becomes
 )
 
@@ -122,7 +131,11 @@ def run_node(func, args, kwargs, expected=None):
 def is_close(got, want, tolerance, may_cancel=True):
     """Where terms may cancel, errors are measured against the largest result."""
     if not tolerance:
-        return torch.allclose(got, want, rtol=0, atol=0, equal_nan=True) if got.is_complex() else torch.equal(got, want)
+        return torch.equal(got, want)
+    if got.is_complex():  # which parts of a result that is not finite are NaN differs between PyTorch's own loops
+        got, want = (torch.view_as_real(torch.where(x.isfinite(), x, torch.nan)) for x in (got, want))
+        sizes = want.nan_to_num().abs().amax(-1, keepdim=True).clamp(min=1)
+        return is_close(got, want, tolerance) if may_cancel else is_close(got / sizes, want / sizes, tolerance, False)
     if torch.allclose(got, want, rtol=tolerance, atol=tolerance, equal_nan=True):
         return True
     if not may_cancel:
@@ -132,8 +145,11 @@ def is_close(got, want, tolerance, may_cancel=True):
 
 
 def in_float64(func, args, kwargs):
-    args, kwargs = tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, (args, kwargs))
-    args, kwargs = tree_map_only(torch.dtype, lambda d: torch.float64 if d.is_floating_point else d, (args, kwargs))
+    def widest(dtype):
+        return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+
+    args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to(widest(x.dtype)), (args, kwargs))
+    args, kwargs = tree_map_only(torch.dtype, widest, (args, kwargs))
     return tensors(func(*args, **kwargs))
 
 
@@ -148,6 +164,8 @@ def has_free_values(func, args, kwargs, position):
         return True
     if name in ("topk", "kthvalue", "sort", "mode", "nanmedian.dim") and position == 1:  # the order of ties
         return args[0].unique().numel() < args[0].numel()
+    if name in SIGNED_VECTORS:
+        return position in SIGNED_VECTORS[name]
     return "empty" in name or (torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name)
 
 
@@ -174,7 +192,7 @@ def disagreement(func, args, kwargs, expected):
         # Where PyTorch rounds on the way and Weft does not, the more exact result decides.
         exact = in_float64(func, args, kwargs)[position].to(want.dtype) if tolerance else want
         if not is_close(got, exact, tolerance, may_cancel):
-            wrong = ~torch.isclose(got.double(), want.double(), rtol=tolerance, atol=tolerance, equal_nan=True)
+            wrong = ~torch.isclose(got, want, rtol=tolerance, atol=tolerance, equal_nan=True)
             return f"result {position} has {got[wrong][:4].tolist()}, expected {want[wrong][:4].tolist()}"
     return None
 

@@ -12,6 +12,7 @@ _ADAPTERS = {
     "lightning.pytorch.trainer.connectors.accelerator_connector": ("lightning", "adapt_trainer"),
     "pytorch_lightning.trainer.connectors.accelerator_connector": ("lightning", "adapt_trainer"),
     "safetensors.torch": ("safetensors", "adapt"),
+    "torch._inductor.compile_fx": ("inductor", "adapt"),
     "torchao.prototype.quantization.int4.int4_opaque_tensor": ("torchao", "adapt"),
     "transformers.trainer": ("transformers", "adapt"),
 }

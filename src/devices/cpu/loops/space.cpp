@@ -43,6 +43,14 @@ std::vector<const Place*> streamed_places(const Loop& loop) {
   return places;
 }
 
+// Such as an image's left border: rows of a few elements, far apart in every operand. Its length is the better vector.
+bool is_thin_strip(const Loop& loop) {
+  const size_t last = loop.sizes.size() - 1;
+  if (last == 0 || loop.sizes[last] > 4 || loop.sizes[last - 1] < 32 || first_reduction(loop) != nullptr) return false;
+  return std::ranges::all_of(streamed_places(loop),
+                             [&](const Place* place) { return std::abs(place->strides[last - 1]) >= 16; });
+}
+
 const Place& result_position(const Loop& epilogue) {
   return std::ranges::find(epilogue.body, Instruction::Kind::Result, &Instruction::kind)->place;
 }
@@ -89,7 +97,8 @@ LoopSpace LoopSpace::for_loop(Loop loop) {
   append_axes(loop, joined, size);
 
   Dims rows = identity_order(loop.sizes.size() - 1);
-  const Dims columns{std::ssize(rows)};
+  Dims columns{std::ssize(rows)};
+  if (is_thin_strip(loop)) std::swap(rows.back(), columns[0]);
   // An operand that lies across the columns is transposed tile by tile, for which the rows must run along its memory.
   for (const Place* place : streamed_places(loop)) {
     std::stable_partition(rows.begin(), rows.end(), [&](int64_t d) { return place->strides[d] != 1; });

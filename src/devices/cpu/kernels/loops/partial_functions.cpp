@@ -253,6 +253,13 @@ HWY_INLINE Vec<double> log_gamma_slope(Vec<double> x) {
   return hn::Sub(stirling, hn::IfThenElseZero(is_small, hn::Div(above, below)));
 }
 
+// Highway's sine of -0 is 0.
+template <class V>
+HWY_INLINE V sine(V x) {
+  const hn::DFromV<V> d;
+  return hn::IfThenElse(hn::Eq(x, hn::Zero(d)), x, hn::Sin(d, x));
+}
+
 // `holds` is the range of the vector form.
 #define WEFT_FUNCTION(Type, name, arity, expression, holds)   \
   struct Type {                                               \
@@ -291,9 +298,9 @@ WEFT_FUNCTION(Log2, "log2", 1, vector_log2(a), always(a));
 WEFT_FUNCTION(Log10, "log10", 1, long_log10(a), always(a));
 WEFT_FUNCTION(ShortLog10, "log10", 1, hn::Mul(vector_log(a), constant<V>(std::numbers::log10e)), always(a));
 WEFT_FUNCTION(Log1p, "log1p", 1, vector_log1p(a), always(a));
-WEFT_FUNCTION(Sin, "sin", 1, hn::Sin(d, a), is_below(a, kLargestAngle));
+WEFT_FUNCTION(Sin, "sin", 1, sine(a), is_below(a, kLargestAngle));
 WEFT_FUNCTION(Cos, "cos", 1, hn::Cos(d, a), is_below(a, kLargestAngle));
-WEFT_FUNCTION(Tan, "tan", 1, hn::Div(hn::Sin(d, a), hn::Cos(d, a)), is_below(a, kLargestAngle));
+WEFT_FUNCTION(Tan, "tan", 1, hn::Div(sine(a), hn::Cos(d, a)), is_below(a, kLargestAngle));
 WEFT_FUNCTION(Asin, "asin", 1, hn::Asin(d, a), hn::Le(hn::Abs(a), constant<V>(1)));
 WEFT_FUNCTION(Acos, "acos", 1, hn::Acos(d, a), hn::Le(hn::Abs(a), constant<V>(1)));
 WEFT_FUNCTION(Atan, "atan", 1, hn::Atan(d, a), hn::IsFinite(a));

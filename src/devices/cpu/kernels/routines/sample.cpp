@@ -1,5 +1,5 @@
 // Reading images at points, and adding to them there. Vectors run over channels. Each point's taps are listed once for
-// a block of channels, as offsets and weights.
+// a block of channels, as offsets and weights. With few channels, vectors run over points.
 #include <array>
 #include <cmath>
 
@@ -10,6 +10,8 @@ namespace weft::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr int64_t kPointsAtOnce = 64;
+constexpr int64_t kMostGatheredChannels = 4;
+constexpr int64_t kMostTaps = 4;  // along one axis, for gathers
 
 // Along one axis a tap has a place, and along all an offset. Below 0 it is outside.
 template <class T>
@@ -224,9 +226,86 @@ void visit_points(const RoutineCall& call, const Points& points, const Tensor& i
       });
 }
 
+bool suits_gathers(const RoutineCall& call) {
+  const Tensor& images = call.in[0];
+  const auto is_along_points = [](const Tensor& taps) {
+    return taps.strides()[2] == 1 && taps.sizes()[1] <= kMostTaps;
+  };
+  int64_t reach = 0;
+  for (size_t d = 2; d < images.sizes().size(); ++d) reach += images.sizes()[d] * std::abs(images.strides()[d]);
+  return images.dtype == DType::F32 && images.sizes()[1] <= kMostGatheredChannels && reach < INT32_MAX &&
+         std::all_of(call.in.begin() + 1, call.in.end(), is_along_points);
+}
+
+void sample_by_gathers(const RoutineCall& call) {
+  const Tensor& images = call.in[0];
+  const Tensor& values = call.out[0];
+  const int64_t channels = values.sizes()[1];
+  const int64_t count = values.sizes()[2];
+  const size_t rank = images.sizes().size() - 2;
+  const int64_t blocks = ceil_div(count, kPointsAtOnce);
+  const double work = std::get<prim::Routine>(call.primitive).work;
+  const int64_t total = values.sizes()[0] * blocks;
+  call.share_out(total, 2 * work / static_cast<double>(total), [&](Range tasks) HWY_ATTR {
+    const hn::DFromV<Vec<float>> d;
+    const hn::RebindToSigned<decltype(d)> di;
+    // Every combination of taps, for a block of points. An offset that is outside has the place -1.
+    struct Taps {
+      std::array<int32_t, kPointsAtOnce> offsets, places;
+      std::array<float, kPointsAtOnce> weights;
+    };
+    std::vector<Taps> combined(kMostTaps * kMostTaps * kMostTaps);
+    std::array<float, kMostGatheredChannels * kPointsAtOnce> sums{};
+    for (int64_t task = tasks.begin; task < tasks.end; ++task) {
+      const int64_t image = task / blocks;
+      const int64_t first = task % blocks * kPointsAtOnce;
+      const int64_t length = std::min(kPointsAtOnce, count - first);
+      combined[0].offsets.fill(0);
+      combined[0].places.fill(0);
+      combined[0].weights.fill(1);
+      int64_t made = 1;
+      for (size_t axis = 0; axis < rank; ++axis) {
+        const int64_t taps = call.in[1 + 2 * axis].sizes()[1];
+        const auto stride = static_cast<int32_t>(images.strides()[2 + axis]);
+        // Downwards, so that the first tap, which overwrites what all of them extend, comes last.
+        for (int64_t t = taps - 1; t >= 0; --t) {
+          const int32_t* const places = &element_of<int32_t>(call.in[1 + 2 * axis], image, t, first);
+          const float* const weights = &element_of<float>(call.in[2 + 2 * axis], image, t, first);
+          for (int64_t k = 0; k < made; ++k) {
+            const Taps& from = combined[k];
+            Taps& to = combined[t * made + k];
+            WEFT_INDEPENDENT
+            for (int64_t p = 0; p < length; ++p) {
+              to.offsets[p] = from.offsets[p] + std::max(places[p], 0) * stride;
+              to.places[p] = from.places[p] | places[p];
+              to.weights[p] = from.weights[p] * weights[p];
+            }
+          }
+        }
+        made *= taps;
+      }
+      for (int64_t c = 0; c < channels; ++c) {
+        const float* const plane = &element_of<float>(images, image, c);
+        for (int64_t p = 0; p < length; p += kLanes<float>) {
+          auto sum = hn::Zero(d);
+          for (const Taps& tap : std::span(combined).first(made)) {
+            const auto is_outside = hn::RebindMask(d, hn::Lt(hn::LoadU(di, &tap.places[p]), hn::Zero(di)));
+            const auto pixels = hn::GatherIndex(d, plane, hn::LoadU(di, &tap.offsets[p]));
+            sum = hn::MulAdd(hn::IfThenZeroElse(is_outside, pixels), load(&tap.weights[p]), sum);
+          }
+          store(sum, &sums[c * kPointsAtOnce + p]);
+        }
+      }
+      write_block(sums.data(), kPointsAtOnce, &element_of<float>(values, image, 0, first), values.dtype,
+                  {values.strides()[1], values.strides()[2]}, channels, length);
+    }
+  });
+}
+
 }  // namespace
 
 void run_sample(const RoutineCall& call) {
+  if (suits_gathers(call)) return sample_by_gathers(call);
   visit_float_type(call.in[0].dtype,
                    [&]<class T>(T) { visit_points<T>(call, ListedPoints<T>(call), call.in[0], call.out[0], false); });
 }
