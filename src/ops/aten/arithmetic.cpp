@@ -46,11 +46,17 @@ Val clamped(const Call& c) {
   const Val high = bound_of(c, "max");
   check(low || high, "got no bound, expected a minimum or a maximum");
   const DType dtype = result_type({x, low, high});
-  // Integers are compared as int64, so that a bound outside their range does not wrap.
-  const DType compute = is_integer(dtype) ? DType::I64 : dtype;
-  x = widen_as(x, compute);
-  if (low) x = maximum(x, widen_as(expect_bound(low, dtype, true), compute));
-  if (high) x = minimum(x, widen_as(expect_bound(high, dtype, false), compute));
+  // An integer bound beyond the dtype's range must not wrap.
+  const auto fitted = [&](Val bound, bool is_low) {
+    bound = expect_bound(bound, dtype, is_low);
+    if (!is_integer(dtype) || bound.dtype() == dtype) return widen_as(bound, dtype);
+    const int64_t most = largest_integer(dtype);
+    bound = widen_as(bound, DType::I64);
+    return widen_as(is_low ? maximum(bound, dtype == DType::U8 ? 0 : -most - 1) : minimum(bound, most), dtype);
+  };
+  x = widen_as(x, dtype);
+  if (low) x = maximum(x, fitted(low, true));
+  if (high) x = minimum(x, fitted(high, false));
   return cast(x, dtype);
 }
 

@@ -164,11 +164,11 @@ def test_printing(device, x):
 
 def test_a_fallback_is_named_once_counted_and_can_be_an_error(device, monkeypatch):
     x = torch.rand(3, 3).to(device)
-    with pytest.raises(NotImplementedError, match=r"WEFT_FALLBACK=error.*eigvals"):
-        torch.linalg.eigvals(x)
+    with pytest.raises(NotImplementedError, match=r"WEFT_FALLBACK=error.*linalg_eig"):
+        torch.linalg.eig(x)
     monkeypatch.setenv("WEFT_FALLBACK", "warn")
-    with pytest.warns(UserWarning, match="eigvals") as warnings:
-        assert moved("fallbacks", lambda: [torch.linalg.eigvals(x) for _ in range(3)]) == 3
+    with pytest.warns(UserWarning, match="linalg_eig") as warnings:
+        assert moved("fallbacks", lambda: [torch.linalg.eig(x) for _ in range(3)]) == 3
     assert len(warnings) == 1
 
 

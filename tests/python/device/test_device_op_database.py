@@ -60,8 +60,9 @@ class Freedom(TorchDispatchMode):
     pinned = None
 
     def __torch_dispatch__(self, func, _types, args=(), kwargs=None):
-        if "empty" not in op_name(func) and has_free_values(func, args, kwargs or {}, position=1):
-            is_tie = not has_free_values(func, args, kwargs or {}, position=0)
+        first, second = (has_free_values(func, args, kwargs or {}, position) for position in (0, 1))
+        if "empty" not in op_name(func) and (first or second):
+            is_tie = not first
             self.pinned = 1 if is_tie and self.pinned != 0 else 0
         return func(*args, **(kwargs or {}))
 

@@ -92,19 +92,19 @@ def test_training_shows_both_passes_and_leaves_no_trace(capsys):
 
 def troubled(x, y):
     product = x.t().reshape(4, 6) @ y
-    digest = torch.hash_tensor(product)
+    factors = torch.linalg.ldl_factor_ex(product)
     torch._dynamo.graph_break()
-    return digest.long() + 1
+    return factors[0] + 1
 
 
 def test_copies_fallbacks_and_breaks_have_reasons_and_lines(capsys, tmp_path):
     for _ in range(2):  # the second time Dynamo traces nothing
-        explanation = torch_weft.explain(troubled, torch.rand(4, 6), y=torch.rand(6, 5), html=tmp_path / "plan.html")
+        explanation = torch_weft.explain(troubled, torch.rand(4, 6), y=torch.rand(6, 4), html=tmp_path / "plan.html")
         copied, fallback = only(explanation.steps, "layout copy"), only(explanation.steps, "fall-back")
         (graph_break,) = explanation.graph_breaks
         assert "reshape" in copied.reason and copied.sources[0].line == line_of(troubled, "reshape")
-        assert (fallback.ops, fallback.reason) == (("hash_tensor",), "Weft has no such op")
-        assert fallback.sources[0].code == "digest = torch.hash_tensor(product)"
+        assert (fallback.ops, fallback.reason) == (("linalg_ldl_factor_ex",), "Weft has no such op")
+        assert fallback.sources[0].code == "factors = torch.linalg.ldl_factor_ex(product)"
         assert "mm" in explanation.steps[fallback.after[-1]].ops
         assert "graph_break" in graph_break.reason and graph_break.source.line == line_of(troubled, "graph_break")
         for text in (capsys.readouterr().out, Page(tmp_path / "plan.html").text):
@@ -150,9 +150,9 @@ def test_on_the_device(device):
 
 
 def test_a_fallback_on_the_device(device, allow_fallbacks):
-    with pytest.warns(UserWarning, match="eigvals"):
-        steps = torch_weft.explain(lambda x: torch.linalg.eigvals(x * 2), torch.rand(3, 3, device=device)).steps
-    assert only(steps, "fall-back").ops == ("_linalg_eigvals",)
+    with pytest.warns(UserWarning, match="linalg_eig"):
+        steps = torch_weft.explain(lambda x: torch.linalg.eig(x * 2), torch.rand(3, 3, device=device)).steps
+    assert only(steps, "fall-back").ops == ("linalg_eig",)
 
 
 def test_no_graph_is_said(capsys):

@@ -10,7 +10,9 @@ aten = torch.ops.aten
 DEFINED = [(op, found) for op in _native.definitions() if (found := _ops.aten_op(op.name))]
 # Ops that share a decomposition share the names of its arguments, where ATen's differ.
 SYNONYMS = {
+    "B": {"self"},
     "dim": {"dimension"},
+    "dtype": {"out_dtype"},
     "elements": {"element"},
     "fill_value": {"value"},
     "g": {"saved_g"},
@@ -21,12 +23,15 @@ SYNONYMS = {
     "mat2": {"batch2", "other", "tensor", "vec"},
     "num_heads": {"num_head"},
     "ord": {"p"},
-    "other": {"exponent"},
+    "other": {"alpha", "exponent", "input3", "n", "output"},
+    "pivots": {"LU_pivots"},
     "save_invstd": {"save_var"},
     "scales_w": {"scales"},
-    "self": {"input", "log_probs", "repeats", "src"},
+    "self": {"A", "LU", "LU_data", "input", "input2", "log_probs", "repeats", "src", "x"},
     "size": {"output_size", "shape"},
+    "tau": {"input2"},
     "test_elements": {"test_element"},
+    "third": {"total"},
     "training": {"train", "update"},
     "v": {"saved_v"},
 }
@@ -85,7 +90,7 @@ def test_in_place_forms_are_found_by_their_arguments(op, form):
 def test_an_overload_without_a_definition_has_the_traits_that_all_others_share():
     assert _ops.has_trait(aten.rand_like.out, Trait.READS_ONLY_TYPE)
     assert _ops.has_trait("bernoulli", Trait.RANDOM) and not _ops.has_trait("bernoulli", Trait.READS_ONLY_TYPE)
-    assert not _ops.has_trait(aten.linalg_qr.default, Trait.RANDOM) and not _ops.has_trait(print, Trait.RANDOM)
+    assert not _ops.has_trait(aten.linalg_eig.default, Trait.RANDOM) and not _ops.has_trait(print, Trait.RANDOM)
 
 
 def test_an_error_names_the_argument():

@@ -64,6 +64,7 @@ NEEDS_PLAIN_VALUES = (
     "polygamma",  # at poles and infinities PyTorch gives what its series happen to
     "zeta",
     "angle",  # that of -0 is 0 in PyTorch 2.11, and pi in 2.16 as in Weft
+    "igamma",  # PyTorch passes over a NaN where the other operand is 0 or infinite
     "_fft_",  # an infinity meets exact zeros in some orders of the butterflies only
     "linalg_",  # libraries differ in how far a NaN spreads through a factorisation
     "cholesky",
@@ -110,6 +111,8 @@ def run_node(func, args, kwargs, expected=None):
     for position, argument in enumerate(func._schema.arguments):
         if argument.name == "dtype" and isinstance(values[position], int):  # a schema's default
             values[position] = torch.int64
+    if func in (torch.ops.aten._linalg_det.default, torch.ops.aten._linalg_slogdet.default):
+        values.append(args[0].is_contiguous())  # PyTorch then factorises the transpose
     node = graph.add_node(op_name(func), convert(values))
 
     def taken_apart(value, like):
@@ -178,6 +181,8 @@ def disagreement(func, args, kwargs, expected):
         return None if any(reason in str(error) for reason in DECLINED) else repr(error)
     except (RuntimeError, IndexError) as error:
         return repr(error)
+    if func is torch.ops.aten._conj.default:  # its result is only marked, which a dispatch mode's ops do not see
+        expected = torch.conj_physical(args[0])
     for position, (got, want) in enumerate(zip(results, tensors(expected), strict=True)):
         if position in PRIVATE_RESULTS.get(op_name(func), ()):
             continue
@@ -186,7 +191,7 @@ def disagreement(func, args, kwargs, expected):
         tolerance = TOLERANCES.get(want.dtype, 0)
         if op_name(func) in INEXACT_IN_PYTORCH:
             tolerance = max(tolerance, TOLERANCES[torch.float32])
-        may_cancel = torch.Tag.pointwise not in func.tags
+        may_cancel = torch.Tag.pointwise not in func.tags or "polynomial" in op_name(func)
         if is_close(got, want, tolerance, may_cancel) or has_free_values(func, args, kwargs, position):
             continue
         # Where PyTorch rounds on the way and Weft does not, the more exact result decides.

@@ -1,6 +1,7 @@
 // Pooling with vectors along the image's rows: for images that lie row by row, and for all that pool.cpp does not take.
 #include <array>
 #include <cmath>
+#include <limits>
 
 #include "devices/cpu/kernels/factories.h"
 #include "devices/cpu/kernels/routines/routines.h"
@@ -31,8 +32,8 @@ class PlanarPool {
           static_cast<const char*>(batch_entry(x_, 2, line / axes_[1].targets / axes_[0].targets));
       for (int64_t first = 0; first < axes_[2].targets; first += kPiece) {
         const int64_t count = std::min(kPiece, axes_[2].targets - first);
-        std::fill_n(results_.begin(), count, T{});
-        std::fill_n(positions_.begin(), is_max_ ? count : 0, -1);
+        std::fill_n(results_.begin(), count, is_max_ ? kLowest : T{});
+        std::fill_n(positions_.begin(), has_positions() ? count : 0, -1);
         for (int64_t i = 0, z = taps[0].source; i < taps[0].count; ++i, z += taps[0].source_step) {
           for (int64_t j = 0, y = taps[1].source; j < taps[1].count; ++j, y += taps[1].source_step) {
             fold_row(plane + (z * x_.strides()[2] + y * x_.strides()[3]) * size_of(x_.dtype),
@@ -48,6 +49,11 @@ class PlanarPool {
  private:
   using Lane = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
   static constexpr int64_t kPiece = 512;
+
+  static constexpr T kLowest =
+      std::is_integral_v<T> ? std::numeric_limits<T>::min() : -std::numeric_limits<T>::infinity();
+
+  bool has_positions() const { return is_max_ && call_.out[1].data != nullptr; }
 
   static void write(const auto* from, const Tensor& to, int64_t line, int64_t first, int64_t count) {
     if (to.data == nullptr) return;
@@ -69,7 +75,11 @@ class PlanarPool {
       results[i * kTargetStep] =
           static_cast<T>(static_cast<Lane>(results[i * kTargetStep]) + static_cast<Lane>(values_[i]));
     }
-    for (int64_t i = 0, most = is_max_ ? count : 0, position = first; i < most; ++i, position += step) {
+    for (int64_t i = 0, most = is_max_ && !has_positions() ? count : 0; i < most; ++i) {
+      const T best = results[i * kTargetStep];
+      results[i * kTargetStep] = (values_[i] > best) | std::isnan(values_[i]) ? values_[i] : best;
+    }
+    for (int64_t i = 0, most = has_positions() ? count : 0, position = first; i < most; ++i, position += step) {
       const T value = values_[i];
       const T best = results[i * kTargetStep];
       const int64_t winner = positions[i * kTargetStep];

@@ -260,6 +260,15 @@ HWY_INLINE V sine(V x) {
   return hn::IfThenElse(hn::Eq(x, hn::Zero(d)), x, hn::Sin(d, x));
 }
 
+// For two numbers that differ, of which `a` is not 0. Floats of one sign are ordered as their bits.
+template <class V>
+HWY_INLINE V neighbour(V a, V b) {
+  const hn::DFromV<V> d;
+  const hn::RebindToSigned<decltype(d)> di;
+  const auto grows = hn::RebindMask(di, hn::Xor(hn::Lt(a, b), hn::Lt(a, hn::Zero(d))));
+  return hn::BitCast(d, hn::Add(hn::BitCast(di, a), hn::IfThenElse(grows, hn::Set(di, 1), hn::Set(di, -1))));
+}
+
 // `holds` is the range of the vector form.
 #define WEFT_FUNCTION(Type, name, arity, expression, holds)   \
   struct Type {                                               \
@@ -282,6 +291,8 @@ constexpr double kLargestAngle = 39000;  // Highway's
 WEFT_FUNCTION(Round, "round", 1, hn::CopySign(hn::Round(a), a), always(a));
 WEFT_FUNCTION(SignBit, "signbit", 1, hn::IfThenElseZero(has_sign_bit(a), constant<V>(1)), always(a));
 WEFT_FUNCTION(CopySign, "copysign", 2, hn::CopySign(a, b), always(a));
+WEFT_FUNCTION(NextAfter, "nextafter", 2, neighbour(a, b),
+              hn::AndNot(hn::Eq(a, constant<V>(0)), hn::Or(hn::Lt(a, b), hn::Gt(a, b))));
 WEFT_FUNCTION(Fmax, "fmax", 2, hn::IfThenElse(hn::Or(hn::Gt(a, b), hn::IsNaN(b)), a, b), always(a));
 WEFT_FUNCTION(Fmin, "fmin", 2, hn::IfThenElse(hn::Or(hn::Lt(a, b), hn::IsNaN(b)), a, b), always(a));
 WEFT_FUNCTION(Xor, "logical_xor", 2,
@@ -405,9 +416,9 @@ ElementOp::Loop among(std::string_view name) {
 
 template <class T, class... Own>
 ElementOp::Loop on_floats(std::string_view name) {
-  return among<T, Round, SignBit, CopySign, Fmax, Fmin, Xor, TruncDivide, FloorDivide, Fmod, Remainder, Exp2, Expm1,
-               Log2, Log1p, Sin, Cos, Tan, Asin, Acos, Atan, Atan2, Sinh, Cosh, Asinh, Acosh, Atanh, Hypot, LogAddExp,
-               LogAddExp2, XLogY, XLog1pY, Erfc, Erfcx, Erfinv, Ndtri, Lgamma, Own...>(name);
+  return among<T, Round, SignBit, CopySign, NextAfter, Fmax, Fmin, Xor, TruncDivide, FloorDivide, Fmod, Remainder, Exp2,
+               Expm1, Log2, Log1p, Sin, Cos, Tan, Asin, Acos, Atan, Atan2, Sinh, Cosh, Asinh, Acosh, Atanh, Hypot,
+               LogAddExp, LogAddExp2, XLogY, XLog1pY, Erfc, Erfcx, Erfinv, Ndtri, Lgamma, Own...>(name);
 }
 
 }  // namespace partial_functions

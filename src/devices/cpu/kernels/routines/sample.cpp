@@ -228,13 +228,11 @@ void visit_points(const RoutineCall& call, const Points& points, const Tensor& i
 
 bool suits_gathers(const RoutineCall& call) {
   const Tensor& images = call.in[0];
-  const auto is_along_points = [](const Tensor& taps) {
-    return taps.strides()[2] == 1 && taps.sizes()[1] <= kMostTaps;
-  };
+  const auto are_few = [](const Tensor& taps) { return taps.sizes()[1] <= kMostTaps; };
   int64_t reach = 0;
   for (size_t d = 2; d < images.sizes().size(); ++d) reach += images.sizes()[d] * std::abs(images.strides()[d]);
   return images.dtype == DType::F32 && images.sizes()[1] <= kMostGatheredChannels && reach < INT32_MAX &&
-         std::all_of(call.in.begin() + 1, call.in.end(), is_along_points);
+         std::all_of(call.in.begin() + 1, call.in.end(), are_few);
 }
 
 void sample_by_gathers(const RoutineCall& call) {
@@ -254,6 +252,8 @@ void sample_by_gathers(const RoutineCall& call) {
       std::array<int32_t, kPointsAtOnce> offsets, places;
       std::array<float, kPointsAtOnce> weights;
     };
+    std::array<int32_t, kPointsAtOnce> places{};
+    std::array<float, kPointsAtOnce> weights{};
     std::vector<Taps> combined(kMostTaps * kMostTaps * kMostTaps);
     std::array<float, kMostGatheredChannels * kPointsAtOnce> sums{};
     for (int64_t task = tasks.begin; task < tasks.end; ++task) {
@@ -269,8 +269,12 @@ void sample_by_gathers(const RoutineCall& call) {
         const auto stride = static_cast<int32_t>(images.strides()[2 + axis]);
         // Downwards, so that the first tap, which overwrites what all of them extend, comes last.
         for (int64_t t = taps - 1; t >= 0; --t) {
-          const int32_t* const places = &element_of<int32_t>(call.in[1 + 2 * axis], image, t, first);
-          const float* const weights = &element_of<float>(call.in[2 + 2 * axis], image, t, first);
+          const auto read = [&]<class T>(const Tensor& from, std::array<T, kPointsAtOnce>& to) {
+            copy_block(&element_of<T>(from, image, t, first), {0, from.strides()[2]}, to.data(), {0, 1}, sizeof(T), 1,
+                       length);
+          };
+          read(call.in[1 + 2 * axis], places);
+          read(call.in[2 + 2 * axis], weights);
           for (int64_t k = 0; k < made; ++k) {
             const Taps& from = combined[k];
             Taps& to = combined[t * made + k];

@@ -54,8 +54,11 @@ struct Digit {
     }
     return {low, high};
   }
-  static Digit spanning(Key low, Key high, int64_t count) {
-    const int bits = std::min(static_cast<int>(std::bit_width(static_cast<uint64_t>(count))), kMostDigitBits);
+  static Digit spanning(Key low, Key high, int64_t count, int64_t kept) {
+    // Writing to many buckets misses the cache, so a whole sort has digits of about equal widths. A selection writes
+    // few.
+    const auto needed = static_cast<int>(std::bit_width(static_cast<uint64_t>(count)));
+    const int bits = std::min(needed > kMostDigitBits && kept >= count ? needed / 2 : needed, kMostDigitBits);
     const int shift = std::max(static_cast<int>(std::bit_width(high - low)) - bits, 0);
     return {low, shift, static_cast<int64_t>((high - low) >> shift) + 1};
   }
@@ -133,9 +136,15 @@ struct RadixSort {
     if (range.size() <= kLongestInsertion) return insert(items, range);
     const auto [low, high] = Digit<Key>::bounds(items.keys, range);
     if (low == high) return;
-    const auto digit = Digit<Key>::spanning(low, high, range.size());
+    const auto digit = Digit<Key>::spanning(low, high, range.size(), wanted.size());
     BucketCounts counts;  // NOLINT(cppcoreguidelines-pro-type-member-init)
     count(digit, range, counts);
+    const std::span used(counts.data(), digit.buckets);
+    if (wanted.begin <= range.begin && range.end <= wanted.end && std::ranges::max(used) <= kLongestInsertion) {
+      for (auto next = static_cast<uint32_t>(range.begin); uint32_t & start : used) next += std::exchange(start, next);
+      distribute(digit, {0, digit.buckets}, range, counts);
+      return insert(spare, range);
+    }
     const Range kept = lay_out({&counts, 1}, digit.buckets, range);
     const int64_t first = counts[kept.begin];
     distribute(digit, kept, range, counts);
@@ -145,8 +154,9 @@ struct RadixSort {
   void sort_together(int64_t length, int parts, const Threads& threads) const {
     std::vector<std::pair<Key, Key>> bounds(parts);
     threads.run(parts, [&](int part) { bounds[part] = Digit<Key>::bounds(items.keys, share(length, parts, part)); });
-    const auto digit = Digit<Key>::spanning(std::ranges::min(bounds).first,
-                                            std::ranges::max(bounds, {}, &std::pair<Key, Key>::second).second, length);
+    const auto digit =
+        Digit<Key>::spanning(std::ranges::min(bounds).first,
+                             std::ranges::max(bounds, {}, &std::pair<Key, Key>::second).second, length, wanted.size());
     std::vector<BucketCounts> shares(parts);
     threads.run(parts, [&](int part) { count(digit, share(length, parts, part), shares[part]); });
     const Range kept = lay_out(shares, digit.buckets, {0, length});

@@ -71,6 +71,19 @@ void transpose(const float* from, int64_t from_stride, float* to, int64_t to_str
   }
 }
 
+// to[2 * i] = from[i], by masked stores that leave the elements between alone.
+[[maybe_unused]] HWY_INLINE void spread_row(const float* from, float* to, int64_t count) {
+  const Tag<float> d;
+  const Tag<int32_t> di;
+  const auto lanes = hn::Iota(di, 0);
+  const auto halves = hn::IndicesFromVec(d, hn::ShiftRight<1>(lanes));
+  const auto even = hn::RebindMask(d, hn::Eq(hn::And(lanes, hn::Set(di, 1)), hn::Zero(di)));
+  int64_t i = 0;
+  for (; i + kLanes<float> <= count; i += kLanes<float> / 2)
+    hn::BlendedStore(hn::TableLookupLanes(load(from + i), halves), even, d, to + 2 * i);
+  for (; i < count; ++i) to[2 * i] = from[i];
+}
+
 // With a step that it knows, the compiler vectorises this.
 template <int64_t kStep, class From, class To>
 void move_rows(const From* from, int64_t from_row, To* to, int64_t to_row, int64_t rows, int64_t columns) {
@@ -145,6 +158,12 @@ void move_block(const From* from, BlockStrides in, To* to, BlockStrides out, int
   if constexpr (std::is_same_v<From, To>) {  // flips, and the parts of complex numbers
     if (out.column == 1 && in.column == -1) return move_rows<-1>(from, in.row, to, out.row, rows, columns);
     if (out.column == 1 && in.column == 2) return move_rows<2>(from, in.row, to, out.row, rows, columns);
+  }
+  if constexpr (std::is_same_v<From, float> && std::is_same_v<To, float> && !HWY_MEM_OPS_MIGHT_FAULT) {
+    if (in.column == 1 && out.column == 2 && columns >= kLanes<float>) {
+      for (int64_t r = 0; r < rows; ++r) spread_row(from + r * in.row, to + r * out.row, columns);
+      return;
+    }
   }
   if (columns < 8 && rows > columns) {  // keeps the inner loop long
     std::swap(rows, columns);
