@@ -54,9 +54,7 @@ class Recipe:
         if has_parts or any(each.index != i or each.is_part or each.is_base for i, each in enumerate(origins)):
             return None
         descriptors = joint.graph.output_node().meta.get("desc", [])
-        tangents = [
-            node.meta["desc"] for node in placeholders(joint.graph) if is_tangent(node) and not is_token(node)
-        ]
+        tangents = [node.meta["desc"] for node in placeholders(joint.graph) if is_tangent(node) and not is_token(node)]
         # An effect's token is no output of the function.
         listed = [each for each in descriptors[:output_count] if "Token" not in type(each).__name__]
         places = [listed.index(tangent.output) for tangent in tangents]

@@ -8,8 +8,8 @@ namespace weft::ops {
 namespace {
 
 // For ops of the form (x, axis, keepdim) that choose one element of each row.
-struct Rows {
-  explicit Rows(const Call& c)
+struct RankedRows {
+  explicit RankedRows(const Call& c)
       : x(at_least_1d(c.self())), axis(c.axis(c.self().rank())), keep(c.flag("keepdim") && c.self().rank() > 0) {
     if (x.size(axis) == 0)
       fail(ErrorKind::Index, "got ", c.self(), ", expected the reduced axis ", axis, " not to be empty");
@@ -57,7 +57,7 @@ Val starts_run(Val x, int64_t axis) {
 
 // Of the commonest values the smallest, and its last position.
 Vals mode(const Call& c) {
-  const Rows rows(c);
+  const RankedRows rows(c);
   const int64_t axis = rows.axis;
   const Sorted order = sorted(rows.x, axis);
   const int64_t length = rows.x.size(axis);
@@ -188,7 +188,7 @@ Vals unique(const Call& c) {
 void add_ordering(Registry& table) {
   table.add("median nanmedian[skips_nan](self)", median_of_all);
   table.add("median.dim nanmedian.dim[skips_nan](self, dim, keepdim)", [](const Call& c) {
-    const Rows rows(c);
+    const RankedRows rows(c);
     return rows.choose(median_position(c, rows.x, rows.axis));
   });
   table.add("mode(self, dim, keepdim)", mode);

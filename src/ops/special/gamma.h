@@ -179,7 +179,7 @@ T dirichlet_sample_slope(T x, T a, T total) {
   T value = 1;
   T log_slope = log(x) - log_gamma_slope(a + moves) + log_gamma_slope(total);
   for (int step = 1; step < 8000; ++step) {
-    const T m = (T)(step / 2);
+    const T m = (T)(step >> 1);
     const T k = p + (T)step;
     const T scale = y / (k * (k - 1));
     const T top = scale * (step % 2 != 0 ? -(p + m) * (total + m) : m * (total - p - m));

@@ -83,6 +83,7 @@ TEST_P(ElementFunction, IsWithinItsUlps) {
     const auto results_of = [&, op = op](DType in, const Device& device) {
       GraphCase g;
       std::vector<Argument> args;
+      args.reserve(2);
       for (int i = 0; i < ops::find_op(op)->formula_operands; ++i)
         args.emplace_back(g.input(tensor_of(in, operands[i].sizes(), given[i])));
       g.graph->add_output({g.op(op, args)});

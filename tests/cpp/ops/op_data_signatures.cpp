@@ -205,7 +205,9 @@ Arguments recurrent_cell(Sample& s) {
 
 Arguments recurrence(Sample& s) {
   const int64_t kind = s.rng.integer(0, 3);
-  const auto [batch, width, gates] = std::array<int64_t, 3>{few(s), few(s), kind < 2 ? 1 : kind + 1};
+  const int64_t batch = few(s);
+  const int64_t width = few(s);
+  const int64_t gates = kind < 2 ? 1 : kind + 1;
   const bool is_packed = s.flag();
   Dims sizes = s.integers(s.rng.integer(1, 5), is_packed ? 1 : batch, batch);
   std::ranges::sort(sizes, std::greater());
@@ -266,8 +268,9 @@ Arguments box_pooling(Sample& s) {
 }
 
 Arguments deformable_convolution(Sample& s) {
-  const auto [groups, offset_groups, stride] =
-      std::array{s.rng.integer(1, 2), s.rng.integer(1, 2), s.rng.integer(1, 2)};
+  const auto groups = s.rng.integer(1, 2);
+  const auto offset_groups = s.rng.integer(1, 2);
+  const auto stride = s.rng.integer(1, 2);
   const auto per_pixel = [&](int64_t channels) { return s.tensor({2, channels, 3 / stride + 1, 3}); };
   const Arguments given{s.tensor({2, 4, 4, 5}),
                         s.tensor({2, 4 / groups, 3, 2}),

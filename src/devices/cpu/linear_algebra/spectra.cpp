@@ -95,7 +95,7 @@ void run_svd(const RoutineCall& call) {
     };
     if (const auto quick = divide_and_conquer(a, options)) return give_all(*quick);
     // Jacobi's method is sure, but tens of times slower.
-    const Dense<double> wide = a.template cast<double>();
+    const Dense<double>& wide = a.template cast<double>();
     const auto again = std::is_same_v<T, double> ? std::nullopt : divide_and_conquer(wide, options);
     again ? give_all(*again) : give_all(Eigen::JacobiSVD<Dense<double>>(wide, options));
   });

@@ -35,8 +35,10 @@ void all_distances(const RoutineCall& call) {
   constexpr int64_t kWidth = kPairVectors * kLanes<T>;
   constexpr int64_t kHeight = 128;
   const Tensor& y = call.out[0];
-  const auto [batch, rows, depth, columns] =
-      std::array{call.in[0].sizes()[0], call.in[0].sizes()[1], call.in[0].sizes()[2], call.in[1].sizes()[1]};
+  const int64_t batch = call.in[0].sizes()[0];
+  const int64_t rows = call.in[0].sizes()[1];
+  const int64_t depth = call.in[0].sizes()[2];
+  const int64_t columns = call.in[1].sizes()[1];
   const bool is_condensed = call.option(1) != 0;
   const int64_t across = ceil_div(columns, kWidth);
   const int64_t down = ceil_div(rows, kHeight);

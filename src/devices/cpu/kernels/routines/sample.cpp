@@ -188,7 +188,9 @@ class ChannelBlock {
 template <class T, class Points>
 void visit_points(const RoutineCall& call, const Points& points, const Tensor& images, const Tensor& values,
                   bool spreads) {
-  const auto [batch, channels, count] = std::array{values.sizes()[0], values.sizes()[1], values.sizes()[2]};
+  const int64_t batch = values.sizes()[0];
+  const int64_t channels = values.sizes()[1];
+  const int64_t count = values.sizes()[2];
   const size_t rank = images.sizes().size() - 2;
   const int threads = call.threads.count();
   const int64_t width = std::clamp(round_up(ceil_div(batch * channels, threads), kLanes<T>), kLanes<T>, 4 * kLanes<T>);
