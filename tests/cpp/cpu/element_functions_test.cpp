@@ -53,7 +53,6 @@ constexpr Function kFunctions[] = {
     {"lgamma", 16, 1},
     {"digamma", 16, 4},
     {"round", 0},
-    {"nextafter", 1},
     {"fmod.Tensor", 0},
     {"copysign.Tensor", 0},
     {"remainder.Tensor", 0.5},

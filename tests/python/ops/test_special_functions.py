@@ -61,3 +61,13 @@ def test_beta_samples_keep_their_quantile(device, a, b):
     assert stats.kstest(quantiles, "uniform").pvalue > 1e-3
     above, below = (special.betaincinv(a + step, b, quantiles) for step in (1e-5, -1e-5))
     assert_near(slope, (above - below) / 2e-5, 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_nextafter_is_exact(device, dtype):
+    limits = torch.finfo(dtype)
+    sizes = torch.tensor([0, limits.tiny * limits.eps, limits.tiny, 1, 3.7, limits.max, torch.inf], dtype=dtype)
+    x = torch.cat([sizes, -sizes, sizes.new_tensor([torch.nan])])
+    got, want = torch.nextafter(x[:, None].to(device), x.to(device)).cpu(), torch.nextafter(x[:, None], x)
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(got.signbit()[:-1, :-1], want.signbit()[:-1, :-1])

@@ -131,7 +131,7 @@ class PanelWorker {
   int64_t blocks_;
   int64_t most_queries_;
   T *queries_, *results_, *maxima_, *sums_, *keys_, *values_, *scores_;
-  Scratch<T> scratch_;
+  AttentionScratch<T> scratch_;
   Dims keys_seen_;  // by each panel of the block
 };
 

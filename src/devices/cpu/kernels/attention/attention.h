@@ -141,9 +141,9 @@ T log_sum(T maximum, T sum) {
 
 // Points each of one thread's buffers, given with its size, into a single allocation.
 template <class T>
-class Scratch {
+class AttentionScratch {
  public:
-  explicit Scratch(std::initializer_list<std::pair<T**, int64_t>> buffers) {
+  explicit AttentionScratch(std::initializer_list<std::pair<T**, int64_t>> buffers) {
     constexpr int64_t kLine = kAlignment / sizeof(T);
     int64_t total = 0;
     for (const auto& [pointer, size] : buffers) total += round_up(size, kLine);

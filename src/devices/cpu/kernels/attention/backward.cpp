@@ -202,7 +202,7 @@ class Worker {
   T* split_sums_;
   T *q_panels_, *dq_panels_, *dout_panels_, *out_panel_, *q_rows_, *dout_rows_, *log_sums_, *expected_;
   T *keys_, *values_, *weights_, *dscores_, *own_sums_;
-  Scratch<T> scratch_;
+  AttentionScratch<T> scratch_;
 };
 
 template <class T>

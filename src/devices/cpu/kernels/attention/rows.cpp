@@ -205,7 +205,7 @@ class RowWorker {
   const RowWork<T>& work_;
   const AttentionProblem& problem_;
   T *queries_, *keys_, *values_, *scores_;
-  Scratch<T> scratch_;
+  AttentionScratch<T> scratch_;
 };
 
 template <class T>

@@ -14,7 +14,7 @@ struct WeightedRow {
 // The sums of kVectors vectors of columns stay in registers.
 template <int kVectors, class T>
 HWY_INLINE void add_bag_columns(std::span<const WeightedRow<T>> rows, int64_t column, T* sums) {
-  std::array<Vec<T>, kVectors> totals;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  Vec<T> totals[kVectors];
   for (int v = 0; v < kVectors; ++v) totals[v] = load(sums + column + v * kLanes<T>);
   for (const auto& [row, weight] : rows) {
     for (int v = 0; v < kVectors; ++v)

@@ -47,6 +47,10 @@ struct Planes {
 
 template <class T>
 struct ComplexVector {
+  // An implicit constructor would be compiled without the target's instructions.
+  HWY_INLINE ComplexVector() {}  // NOLINT(modernize-use-equals-default)
+  HWY_INLINE ComplexVector(Vec<T> re, Vec<T> im) : re(re), im(im) {}
+
   Vec<T> re, im;
 
   static HWY_INLINE ComplexVector of(std::complex<double> z) {
