@@ -134,8 +134,8 @@ def vmap_level(tensor: torch.Tensor) -> "VmapLevel | None":
         return VmapLevel(functorch.maybe_get_level(tensor), False)
     if not functorch.is_legacy_batchedtensor(tensor):
         return None
-    torch._C._vmapmode_increment_nesting()
-    return VmapLevel(torch._C._vmapmode_decrement_nesting(), True)
+    with legacy_vmap() as inner:
+        return VmapLevel(inner.number - 1, True)
 
 
 @dataclasses.dataclass(frozen=True, order=True)

@@ -120,10 +120,8 @@ class _Gradients(torch.nn.Module):
 
     def forward(self, *args: Any) -> tuple[Any, ...]:
         recipe, count = self._recipe, len(args) - len(self._outputs)
-        with contextlib.ExitStack() as stack:
-            # Only attention by its definition has second derivatives.
-            for context in (torch.enable_grad(), sdpa_kernel(SDPBackend.MATH)):
-                stack.enter_context(context)
+        # Only attention by its definition has second derivatives.
+        with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
             # A view of its own gives each a partial derivative, even if one was made from another.
             inputs = [x.view_as(x) if index in self._wanted else x for index, x in enumerate(args[:count])]
             with contextlib.ExitStack() as casts:

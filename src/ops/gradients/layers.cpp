@@ -1,4 +1,5 @@
 // Gradients of matrix products, convolutions, pools and attention.
+#include "ops/builder/matrices.h"
 #include "ops/builder/quantized.h"
 #include "ops/builder/reduce.h"
 #include "ops/builder/selection.h"
@@ -17,12 +18,6 @@ Val without_dead_rows(Val x, const NodeTangents& at) {
   return count.rank() > 0 ? x : where(unsqueeze(iota(x.program(), x.size(0)), 1) < count, x, zeros(x, {}));
 }
 
-Val transposed_matrices(Val x) { return transpose(x, x.rank() - 2, x.rank() - 1); }
-
-Val stacked_product(Val a, Val b) {
-  return emit_sum(prim::MatMul{}, {a, b}, with_size(a.sizes(), a.rank() - 1, b.size(-1)));
-}
-
 // Attention by its definition. The query heads that share a key head are stacked as the rows of one matrix.
 class PlainAttention {
  public:
@@ -33,7 +28,7 @@ class PlainAttention {
     dout_ = stacked(in[0]);
     q_ = stacked(in[1]);
     out_ = stacked(in[4]);
-    Val scores = unstacked(stacked_product(q_, transposed_matrices(k_))) * scale_ - unsqueeze(in[5], 3);
+    Val scores = unstacked(matrix_product(q_, transposed(k_))) * scale_ - unsqueeze(in[5], 3);
     if (in.size() > 6) scores = scores + widen(in[6]);
     Val weights = exp(scores);
     if (rule.causal) {
@@ -47,10 +42,9 @@ class PlainAttention {
   Vals gradients(Val dlog_sums) const {
     Val expected = sum(dout_ * out_, {3});
     if (dlog_sums) expected = expected - stacked(unsqueeze(dlog_sums, 3));
-    const Val dscores = weights_ * (stacked_product(dout_, transposed_matrices(v_)) - expected);
-    return {unstacked(stacked_product(dscores, k_)) * scale_,
-            stacked_product(transposed_matrices(dscores), q_) * scale_,
-            stacked_product(transposed_matrices(weights_), dout_), unstacked(dscores)};
+    const Val dscores = weights_ * (matrix_product(dout_, transposed(v_)) - expected);
+    return {unstacked(matrix_product(dscores, k_)) * scale_, matrix_product(transposed(dscores), q_) * scale_,
+            matrix_product(transposed(weights_), dout_), unstacked(dscores)};
   }
 
  private:
@@ -78,7 +72,7 @@ Vals input_gradients(const prim::QuantizedMatMul&, const NodeTangents& at) {
   if (at.wanted[2] || (has_offsets && at.wanted[3])) fail(ErrorKind::Unsupported, "a quantised weight has no gradient");
   const Val g = without_dead_rows(at.tangents[0], at);
   const Panels weight{at.inputs[1], at.inputs[2], has_offsets ? at.inputs[3] : Val{}};
-  return {stacked_product(g, dequantized(weight, g.size(1), at.inputs[0].size(1)))};
+  return {matrix_product(g, dequantized(weight, g.size(1), at.inputs[0].size(1)))};
 }
 
 Vals input_gradients(const prim::LiveAttention&, const NodeTangents& /*at*/) {
@@ -89,13 +83,13 @@ Vals input_gradients(const prim::MatMul&, const NodeTangents& at) {
   const Val g = without_dead_rows(tangent_as_factor(at), at);
   const Val a = without_dead_rows(at.inputs[0], at);
   const Val b = at.inputs[1];
-  const Val da = stacked_product(g, transposed_matrices(b));
+  const Val da = matrix_product(g, transposed(b));
   // A linear layer's gradient is made the way round that its weight lies.
   const auto* weight_view = b.made_by<prim::View>();
   if (weight_view != nullptr && weight_view->map.steps == std::vector<Dims>{{0, 1}, {1, 0}}) {
-    return {da, transposed_matrices(stacked_product(transposed_matrices(g), a))};
+    return {da, transposed(matrix_product(transposed(g), a))};
   }
-  return {da, stacked_product(transposed_matrices(a), g)};
+  return {da, matrix_product(transposed(a), g)};
 }
 
 Vals input_gradients(const prim::Conv& conv, const NodeTangents& at) {
