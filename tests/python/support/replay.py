@@ -66,7 +66,9 @@ NEEDS_PLAIN_VALUES = (
     "angle",  # that of -0 is 0 in PyTorch 2.11, and pi in 2.16 as in Weft
     "igamma",  # PyTorch passes over a NaN where the other operand is 0 or infinite
     "_fft_",  # an infinity meets exact zeros in some orders of the butterflies only
-    "linalg_",  # libraries differ in how far a NaN spreads through a factorisation
+    # Libraries differ in how far a NaN spreads through a factorisation.
+    *(f"linalg_{name}" for name in ("det", "slogdet", "inv", "lu", "solve", "qr", "householder", "eigh", "svd")),
+    *(f"linalg_{name}" for name in ("pinv", "polar", "matrix_sqrth")),
     "cholesky",
     "triangular_solve",
     "geqrf",
