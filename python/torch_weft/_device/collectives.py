@@ -58,10 +58,12 @@ def _run_on_host(name: str, written: Any, *others: Any, **settings: Any) -> Any:
     result = getattr(torch.ops.c10d, name)(*on_host, **settings)
     if not name.endswith("_"):  # send and barrier write nothing
         return result
+    # The callback must not hold the group: if gloo's thread dropped the last reference, it would join itself.
+    landed = tree_leaves(on_host[0])
 
     @torch.inference_mode()  # which may write any tensor, whatever the mode that it was made in
     def write_back() -> list[torch.Tensor]:
-        for tensor, received in zip(tree_leaves(written), tree_leaves(on_host[0]), strict=True):
+        for tensor, received in zip(tree_leaves(written), landed, strict=True):
             tensor.data.copy_(received)
         return tree_leaves(written)
 

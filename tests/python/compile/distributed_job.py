@@ -1,11 +1,14 @@
 """What each process of test_distributed.py runs."""
 
 import copy
+import gc
 import sys
 import warnings
+import weakref
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # noqa: F401  (imported any later, its default arguments keep the group for ever)
 
 import torch_weft
 from support import assert_close, channels_last
@@ -79,4 +82,9 @@ if __name__ == "__main__":
         train(where, compiles=False, gradient_as_bucket_view=True, find_unused_parameters=True)
     train(where, compiles=True)
     assert torch_weft.stats()["plan_hits"] > 0
+    # Gloo's threads end with the group. One that is still dropping its last work when Python exits aborts the process.
+    group = weakref.ref(dist.group.WORLD)
+    torch.compiler.reset()
+    gc.collect()
     dist.destroy_process_group()
+    assert group() is None

@@ -179,3 +179,7 @@ def main(job, folder):
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    if torch.distributed.is_initialized():
+        # DTensor's caches keep the group, and a thread of gloo's that runs while Python exits aborts the process.
+        torch.distributed.barrier()
+        os._exit(0)
