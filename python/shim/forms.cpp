@@ -174,8 +174,9 @@ std::optional<Form> match(const c10::OperatorHandle& op, const TableOp& entry) {
   form.generator_at = place_of(called, "generator");
   form.pin_memory_at = place_of(called, "pin_memory");
   form.stride_rule = definition->traits.strides;
-  form.casts_to_target = table_op.hasTag(at::Tag::pointwise) || is_elementwise(form.stride_rule) ||
-                         definition->traits.has(Trait::CastsToOut);
+  const bool is_pointwise = table_op.hasTag(at::Tag::pointwise) || is_elementwise(form.stride_rule);
+  form.casts_to_target =
+      definition->traits.has(Trait::CastsToOut) || (is_pointwise && !definition->traits.has(Trait::NeedsExactOut));
   describe_overlaps(definition->traits, form);
   form.main_argument =
       std::max({0, place_of(functional, "self"), place_of(functional, "input"), place_of(functional, "query")});

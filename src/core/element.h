@@ -57,6 +57,10 @@ struct Boolean {
 template <class T>
 inline constexpr bool kIsShortFloat = std::is_same_v<T, Half> || std::is_same_v<T, BFloat16>;
 
+// What sums and products of T are taken in: signed overflow is undefined, where PyTorch wraps.
+template <class T>
+using Wrapping = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
+
 // C++ leaves an out-of-range float's conversion undefined, and PyTorch gives what the processor's instruction does.
 // Arm saturates and turns NaN into 0. x86 gives the integer's lowest value.
 #ifdef __aarch64__

@@ -67,6 +67,7 @@ enum class Trait : uint8_t {
   LeftToPyTorch,     // the device keeps PyTorch's kernel: a view, a copy across devices or an allocation
   Idempotent,        // writing an element twice is the same as once, so a target's elements may share memory
   CastsToOut,        // a target may have a wider dtype than the result, as those of element-wise ops may
+  NeedsExactOut,     // an element-wise op whose target may not
   ReadsAllApart,     // no operand may overlap a target
   ReadsRestApart,    // no operand but the first may
   LacksIndexError,   // an index out of range is a RuntimeError

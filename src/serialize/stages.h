@@ -5,7 +5,7 @@
 
 namespace weft::serialize {
 
-// (a tensor of one integer or bool) -> that number. It is in no op table, and no stage holds it.
+// (a 0-dim int64 tensor) -> that number. It is in no op table, and no stage holds it.
 inline constexpr std::string_view kItem = "weft.item";
 
 // Values pass from stage to stage in slots, which are the numbers of the whole graph's nodes.

@@ -17,8 +17,9 @@ std::pair<Val, Val> two_floats(const Call& c) {
 }  // namespace
 
 void add_complex(Registry& table) {
-  table.add("complex(real, imag)", Elementwise, [](const Call& c) { return std::apply(complex, two_floats(c)); });
-  table.add("polar(abs, angle)", Elementwise, [](const Call& c) {
+  table.add("complex(real, imag)", {Elementwise, NeedsExactOut},
+            [](const Call& c) { return std::apply(complex, two_floats(c)); });
+  table.add("polar(abs, angle)", {Elementwise, NeedsExactOut}, [](const Call& c) {
     const auto [size, angle] = two_floats(c);
     return complex(size * apply("cos", {angle}), size * apply("sin", {angle}));
   });

@@ -235,14 +235,20 @@ TEST_P(EveryGradient, AgreesForComplexNumbers) {
   const std::string& op = GetParam();
   if (!has_trait(op, ops::Trait::TakesComplex) || exemption_of(op) != nullptr) return;
   uint64_t seed = first_seed(op);
-  for (int draws = 0, compared = 0; draws < kMostDraws / 10 && compared < 3 && !HasFailure(); ++draws) {
+  int compared = 0;
+  bool has_gradient = false;
+  for (int draws = 0; draws < kMostDraws / 10 && compared < 3 && !HasFailure(); ++draws) {
     Sample sample(op, DType::C128, ++seed);
     sample.splits_complex = true;
     const std::optional<GradientCase> all = draw_case(sample);
     if (!all || is_large(*all)) continue;
     const GradientCase c = narrowed(*all, false, false);
-    compared += !c.outputs.empty() && !c.targets.empty() && compare_with_differences(c, sample.rng, seed) ? 1 : 0;
+    if (c.outputs.empty() || c.targets.empty()) continue;
+    has_gradient = true;
+    compared += compare_with_differences(c, sample.rng, seed) ? 1 : 0;
   }
+  if (!has_gradient) GTEST_SKIP() << "no result has a gradient by a complex operand";
+  EXPECT_GT(compared, 0);
 }
 
 // A formula that sets a value aside, as where(x == 0, 0, x * y) does, loses its slope there. Random values miss those.

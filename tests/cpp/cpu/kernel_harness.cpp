@@ -101,8 +101,10 @@ std::vector<Tensor> run_once(const KernelCase& test, const Setting& setting) {
   // Dot products of bfloat16 may make the direct kernel quicker than Winograd's. Without them it has no such name.
   const bool is_in_pairs = test.kernel_name == "winograd" && kernel->name() == "direct convolution in bfloat16";
   const bool is_in_panels = may_be_in_panels && kernel->name().starts_with("panels of");
-  // Few result channels are quicker plane by plane.
-  const bool is_planar = test.kernel_name != "winograd" && kernel->name().starts_with("planar");
+  // How few channels and how long rows make a planar kernel quicker depends on the target's width.
+  const Dims result = test.outputs[0].sizes();
+  const bool is_planar = test.kernel_name != "winograd" && kernel->name().starts_with("planar") &&
+                         (is_any_of<prim::MaxPool, prim::SumPool>(test.primitive) ? result[4] >= 64 : result[1] <= 4);
   EXPECT_TRUE(is_in_panels || is_in_pairs || is_planar || kernel->name().find(test.kernel_name) != std::string::npos)
       << "the kernel is " << kernel->name();
   const auto threads = make_thread_pool(setting.threads);

@@ -95,6 +95,17 @@ def test_an_op_that_writes():
     check(function, torch.randn(4), torch.randn(4))
 
 
+def test_a_warning_names_the_op_and_not_what_tracing_wraps_it_in(monkeypatch):
+    def function(x):
+        y = x * 2
+        bump(y)
+        return y
+
+    monkeypatch.setenv("WEFT_FALLBACK", "error")
+    with pytest.raises(RuntimeError, match=r"cannot run weft_test\.bump"):
+        weft(function)(torch.randn(4))
+
+
 def test_a_fallback_reads_an_input_before_it_is_written():
     def function(x):
         y = triple(triple(x.sin()).cos() + 1), triple(x)

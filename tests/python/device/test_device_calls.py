@@ -32,6 +32,13 @@ def test_an_expanded_tensor_may_be_filled_but_not_added_to(device):
     assert x.tolist() == [2, 2, 2]
 
 
+@pytest.mark.parametrize("op", [torch.complex, torch.polar])
+def test_a_complex_number_is_made_in_its_parts_precision_only(device, op):
+    x = torch.ones(3, device=device)
+    with pytest.raises(RuntimeError, match="complex128 to write to, expected complex64"):
+        op(x, x, out=torch.empty(3, dtype=torch.complex128, device=device))
+
+
 def test_an_empty_out_is_not_taken_for_an_empty_operand(device):
     empty, out = torch.empty(0, device=device), torch.empty(0, device=device)
     assert torch.cat([empty, torch.ones(2, device=device)], out=out).tolist() == [1, 1]

@@ -31,7 +31,7 @@ def boxes(count):
     return torch.cat([corners, corners + torch.rand(count, 2) * 20], 1)
 
 
-@pytest.mark.parametrize("count", [20, 300])
+@pytest.mark.parametrize("count", [0, 1, 20, 300])
 def test_nms(count):
     check_both_routes(lambda boxes, scores: ops.nms(boxes, scores, 0.3), boxes(count), torch.rand(count))
 

@@ -39,6 +39,7 @@ INEXACT_IN_PYTORCH = (
 PRIVATE_RESULTS = {"_embedding_bag": (1, 2, 3), "_embedding_bag_forward_only": (1, 2, 3), "_ctc_loss": (1,)}
 # Vectors whose signs are free. test_linear_algebra.py holds them to their definitions.
 SIGNED_VECTORS = {"_linalg_eigh": (1,), "_linalg_svd": (0, 2)}
+COPIES = {"clone", "cat", "stack", "flip", "roll", "repeat", "where", "gather", "index", "index_select", "complex"}
 # The ops that are not tried on awkward values, by a part of the name.
 NEEDS_PLAIN_VALUES = (
     "convolution",  # an infinity meets the zeros of padding, and spreads as NaN
@@ -149,6 +150,16 @@ def is_close(got, want, tolerance, may_cancel=True):
     return torch.allclose(got.double(), want.double(), rtol=tolerance, atol=tolerance * scale, equal_nan=True)
 
 
+def only_moves(func):
+    """Whether its result's elements are its operands', as they are."""
+    name = op_name(func).partition(".")[0]
+    return func.is_view or name in COPIES or name.endswith("_copy")
+
+
+def bits_of(z):
+    return torch.view_as_real(z.resolve_conj()).double().view(torch.int64)
+
+
 def in_float64(func, args, kwargs):
     def widest(dtype):
         return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
@@ -191,6 +202,8 @@ def disagreement(func, args, kwargs, expected):
         if (got.dtype, got.shape) != (want.dtype, want.shape):
             return f"result {position} is {summary(got)}, expected {summary(want)}"
         tolerance = TOLERANCES.get(want.dtype, 0)
+        if want.is_complex() and only_moves(func):
+            got, want, tolerance = *map(bits_of, (got, want)), 0
         if op_name(func) in INEXACT_IN_PYTORCH:
             tolerance = max(tolerance, TOLERANCES[torch.float32])
         may_cancel = torch.Tag.pointwise not in func.tags or "polynomial" in op_name(func)

@@ -47,7 +47,7 @@ class PlanarPool {
   }
 
  private:
-  using Lane = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
+  using Lane = Wrapping<T>;
   static constexpr int64_t kPiece = 512;
 
   static constexpr T kLowest =

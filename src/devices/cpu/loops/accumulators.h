@@ -5,6 +5,7 @@
 #include <limits>
 #include <type_traits>
 
+#include "core/element.h"
 #include "graph/primitives.h"
 
 namespace weft::cpu {
@@ -22,7 +23,6 @@ constexpr Accumulator identity_of(prim::Reduction kind) {
 
 template <class Accumulator>
 [[gnu::always_inline]] inline Accumulator combined(prim::Reduction kind, Accumulator a, Accumulator b) {
-  using Wrapping = std::conditional_t<std::is_integral_v<Accumulator>, uint64_t, Accumulator>;
   const bool is_nan = b != b;  // NOLINT(misc-redundant-expression)
   switch (kind) {
     case prim::Reduction::Max:
@@ -30,9 +30,9 @@ template <class Accumulator>
     case prim::Reduction::Min:
       return b < a || is_nan ? b : a;
     case prim::Reduction::Product:
-      return static_cast<Accumulator>(static_cast<Wrapping>(a) * static_cast<Wrapping>(b));
+      return static_cast<Accumulator>(static_cast<Wrapping<Accumulator>>(a) * static_cast<Wrapping<Accumulator>>(b));
     default:
-      return static_cast<Accumulator>(static_cast<Wrapping>(a) + static_cast<Wrapping>(b));
+      return static_cast<Accumulator>(static_cast<Wrapping<Accumulator>>(a) + static_cast<Wrapping<Accumulator>>(b));
   }
 }
 

@@ -62,6 +62,8 @@ struct LoopFunctions {
   void (*read)(const void* from, DType dtype, int64_t row, int64_t column, void* tile, TileShape shape);
   void (*write)(const void* from, int64_t from_row, void* to, DType dtype, int64_t row, int64_t column,
                 TileShape shape);
+  // first + i * step
+  void (*indices)(int64_t first, int64_t step, int64_t* out, int64_t count);
   // uniform(key, first + i * step)
   void (*random)(uint64_t key, int64_t first, int64_t step, float* out, int64_t count);
 };

@@ -166,8 +166,7 @@ class LoopRun::Worker {
       if (op.kind == Kind::Random) {
         functions_.random(key, first, step, reinterpret_cast<float*>(slot(op)) + r * shape.columns, shape.columns);
       } else {
-        int64_t* const indices = reinterpret_cast<int64_t*>(slot(op)) + r * shape.columns;
-        for (int64_t c = 0; c < shape.columns; ++c) indices[c] = first + c * step;
+        functions_.indices(first, step, reinterpret_cast<int64_t*>(slot(op)) + r * shape.columns, shape.columns);
       }
     }
     return slot(op);

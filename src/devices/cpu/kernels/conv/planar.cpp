@@ -57,7 +57,7 @@ class PlanarConv final : public Kernel {
   }
 
  private:
-  using Lane = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
+  using Lane = Wrapping<T>;
   static constexpr int64_t kBlock = 4 * kLanes<T>;
   static constexpr int64_t kPiece = 1024;  // of a row, and also the most by which taps that are staged together differ
   static constexpr int64_t kChannelsAtOnce = 16;

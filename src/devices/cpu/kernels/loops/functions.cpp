@@ -64,6 +64,10 @@ void write_tile(const void* from, int64_t from_row, void* to, DType dtype, int64
   });
 }
 
+void fill_indices(int64_t first, int64_t step, int64_t* out, int64_t count) {
+  for (int64_t i = 0; i < count; ++i, first += step) out[i] = first;
+}
+
 using Words = Vec<uint32_t>;
 
 // threefry() for a vector of counters.
@@ -123,9 +127,9 @@ void fill_random(uint64_t key, int64_t first, int64_t step, float* out, int64_t 
 }  // namespace
 
 const LoopFunctions& loop_functions() {
-  static constexpr LoopFunctions functions{find_chain,      chain_names,  find_function,
-                                           find_conversion, find_reducer, find_column_reducer,
-                                           read_tile,       write_tile,   fill_random};
+  static constexpr LoopFunctions functions{find_chain,   chain_names,         find_function, find_conversion,
+                                           find_reducer, find_column_reducer, read_tile,     write_tile,
+                                           fill_indices, fill_random};
   return functions;
 }
 

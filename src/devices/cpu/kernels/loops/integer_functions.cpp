@@ -12,7 +12,7 @@ namespace integer_functions {
 
 // Arithmetic in it wraps, and is not promoted to a signed int.
 template <class T>
-using Wrapping = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
+using Unsigned = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
 
 #define WEFT_INTEGER_FUNCTION(function, arity, expression)                \
   if (name == (function)) {                                               \
@@ -38,7 +38,7 @@ void require_all(void* out, const void* const* in, int64_t count) {
 
 template <class T>
 ElementOp::Loop find(std::string_view name) {
-  using U = Wrapping<T>;
+  using U = Unsigned<T>;
   constexpr U kBits = 8 * sizeof(T);
   // clang-format off
   WEFT_INTEGER_FUNCTION("add", 2, U(a) + U(b))

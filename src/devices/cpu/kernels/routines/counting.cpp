@@ -46,7 +46,7 @@ void list_true(const uint8_t* mask, int64_t step, Range range, int64_t* found, i
 
 template <class T>
 void tally_bins(const RoutineCall& call) {
-  using Sum = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
+  using Sum = Wrapping<T>;
   const int64_t count = call.in[0].sizes()[0];
   const int64_t length = call.out[0].sizes()[0];
   // Each part has bins of its own, which must be few beside its points.

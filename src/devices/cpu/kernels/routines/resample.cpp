@@ -108,7 +108,7 @@ void resample_lines(const RoutineCall& call) {
 
 template <class T>
 void add_patches(const RoutineCall& call, int64_t plane, T* sums, T* patch) {
-  using Sum = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
+  using Sum = Wrapping<T>;
   const Tensor& x = call.in[0];
   const Tensor& y = call.out[0];
   const auto [height, width, rows, columns] = std::array{y.sizes()[2], y.sizes()[3], x.sizes()[4], x.sizes()[5]};
