@@ -139,7 +139,7 @@ bool suits_planar_pool(const KernelRequest& request) {
   const prim::PoolWindow& window = *pool_window(request.primitive);
   const Layout x = request.inputs[0].access.layout();
   const Layout y = request.outputs[0].access.layout();
-  return is_any_of<prim::MaxPool, prim::SumPool>(request.primitive) && !window.adaptive && window.stride[2] <= 2 &&
+  return is_any_of<prim::MaxPool, prim::SumPool>(request.primitive) && !window.adaptive && window.stride[2] <= 4 &&
          y.sizes[4] >= kShortestRow && x.strides[4] == 1 && (y.strides[4] == 1 || !request.outputs[0].is_wanted);
 }
 

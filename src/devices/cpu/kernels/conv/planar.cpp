@@ -198,7 +198,9 @@ std::unique_ptr<Kernel> make_planar_conv(const KernelRequest& request) {
   return visit_compute_type(request.inputs[0].dtype, [&]<class T>(T) -> std::unique_ptr<Kernel> {
     const prim::ConvGeometry& geometry = *conv_geometry(request.primitive);
     const Dims sizes = request.outputs[0].access.sizes();
-    const bool reads_rows = geometry.stride[2] == 1 || !std::holds_alternative<prim::Conv>(request.primitive);
+    // With a stride each tap is staged by itself, which only a lone result channel repays.
+    const bool reads_rows =
+        geometry.stride[2] <= (sizes[1] == 1 ? 4 : 1) || !std::holds_alternative<prim::Conv>(request.primitive);
     const bool leaves_vectors_empty = 4 * sizes[1] <= kLanes<T> && sizes[4] / geometry.stride[2] >= 2 * kLanes<T>;
     if (std::is_floating_point_v<T> && !(reads_rows && leaves_vectors_empty)) return nullptr;
     return std::make_unique<PlanarConv<T>>(request, geometry);

@@ -253,6 +253,72 @@ HWY_INLINE Vec<double> log_gamma_slope(Vec<double> x) {
   return hn::Sub(stirling, hn::IfThenElseZero(is_small, hn::Div(above, below)));
 }
 
+// kCount terms of a series that starts at 1, from the ratio of each to the one before.
+template <class T, size_t kCount>
+constexpr std::array<T, kCount> series_terms(auto ratio) {
+  std::array<T, kCount> terms{};
+  double term = 1;
+  for (size_t k = 0; k < kCount; term *= ratio(static_cast<double>(++k))) terms[k] = static_cast<T>(term);
+  return terms;
+}
+
+// exp(-|x|) I(x): the power series up to where the asymptotic one is exact enough.
+template <int kOrder, class V>
+HWY_INLINE V scaled_bessel_i(V signed_x) {
+  using T = hn::TFromV<V>;
+  static constexpr auto kNear = series_terms < T,
+                        kIsDouble<V> ? 36 : 17 > ([](double k) { return 1 / (k * (k + kOrder)); });
+  static constexpr auto kFar = series_terms < T,
+                        kIsDouble<V>
+                            ? 26
+                            : 13 > ([](double k) { return ((2 * k - 1) * (2 * k - 1) - 4 * kOrder) / (8 * k); });
+  const V x = hn::Abs(signed_x);
+  const V half = hn::Mul(x, constant<V>(0.5));
+  const auto is_near = hn::Lt(x, constant<V>(kIsDouble<V> ? 20 : 9));
+  V y = hn::Mul(math::polynomial(hn::Mul(half, half), kNear), vector_exp(hn::Neg(x)));
+  if (kOrder == 1) y = hn::Mul(y, half);
+  if (!hn::AllTrue(hn::DFromV<V>(), is_near)) {
+    const V sum = math::polynomial(hn::Div(constant<V>(1), x), kFar);
+    y = hn::IfThenElse(is_near, y, hn::Div(hn::Mul(sum, constant<V>(0.398942280401432677940)), hn::Sqrt(x)));
+  }
+  return kOrder == 1 ? hn::CopySignToAbs(y, signed_x) : y;
+}
+
+// Hurwitz's zeta function for s > 1 and a positive q, as power_tail() sums it.
+HWY_INLINE Vec<double> sum_of_powers(Vec<double> s, Vec<double> q) {
+  using V = Vec<double>;
+  static constexpr std::array kWeights{8.33333333333333333e-2,  -1.38888888888888889e-3, 3.30687830687830688e-5,
+                                       -8.26719576719576720e-7, 2.08767569878680990e-8,  -5.28419013868749318e-10,
+                                       1.33825365306846788e-11, -3.38968029632258287e-13};
+  const V one = splat(1.0);
+  // The polygamma functions have small whole exponents, which take a few products. Each lane chooses by its own.
+  const auto is_whole = hn::And(hn::Eq(s, hn::Trunc(s)), hn::Lt(s, splat(8.0)));
+  const bool are_whole = hn::AllTrue(Tag<double>(), is_whole);
+  const auto has_four = hn::Ge(s, splat(4.0));
+  const V rest = hn::Sub(s, hn::IfThenElseZero(has_four, splat(4.0)));
+  const auto has_two = hn::Ge(rest, splat(2.0));
+  const auto has_one = hn::Gt(rest, hn::IfThenElseZero(has_two, splat(2.0)));
+  V sum = splat(0.0), last = sum;
+  for (int k = 0; k <= 12; ++k) {
+    sum = hn::Add(sum, last);
+    const V base = hn::Add(q, splat<double>(k));
+    const V square = hn::Mul(base, base);
+    const V low = hn::Mul(hn::IfThenElse(has_one, base, one), hn::IfThenElse(has_two, square, one));
+    last = hn::Div(one, hn::Mul(low, hn::IfThenElse(has_four, hn::Mul(square, square), one)));
+    if (!are_whole) last = hn::IfThenElse(is_whole, last, power<false>(base, hn::Neg(s)));
+  }
+  const V end = hn::Add(q, splat(12.0));
+  const V inverse = hn::Div(one, end);
+  sum = hn::MulAdd(last, hn::Add(hn::Div(end, hn::Sub(s, one)), splat(0.5)), sum);
+  V slope = hn::Mul(hn::Mul(last, s), inverse);
+  for (const double weight : kWeights) {
+    sum = hn::MulAdd(splat(weight), slope, sum);
+    slope = hn::Mul(slope, hn::Mul(hn::Mul(hn::Add(s, one), inverse), hn::Mul(hn::Add(s, splat(2.0)), inverse)));
+    s = hn::Add(s, splat(2.0));
+  }
+  return sum;
+}
+
 // Highway's sine of -0 is 0.
 template <class V>
 HWY_INLINE V sine(V x) {
@@ -336,6 +402,9 @@ WEFT_FUNCTION(Erfinv, "erfinv", 1, erf_root(a), is_below(a, 1));
 WEFT_FUNCTION(Ndtri, "ndtri", 1, normal_quantile(a), is_between(a, 0x1p-54, 1));
 WEFT_FUNCTION(Lgamma, "lgamma", 1, log_gamma(a), is_between(a, 0x1p-100, 0x1p100));
 WEFT_FUNCTION(Digamma, "digamma", 1, log_gamma_slope(a), is_between(a, 0x1p-100, 0x1p100));
+WEFT_FUNCTION(Zeta, "zeta", 2, sum_of_powers(a, b), hn::And(is_between(a, 1, 32), is_between(b, 0x1p-30, 0x1p30)));
+WEFT_FUNCTION(I0e, "i0e", 1, scaled_bessel_i<0>(a), hn::IsFinite(a));
+WEFT_FUNCTION(I1e, "i1e", 1, scaled_bessel_i<1>(a), hn::IsFinite(a));
 // clang-format on
 #undef WEFT_FUNCTION
 
@@ -418,15 +487,16 @@ template <class T, class... Own>
 ElementOp::Loop on_floats(std::string_view name) {
   return among<T, Round, SignBit, CopySign, NextAfter, Fmax, Fmin, Xor, TruncDivide, FloorDivide, Fmod, Remainder, Exp2,
                Expm1, Log2, Log1p, Sin, Cos, Tan, Asin, Acos, Atan, Atan2, Sinh, Cosh, Asinh, Acosh, Atanh, Hypot,
-               LogAddExp, LogAddExp2, XLogY, XLog1pY, Erfc, Erfcx, Erfinv, Ndtri, Lgamma, Own...>(name);
+               LogAddExp, LogAddExp2, XLogY, XLog1pY, Erfc, Erfcx, Erfinv, Ndtri, Lgamma, I0e, I1e, Own...>(name);
 }
 
 }  // namespace partial_functions
 
 ElementOp::Loop find_partial_function(std::string_view name, DType tile) {
   using namespace partial_functions;
-  if (tile == DType::F32) return on_floats<float, Widened<ShortPow>, Widened<ShortLog10>, Widened<Digamma>>(name);
-  if (tile == DType::F64) return on_floats<double, Pow, Log10, Digamma>(name);
+  if (tile == DType::F32)
+    return on_floats<float, Widened<ShortPow>, Widened<ShortLog10>, Widened<Digamma>, Widened<Zeta>>(name);
+  if (tile == DType::F64) return on_floats<double, Pow, Log10, Digamma, Zeta>(name);
   if (tile != DType::I64) return nullptr;
   return among<int64_t, AsFloats<TruncDivide>, AsFloats<FloorDivide>, AsFloats<Fmod>, AsFloats<Remainder>>(name);
 }

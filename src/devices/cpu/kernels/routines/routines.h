@@ -11,7 +11,8 @@ namespace weft::cpu::HWY_NAMESPACE {
 
 RoutineFunction run_scan, run_running_extreme, run_sort, run_search, run_compact, run_tally, run_resample,
     run_overlap_add, run_sample, run_spread, run_align_boxes, run_spread_boxes, run_sum_bags, run_distances,
-    run_path_sums, run_fourier, run_grouped_product, run_recurrence, run_recurrence_backward, run_suppress;
+    run_path_sums, run_fourier, run_grouped_product, run_recurrence, run_recurrence_backward, run_suppress,
+    run_batched_lu, run_batched_cholesky, run_batched_solve_lower;
 
 // Calls visitor(T{}) with the compute type of a float dtype.
 HWY_INLINE void visit_float_type(DType dtype, const auto& visitor) {

@@ -155,9 +155,11 @@ void move_block(const From* from, BlockStrides in, To* to, BlockStrides out, int
     }
   }
   if (unit_columns) return move_rows<1>(from, in.row, to, out.row, rows, columns);
-  if constexpr (std::is_same_v<From, To>) {  // flips, and the parts of complex numbers
+  if constexpr (std::is_same_v<From, To>) {  // flips, the parts of complex numbers, and the colours of pixels
     if (out.column == 1 && in.column == -1) return move_rows<-1>(from, in.row, to, out.row, rows, columns);
     if (out.column == 1 && in.column == 2) return move_rows<2>(from, in.row, to, out.row, rows, columns);
+    if (out.column == 1 && in.column == 3) return move_rows<3>(from, in.row, to, out.row, rows, columns);
+    if (out.column == 1 && in.column == 4) return move_rows<4>(from, in.row, to, out.row, rows, columns);
   }
   if constexpr (std::is_same_v<From, float> && std::is_same_v<To, float> && !HWY_MEM_OPS_MIGHT_FAULT) {
     if (in.column == 1 && out.column == 2 && columns >= kLanes<float>) {
