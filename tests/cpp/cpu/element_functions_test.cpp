@@ -52,6 +52,8 @@ constexpr Function kFunctions[] = {
     {"special_xlog1py", 4},
     {"lgamma", 16, 1},
     {"digamma", 16, 4},
+    {"special_i0e", 16},
+    {"special_i1e", 16},
     {"round", 0},
     {"fmod.Tensor", 0},
     {"copysign.Tensor", 0},

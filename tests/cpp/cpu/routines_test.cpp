@@ -49,6 +49,30 @@ TEST_F(Routines, SortAndSelect) {
   }
 }
 
+TEST_F(Routines, SelectAFewAmongTies) {
+  for (const int64_t length : {64, 131, 1000}) {
+    for (const DType dtype : {DType::F32, DType::F64, DType::I16}) {
+      for (const int64_t k : {1, 3, 8, 60}) {
+        const auto range = rng.pick<ValueRange>({{-100, 100}, {0, 3}, {5, 5}});
+        compare("topk", {tensor({7, length}, dtype, range), k, 1, rng.chance(0.5), true}, 2);
+        compare("kthvalue", {tensor({length, 7}, dtype, range), k, 0, false}, 2);
+      }
+    }
+  }
+}
+
+TEST_F(Routines, ShortRowsAndTransposes) {
+  for (const DType dtype : {DType::F32, DType::F64, DType::I64, DType::I32, DType::I16, DType::U8}) {
+    for (const int64_t columns : {2, 3, 4, 9, 17, 31, 50}) {
+      const auto x = [&] { return tensor({301, columns}, dtype, {0, 99}); };
+      compare("sum.dim_IntList", {x(), Dims{1}, false});
+      compare("argmax", {x(), 1, false});
+      compare("reshape", {g.op("t", {x()}), Dims{-1}});
+      compare("repeat", {x(), Dims{1, 3}});
+    }
+  }
+}
+
 TEST_F(Routines, SortKeysOfEveryMagnitude) {
   for (const DType dtype : {DType::F32, DType::F64, DType::I64}) {
     std::vector<double> values(5000);

@@ -1,4 +1,4 @@
-"""Factorisations past the sizes of PyTorch's samples, where the blocked algorithms begin."""
+"""Factorisations past the sizes of PyTorch's samples: blocked ones, and batches that fill vectors."""
 
 import pytest
 import torch
@@ -37,7 +37,7 @@ FUNCTIONS = {
 }
 
 
-@pytest.mark.parametrize("sizes", [(150, 150), (3, 37, 37)], ids=str)
+@pytest.mark.parametrize("sizes", [(150, 150), (3, 37, 37), (5, 7, 11, 11)], ids=str)
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_results_and_gradients_are_pytorchs(name, sizes):
     check_both_routes(FUNCTIONS[name], sliced(torch.randn(sizes, dtype=torch.float64)).requires_grad_(), tolerance=1e-7)
@@ -55,6 +55,17 @@ def test_singular_vectors_of_degenerate_matrices_are_orthogonal_and_rebuild_them
         torch.testing.assert_close(linalg.svdvals(a.to(device)).cpu(), linalg.svdvals(a), **close)
         for basis in (left, right):
             torch.testing.assert_close(basis @ basis.mT, torch.eye(size, dtype=dtype).expand_as(a), **close)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (2, 2), (3, 5), (7, 4), (16, 16)])
+def test_a_small_matrix_has_the_same_factors_and_faults_in_a_batch_as_alone(device, dtype, rows, columns):
+    a = torch.randint(-2, 3, (37, rows, columns)).to(device, dtype)
+    # Each pivot is far from zero, on one side or the other, so rounding cannot decide where a matrix fails.
+    spoilt = a @ a.mT + torch.diag_embed(torch.where(a[..., 0] < -1, -200, 10))
+    for function, batch in ((linalg.lu_factor_ex, a), (linalg.cholesky_ex, spoilt)):
+        alone = [torch.stack(parts).cpu() for parts in zip(*map(function, batch), strict=True)]
+        torch.testing.assert_close([x.cpu() for x in function(batch)], alone, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("function", [linalg.cholesky, linalg.inv])

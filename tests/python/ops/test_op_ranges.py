@@ -47,6 +47,15 @@ def test_special_function_has_a_small_relative_error(name, dtype, tolerance):
     torch.testing.assert_close(run(func, x)[0].double(), func(x.double()), rtol=tolerance, atol=0)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 3e-6), (torch.float64, 1e-13)])
+def test_zeta_of_whole_and_other_exponents_side_by_side(dtype, tolerance):
+    q = magnitudes(-12, 12).to(dtype)[:, None]
+    s = torch.cat([torch.arange(2, 12), 1 + torch.logspace(-3, 1.7, 23)]).to(dtype)
+    want = torch.special.zeta(s.double(), q.double()).to(dtype)
+    got = run(aten.special_zeta.default, s, q)[0]
+    torch.testing.assert_close(got, want, rtol=tolerance, atol=torch.finfo(dtype).tiny)
+
+
 @pytest.mark.parametrize("n", [1, 2, 5])
 def test_polygamma_is_the_zeta_function(n):
     x = torch.cat([magnitudes(-3, 9), -torch.arange(20) - 0.375])

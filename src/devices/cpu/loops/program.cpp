@@ -113,6 +113,8 @@ class Translator {
   // Writing a tile of floats rounds it too.
   int round(int value, int index) {
     const DType dtype = loop_.body[index].dtype;
+    // Every type reaches a short float through float32.
+    if (is_short_float(dtype) && program_.ops[value].dtype != DType::F32) value = convert(value, DType::F32);
     const DType tile = program_.ops[value].dtype;
     const bool is_rounded_later = tile == DType::F32 && tile_type(dtype) == tile && only_stored_[index];
     return tile == dtype || is_rounded_later ? value : convert(value, dtype);

@@ -51,6 +51,15 @@ bool is_thin_strip(const Loop& loop) {
                              [&](const Place* place) { return std::abs(place->strides[last - 1]) >= 16; });
 }
 
+// A tile lies within the last row axis and the columns. If those are both short, a longer axis takes the first's place.
+void lengthen_tiles(const Loop& loop, Dims& rows, int64_t columns) {
+  constexpr int64_t kFewElements = 64;
+  if (rows.empty() || loop.sizes[rows.back()] * columns >= kFewElements || first_reduction(loop) != nullptr) return;
+  const auto longer =
+      std::find_if(rows.rbegin(), rows.rend(), [&](int64_t d) { return loop.sizes[d] * columns >= 4 * kFewElements; });
+  if (longer != rows.rend()) std::rotate(rows.rbegin(), longer, longer + 1);
+}
+
 const Place& result_position(const Loop& epilogue) {
   return std::ranges::find(epilogue.body, Instruction::Kind::Result, &Instruction::kind)->place;
 }
@@ -103,6 +112,7 @@ LoopSpace LoopSpace::for_loop(Loop loop) {
   for (const Place* place : streamed_places(loop)) {
     std::stable_partition(rows.begin(), rows.end(), [&](int64_t d) { return place->strides[d] != 1; });
   }
+  lengthen_tiles(loop, rows, loop.sizes[columns[0]]);
   // Threads can then take whole outputs.
   if (const Store* reduction = first_reduction(loop)) {
     std::stable_partition(rows.begin(), rows.end(), [&](int64_t d) { return reduction->place.strides[d] != 0; });

@@ -5,6 +5,7 @@
 
 #include "core/element.h"
 #include "devices/cpu/kernels/loops/functions.h"
+#include "devices/cpu/kernels/simd/blocks.h"
 #include "devices/cpu/loops/accumulators.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -13,6 +14,7 @@ namespace {
 
 using prim::Reduction;
 constexpr int64_t kChunk = 128;  // columns whose partial results wait together for their accumulators
+constexpr int64_t kShortRow = 32;
 
 // A shift must be finite, or the deviations from it would turn an infinite mean into NaN.
 template <class T>
@@ -176,8 +178,23 @@ void reduce_row_by_row(const T* tile, TileShape shape, AccumulatorOf<T>* HWY_RES
   }
 }
 
+// Rows too short for a vector, each with its own total, are transposed to be reduced side by side.
+template <Reduction kKind, class T>
+void reduce_short_rows(const T* tile, TileShape shape, AccumulatorOf<T>* totals) {
+  T turned[kShortRow * kChunk];
+  for (int64_t first = 0; first < shape.rows; first += kChunk) {
+    const int64_t count = std::min(kChunk, shape.rows - first);
+    copy_block(tile + first * shape.columns, {1, shape.columns}, turned, {count, 1}, sizeof(T), shape.columns, count);
+    reduce_row_by_row<kKind>(turned, {shape.columns, count}, totals + first);
+  }
+}
+
 template <Reduction kKind, class T>
 void reduce_tile(const void* tile, TileShape shape, const Accumulators& accumulators) {
+  if (kKind != Reduction::Moments && accumulators.row == 1 && accumulators.column == 0 && shape.columns < kShortRow) {
+    return reduce_short_rows<kKind>(static_cast<const T*>(tile), shape,
+                                    static_cast<AccumulatorOf<T>*>(accumulators.first));
+  }
   // Each band of rows has accumulators of its own.
   const int64_t bands = accumulators.row == 0 ? 1 : shape.rows;
   const TileShape band{shape.rows / bands, shape.columns};

@@ -3,6 +3,7 @@
 #include <array>
 #include <bit>
 #include <limits>
+#include <utility>
 
 #include "devices/cpu/kernels/routines/routines.h"
 
@@ -12,6 +13,7 @@ namespace {
 
 constexpr int kMostDigitBits = 11;
 constexpr int64_t kLongestInsertion = 24;
+constexpr int64_t kMostGroups = 128;
 
 template <class Element>
 using KeyOf = std::conditional_t<sizeof(Element) == 8, uint64_t, uint32_t>;
@@ -74,12 +76,21 @@ struct RadixSort {
   SortItems<Key> spare;
   Range wanted;
 
+  // After a digit few keys are out of place, most of them by one. The greatest so far is carried along without a
+  // branch.
   void insert(SortItems<Key> from, Range range) const {
+    if (range.size() <= 0) return;
     const auto [keys, positions] = items;
-    for (int64_t i = range.begin; i < range.end; ++i) {
-      const Key key = from.keys[i];
-      const uint32_t position = from.positions[i];
-      int64_t j = i;
+    Key top = from.keys[range.begin];
+    uint32_t top_position = from.positions[range.begin];
+    for (int64_t i = range.begin + 1; i < range.end; ++i) {
+      const Key next = from.keys[i];
+      const uint32_t change = (top_position ^ from.positions[i]) & (0U - static_cast<uint32_t>(top <= next));
+      const uint32_t position = from.positions[i] ^ change;
+      top_position ^= change;
+      const Key key = std::min(top, next);
+      top ^= next ^ key;
+      int64_t j = i - 1;
       for (; j > range.begin && keys[j - 1] > key; --j) {
         keys[j] = keys[j - 1];
         positions[j] = positions[j - 1];
@@ -87,6 +98,8 @@ struct RadixSort {
       keys[j] = key;
       positions[j] = position;
     }
+    keys[range.end - 1] = top;
+    positions[range.end - 1] = top_position;
   }
 
   void count(Digit<Key> digit, Range range, BucketCounts& counts) const {
@@ -151,6 +164,40 @@ struct RadixSort {
     finish(counts, kept, first, digit.shift == 0);
   }
 
+  // Where only the first few are wanted, keeps those that can be among them, in order, and gives their count. The keys
+  // are dealt into groups. If k are wanted, none is above the k-th least of the groups' minima.
+  int64_t drop_losers(int64_t length) const {
+    constexpr int64_t kStep = kLanes<Key>;
+    const int64_t groups = round_up(2 * wanted.end, kStep);
+    if (groups > kMostGroups || 4 * groups > length) return length;
+    const auto [keys, positions] = items;
+    Key minima[kMostGroups];
+    for (int64_t g = 0; g < groups; g += kStep) {
+      Vec<Key> least = load(keys + g);
+      for (int64_t i = g + groups; i + kStep <= length; i += groups) least = hn::Min(least, load(keys + i));
+      store(least, minima + g);
+    }
+    Key bound = 0;
+    for (const Key own : std::span(minima, groups)) {
+      size_t below = 0;
+      for (int64_t g = 0; g < groups; g += kStep)
+        below += hn::CountTrue(Tag<Key>(), hn::Lt(load(minima + g), splat(own)));
+      bound = std::max(bound, std::cmp_less(below, wanted.end) ? own : 0);
+    }
+    int64_t count = 0;
+    for (int64_t first = 0; first < length; first += kStep) {
+      const int64_t end = std::min(first + kStep, length);
+      if (end - first == kStep && hn::AllTrue(Tag<Key>(), hn::Lt(splat(bound), load(keys + first)))) continue;
+      for (int64_t i = first; i < end; ++i) {
+        const Key key = keys[i];
+        keys[count] = key;
+        positions[count] = positions[i];
+        count += key <= bound ? 1 : 0;
+      }
+    }
+    return count;
+  }
+
   void sort_together(int64_t length, int parts, const Threads& threads) const {
     std::vector<std::pair<Key, Key>> bounds(parts);
     threads.run(parts, [&](int part) { bounds[part] = Digit<Key>::bounds(items.keys, share(length, parts, part)); });
@@ -193,7 +240,7 @@ class LineSorter {
     const int64_t kept = radix_.wanted.size();
     if (parts == 1) {
       read(x, tile.of[0].along, {0, length_});
-      radix_.sort({0, length_});
+      radix_.sort({0, radix_.drop_losers(length_)});
       return write(x, tile, line, {0, kept});
     }
     threads.run(parts, [&](int part) { read(x, tile.of[0].along, share(length_, parts, part)); });

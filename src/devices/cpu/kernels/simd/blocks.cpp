@@ -71,6 +71,30 @@ void transpose(const float* from, int64_t from_stride, float* to, int64_t to_str
   }
 }
 
+// The same for integers and float64, in squares of 16 bytes a side. Each round of interleaving rotates the bits of an
+// element's row and column by one.
+template <class T>
+void transpose_squares(const T* from, int64_t from_stride, T* to, int64_t to_stride, int64_t rows, int64_t columns) {
+  constexpr int64_t kSide = 16 / sizeof(T);
+  const hn::FixedTag<T, kSide> d;
+  for (int64_t next_row = 0; next_row < rows; next_row += kSide) {
+    const int64_t r = std::min(next_row, rows - kSide);
+    for (int64_t next_column = 0; next_column < columns; next_column += kSide) {
+      const int64_t c = std::min(next_column, columns - kSide);
+      hn::Vec<decltype(d)> lines[kSide], zipped[kSide];
+      for (int64_t i = 0; i < kSide; ++i) lines[i] = hn::LoadU(d, from + (r + i) * from_stride + c);
+      for (int64_t round = 1; round < kSide; round *= 2) {
+        for (int64_t i = 0; i < kSide / 2; ++i) {
+          zipped[2 * i] = hn::InterleaveLower(d, lines[i], lines[i + kSide / 2]);
+          zipped[2 * i + 1] = hn::InterleaveUpper(d, lines[i], lines[i + kSide / 2]);
+        }
+        for (int64_t i = 0; i < kSide; ++i) lines[i] = zipped[i];
+      }
+      for (int64_t i = 0; i < kSide; ++i) hn::StoreU(lines[i], d, to + (c + i) * to_stride + r);
+    }
+  }
+}
+
 // to[2 * i] = from[i], by masked stores that leave the elements between alone.
 [[maybe_unused]] HWY_INLINE void spread_row(const float* from, float* to, int64_t count) {
   const Tag<float> d;
@@ -152,6 +176,11 @@ void move_block(const From* from, BlockStrides in, To* to, BlockStrides out, int
       const auto kernel = lines >= static_cast<int64_t>(kWide) ? transpose<kWide> : transpose<4>;
       return reads_rows ? kernel(from, in.row, to, out.column, rows, columns)
                         : kernel(from, in.column, to, out.row, columns, rows);
+    }
+  } else if constexpr (std::is_same_v<From, To> && std::is_arithmetic_v<To>) {
+    if (std::min(rows, columns) * int64_t{sizeof(To)} >= 16) {
+      if (in.column == 1 && out.row == 1) return transpose_squares(from, in.row, to, out.column, rows, columns);
+      if (in.row == 1 && out.column == 1) return transpose_squares(from, in.column, to, out.row, columns, rows);
     }
   }
   if (unit_columns) return move_rows<1>(from, in.row, to, out.row, rows, columns);
