@@ -212,7 +212,7 @@ PreparedCall make_graph(const Form& form, CallReader& call) {
     const auto* type = result.get_if<TensorType>();
     std::optional<Layout>& layout = prepared.results.emplace_back();
     if (type == nullptr) continue;
-    layout = result_layout(form.stride_rule, type->sizes, call.operands);
+    layout = result_layout(form.stride_rule, type->dtype, type->sizes, call.operands);
     const int target = call.targets[i];
     if (target == kAbsent) {
       call.graph.add_output({.value = results[i], .order = axes_by_stride(layout->strides)});

@@ -162,7 +162,7 @@ Layout transformed_layout(const Dims& sizes, const Dims& strides, Dims axes, boo
 
 }  // namespace
 
-Layout result_layout(StrideRule rule, const Dims& sizes, const Operands& operands) {
+Layout result_layout(StrideRule rule, DType dtype, const Dims& sizes, const Operands& operands) {
   const std::vector<Layout>& layouts = operands.layouts;
   if (operands.main >= layouts.size() || element_count(sizes) == 0) return row_major(sizes);
   const Layout& main = layouts[operands.main];
@@ -174,6 +174,8 @@ Layout result_layout(StrideRule rule, const Dims& sizes, const Operands& operand
     case StrideRule::ByColumns:
       return sizes.size() >= std::max<size_t>(main.sizes.size(), 2) && operands.is_left ? by_columns(sizes)
                                                                                         : row_major(sizes);
+    case StrideRule::Solved:
+      return sizes.size() >= 2 && is_float(dtype) && operands.is_left ? by_columns(sizes) : row_major(sizes);
     case StrideRule::Transformed:
       if (!at::hasMKL() || operands.integers.at(0).empty()) return row_major(sizes);
       return transformed_layout(sizes, main.strides, operands.integers[0],

@@ -26,6 +26,6 @@ constexpr bool is_elementwise(StrideRule rule) {
 }
 
 // Dense.
-Layout result_layout(StrideRule rule, const Dims& sizes, const Operands& operands);
+Layout result_layout(StrideRule rule, DType dtype, const Dims& sizes, const Operands& operands);
 
 }  // namespace weft::shim

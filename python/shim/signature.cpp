@@ -67,7 +67,8 @@ Signature::Signature(const Form& form, std::span<const c10::IValue> arguments, N
   for (const FormArgument& argument : form.arguments) {
     if (argument.source != kAbsent && !arguments[argument.source].isNone()) {
       add_argument(arguments[argument.source], argument);
-    } else if (argument.role == Role::ResultType && !targets_.empty()) {
+    } else if (argument.role == Role::ResultType && !targets_.empty() &&
+               !form.op->traits.has(ops::Trait::NeedsExactOut)) {
       put(Token::DType);
       put(dtype_for(targets_[0]->scalar_type()));
     } else {

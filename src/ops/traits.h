@@ -25,6 +25,7 @@ enum class StrideRule : uint8_t {
   Contiguous,
   ColumnMajor,
   ByColumns,            // matrices column by column, as LAPACK leaves them, and other results contiguous
+  Solved,               // the same, but a batch of vectors of floats counts as a matrix
   Transformed,          // the axes `dim` innermost, as an FFT leaves them
   DimOutermost,         // contiguous, but for the axis `dim` if there is one
   Elementwise,          // the axis order that TensorIterator takes from the operands, the first having the most say
@@ -67,7 +68,7 @@ enum class Trait : uint8_t {
   LeftToPyTorch,     // the device keeps PyTorch's kernel: a view, a copy across devices or an allocation
   Idempotent,        // writing an element twice is the same as once, so a target's elements may share memory
   CastsToOut,        // a target may have a wider dtype than the result, as those of element-wise ops may
-  NeedsExactOut,     // an element-wise op whose target may not
+  NeedsExactOut,     // a target neither widens the result nor stands for a missing `dtype`
   ReadsAllApart,     // no operand may overlap a target
   ReadsRestApart,    // no operand but the first may
   LacksIndexError,   // an index out of range is a RuntimeError

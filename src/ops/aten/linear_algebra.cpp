@@ -193,7 +193,7 @@ Val householder_product(const Call& c) {
 
 Val ormqr(const Call& c) {
   const Val a = matrices(c);
-  const bool is_left = c.flag("left");
+  const bool is_left = c.flag("from_left");
   const Val b = right_side(c.tensor("other"), a, is_left);
   check(batch_of(b) == batch_of(a), "got ", a, " and ", c.tensor("other"), ", expected the same batch");
   return transposed_if(!is_left, reflected(a, reflection_factors(c, a), b, c.flag("transpose") == is_left));
@@ -313,7 +313,7 @@ void add_linear_algebra(Registry& table) {
   });
   table.add("lu_unpack(self, pivots, unpack_data, unpack_pivots)", OnlyOnCpu, lu_unpack);
   table.add("linalg_lu_solve(self, pivots, B, left, adjoint)", with(), lu_solve);
-  table.add("_linalg_solve_ex(self, B, left, check_errors)", with(solve_rule), solve);
+  table.add("_linalg_solve_ex(self, B, left, check_errors)", with(Solved, solve_rule), solve);
   table.add("linalg_inv_ex(self, check_errors)", with(inverse_rule), inverse);
   table.add("_linalg_det(self, of_transpose)", with(determinant_rule), determinant);
   table.add("_linalg_slogdet(self, of_transpose)", with(), log_determinant);
@@ -334,7 +334,8 @@ void add_linear_algebra(Registry& table) {
 
   table.add("geqrf(self)", with(), [](const Call& c) { return reflections_of(matrices(c)); });
   table.add("linalg_householder_product(self, tau)", with(), householder_product);
-  table.add("ormqr(self, tau, other, left, transpose)", with(), ormqr);
+  // Unlike the `left` of an equation, its side does not change the strides of the result.
+  table.add("ormqr(self, tau, other, from_left, transpose)", with(), ormqr);
   table.add("linalg_qr(self, mode)", with(qr_rule, TakesAllTangents), qr);
 
   table.add("_linalg_eigh(self, UPLO, compute_v)", with(), eigh);

@@ -245,7 +245,7 @@ void add_reductions(Registry& table) {
   table.add("logsumexp(self, dim, keepdim)", {InFloat32, Summing, logsumexp_rule}, logsumexp);
   table.add(
       "linalg_vector_norm norm.Scalar norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype(self, ord, dim, keepdim, dtype)",
-      {InFloat32, Summing, TakesComplex}, vector_norm);
+      {InFloat32, Summing, TakesComplex, NeedsExactOut}, vector_norm);
   table.declare("linalg_matrix_norm frobenius_norm nuclear_norm", InFloat32);
   table.add("trace(self)", TakesComplex, trace);
   table.add("cumsum(self, dim, dtype)", {InFloat32, Summing, Multilinear, TakesComplex}, scan<Reduction::Sum>);
