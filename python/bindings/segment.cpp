@@ -18,6 +18,7 @@ namespace {
 
 // Below this, freeing a tensor early is not worth taking the GIL for.
 constexpr int64_t kEarlyReleaseBytes = int64_t{64} << 10;
+constexpr int64_t kLargeBytes = int64_t{1} << 20;
 
 nb::object at(const nb::list& slots, size_t slot) {
   PyObject* item = PyList_GetItem(slots.ptr(), static_cast<Py_ssize_t>(slot));
@@ -105,8 +106,11 @@ void Segment::run(const nb::list& slots, const std::vector<size_t>& spent, uint6
     const nb::gil_scoped_acquire gil;
     allocated[output] = allocate_(output, dtype, layout.sizes, layout.strides);
     void* data = borrow_tensor(allocated[output]).data;
-    // A large tensor from malloc is fresh from the kernel, and 4 KiB faults cost more than writing it does.
-    if (place_.type == Place::kCpu) platform::prefer_huge_pages(data, byte_count(layout.sizes, dtype));
+    // A large tensor from malloc may be fresh from the kernel, and 4 KiB faults cost more than writing it does.
+    if (const int64_t bytes = byte_count(layout.sizes, dtype); place_.type == Place::kCpu && bytes >= kLargeBytes) {
+      platform::prefer_huge_pages(data, bytes);
+      platform::release_alignment_slivers();
+    }
     return Tensor{dtype, layout, data};
   };
   std::shared_ptr<const Threads> threads = recording_threads();

@@ -133,6 +133,20 @@ void trim_malloc() {
 #endif
 }
 
+// glibc trims an aligned block at both ends. While the slivers wait in the thread's cache they cannot merge with it,
+// and alone it is too short to be aligned again. So they are taken out, and given back once other blocks fill that
+// cache.
+void release_alignment_slivers() {
+#ifdef __GLIBC__
+  constexpr int kCachedBlocks = 7;
+  for (size_t bytes = 24; bytes < 112; bytes += 16) {
+    void* volatile blocks[2 * kCachedBlocks];
+    for (auto& block : blocks) block = malloc(bytes);
+    for (int i = 2 * kCachedBlocks; i-- > 0;) free(blocks[i]);
+  }
+#endif
+}
+
 int64_t process_id() { return getpid(); }
 
 int64_t fork_count() {

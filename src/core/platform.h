@@ -46,6 +46,9 @@ bool is_address_space_limited();
 void run_in_another_arena(const std::function<void()>& work);
 // Hands malloc's free pages back to the system.
 void trim_malloc();
+// Call it after an aligned malloc of a large block, so that the next one of that size can have its place once it is
+// free.
+void release_alignment_slivers();
 
 int64_t process_id();
 // Changes in a forked child, which has none of its parent's threads. It counts from its first call.
