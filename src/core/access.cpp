@@ -141,4 +141,23 @@ std::string to_text(const Access& access) {
   return line;
 }
 
+ViewBounds::ViewBounds(const AffineMap& map, const Dims& sizes) : low_(map.start), high_(low_) {
+  for (size_t j = 0; j < sizes.size(); ++j) {
+    for (size_t d = 0; d < low_.size(); ++d) {
+      const int64_t move = (sizes[j] - 1) * map.steps[j][d];
+      (move < 0 ? low_ : high_)[d] += move;
+    }
+  }
+}
+
+bool ViewBounds::join(const ViewBounds& other) {
+  bool apart = false;
+  for (size_t d = 0; d < low_.size(); ++d) apart |= other.high_[d] < low_[d] || other.low_[d] > high_[d];
+  for (size_t d = 0; apart && d < low_.size(); ++d) {
+    low_[d] = std::min(low_[d], other.low_[d]);
+    high_[d] = std::max(high_[d], other.high_[d]);
+  }
+  return apart;
+}
+
 }  // namespace weft

@@ -34,6 +34,18 @@ struct AffineMap {
   bool operator==(const AffineMap&) const = default;
 };
 
+// The lowest and highest position that a view reaches on each axis of its source.
+class ViewBounds {
+ public:
+  ViewBounds(const AffineMap& map, const Dims& sizes);
+
+  // Grows to hold `other`, unless the two meet.
+  bool join(const ViewBounds& other);
+
+ private:
+  Dims low_, high_;
+};
+
 // Where each element of a logical tensor lies. It is a layout whose axes may have several strides, which lets a reshape
 // join axes that are apart in memory without moving them.
 struct Access {

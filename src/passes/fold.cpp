@@ -1,6 +1,7 @@
 #include "passes/fold.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "ops/reference.h"
@@ -15,7 +16,12 @@ class Folder {
       : old_(problem.program),
         constant_(constant_values(problem)),
         uses_(use_counts(problem)),
-        renamed_(old_.value_count()) {}
+        renamed_(old_.value_count()),
+        is_partial_sum_(old_.value_count()) {
+    for (const Node& node : old_.nodes()) {
+      if (const std::optional<size_t> side = partial_sum_side(node)) is_partial_sum_[node.inputs[*side]] = true;
+    }
+  }
 
   Program run(std::vector<ProblemOutput>& outputs) {
     for (const Node& node : old_.nodes()) {
@@ -23,6 +29,7 @@ class Folder {
       if (is_map(node, "fma")) folded = scale_into_weights(node);
       if (is_map(node, "le")) folded = compare_before_rectifier(node);
       if (is_map(node, "add")) folded = sum_into_scatter(node);
+      if (!folded && is_plain_sum(node) && !is_partial_sum_[node.outputs[0]]) folded = join_patches(node);
       if (folded) {
         cover(Optimisation::Fold);
         cover("fold", primitive_name(node.primitive));
@@ -185,10 +192,91 @@ class Folder {
     return std::nullopt;
   }
 
+  bool is_plain_sum(const Node& node) const {
+    const auto is_alike = [&](ValueId input) { return old_.type(input) == old_.type(node.outputs[0]); };
+    return is_map(node, "add") && std::ranges::all_of(node.inputs, is_alike);
+  }
+
+  // The input by which a sum continues an earlier one that nothing else reads.
+  std::optional<size_t> partial_sum_side(const Node& node) const {
+    for (size_t side = 0; side < 2 && is_plain_sum(node); ++side) {
+      if (uses_[node.inputs[side]] == 1 && is_plain_sum(old_.producer(node.inputs[side]))) return side;
+    }
+    return std::nullopt;
+  }
+
+  // In the order in which they are added.
+  std::vector<ValueId> terms_of(const Node& total) const {
+    std::vector<ValueId> terms;
+    const Node* sum = &total;
+    while (const std::optional<size_t> side = partial_sum_side(*sum)) {
+      terms.push_back(sum->inputs[1 - *side]);
+      sum = &old_.producer(sum->inputs[*side]);
+    }
+    terms.insert(terms.end(), {sum->inputs[1], sum->inputs[0]});
+    std::ranges::reverse(terms);
+    return terms;
+  }
+
+  // A patch is one part written over zeros, as the gradient of a slice is. Nothing for other values.
+  std::optional<ViewBounds> patch_bounds(ValueId value) const {
+    const Node& node = old_.producer(value);
+    const auto* assemble = node.as<prim::Assemble>();
+    if (assemble == nullptr || node.inputs.size() != 2 || uses_[value] != 1) return std::nullopt;
+    const auto* ground = old_.producer(base_of(old_, node.inputs[0])).as<prim::Constant>();
+    if (ground == nullptr || ground->value.to_double() != 0 || std::signbit(ground->value.to_double()) ||
+        old_.type(node.inputs[0]) != old_.type(value)) {
+      return std::nullopt;
+    }
+    return ViewBounds(assemble->places[1], old_.type(node.inputs[1]).sizes);
+  }
+
+  // The sum of patches that do not meet.
+  ValueId assemble_patches(std::span<const ValueId> patches) {
+    cover("fold", "patches");
+    const Node& first = old_.producer(patches[0]);
+    prim::Assemble joined{{first.as<prim::Assemble>()->places[0]}};
+    const ValueId zeros = renamed_[first.inputs[0]];
+    std::vector<ValueId> parts{zeros};
+    for (const ValueId patch : patches) {
+      const Node& node = old_.producer(patch);
+      const AffineMap& place = joined.places.emplace_back(node.as<prim::Assemble>()->places[1]);
+      // Adding the others' zeros turns -0 into 0.
+      const ValueId others = add(prim::View{place}, {zeros}, old_.type(node.inputs[1]).sizes);
+      parts.push_back(map("add", {renamed_[node.inputs[1]], others}));
+    }
+    return add(std::move(joined), std::move(parts), old_.type(patches[0]).sizes);
+  }
+
+  // A loop over a tensor's rows leaves a whole tensor of gradient for each. Neighbouring terms of the sum share one.
+  std::optional<ValueId> join_patches(const Node& total) {
+    const std::vector<ValueId> terms = terms_of(total);
+    std::vector<std::span<const ValueId>> runs;
+    std::optional<ViewBounds> taken;
+    for (const ValueId& term : terms) {
+      const std::optional<ViewBounds> bounds = patch_bounds(term);
+      if (taken && bounds && taken->join(*bounds)) {
+        runs.back() = {runs.back().data(), runs.back().size() + 1};
+      } else {
+        runs.emplace_back(&term, 1);
+        taken = bounds;
+      }
+    }
+    if (runs.size() == terms.size()) return std::nullopt;
+    attribute_to(total);
+    std::optional<ValueId> sum;
+    for (const std::span<const ValueId> run : runs) {
+      const ValueId term = run.size() == 1 ? renamed_[run[0]] : assemble_patches(run);
+      sum = sum ? map("add", {*sum, term}) : term;
+    }
+    return sum;
+  }
+
   const Program& old_;
   std::vector<bool> constant_;
   std::vector<int> uses_;
   std::vector<ValueId> renamed_;
+  std::vector<bool> is_partial_sum_;
   Program new_;
 };
 

@@ -39,34 +39,9 @@ bool is_one_to_one(const Placement& view, const Dims& source_sizes) {
   return true;
 }
 
-// The lowest and highest position that a view reaches on each axis of its source.
-struct Bounds {
-  explicit Bounds(const Placement& view) : low(view.map.start), high(low) {
-    for (size_t j = 0; j < view.sizes.size(); ++j) {
-      for (size_t d = 0; d < low.size(); ++d) {
-        const int64_t move = (view.sizes[j] - 1) * view.map.steps[j][d];
-        (move < 0 ? low : high)[d] += move;
-      }
-    }
-  }
-
-  // Grows to hold `other`, unless the two meet.
-  bool join(const Bounds& other) {
-    bool apart = false;
-    for (size_t d = 0; d < low.size(); ++d) apart |= other.high[d] < low[d] || other.low[d] > high[d];
-    for (size_t d = 0; apart && d < low.size(); ++d) {
-      low[d] = std::min(low[d], other.low[d]);
-      high[d] = std::max(high[d], other.high[d]);
-    }
-    return apart;
-  }
-
-  Dims low, high;
-};
-
 // Tangents of views that share no element.
 struct Mosaic {
-  Bounds bounds;
+  ViewBounds bounds;
   Vals parts{};
   prim::Assemble assemble{};
 
@@ -149,7 +124,7 @@ Val gradient_of_views(const std::vector<ViewTangent>& views, const Dims& sizes) 
     if (const std::optional<Placement> inverse = inverse_view(placement, sizes)) {
       add(view(g, *inverse));
     } else if (is_one_to_one(placement, sizes)) {
-      const Bounds bounds(placement);
+      const ViewBounds bounds(placement.map, placement.sizes);
       if (mosaics.empty() || !mosaics.back().bounds.join(bounds)) mosaics.push_back({bounds});
       mosaics.back().parts.push_back(g);
       mosaics.back().assemble.places.push_back(part.map);

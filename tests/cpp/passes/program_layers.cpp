@@ -375,6 +375,22 @@ Value write_to_view(Builder& b, const Value& x) {
   return b.op("slice_scatter", args);
 }
 
+// The gradients of some slices, summed. They follow each other along an axis, and now and then one steps back.
+Value sum_of_patches(Builder& b, const Value& x) {
+  const int64_t axis = b.axis_of(x);
+  std::optional<Value> sum = b.rng.chance(0.3) ? std::optional(x) : std::nullopt;
+  for (int64_t start = 0, count = 0; count < 5 && start < x.sizes[axis]; ++count) {
+    const int64_t end = start + b.rng.integer(1, 3);
+    const Value part = b.op("neg", {sliced(b, x, {axis, start, end, 1})});
+    const Value patch = b.op("slice_backward", {part, x.sizes, axis, start, end, 1});
+    sum = !sum                ? patch
+          : b.rng.chance(0.8) ? b.op("add.Tensor", {*sum, patch, 1})
+                              : b.op("add.Tensor", {patch, *sum, 1});
+    start = end + b.rng.pick({0, 0, 0, 1, -1});
+  }
+  return sum.value_or(x);
+}
+
 Value rearrange(Builder& b, const Value& x) {
   const int64_t axis = b.axis_of(x);
   Dims sizes = x.sizes;
@@ -479,7 +495,7 @@ constexpr Layer kAnyConvolution =
 constexpr Layer kLightReader =
     one_of<kPointwise, kDepthwise, convolution<Filter::Strided>, convolution<Filter::Squeeze>, pool>;
 constexpr Layer kCommon = one_of<activation, activation, binary, binary, chain, reduction, other_norm>;
-constexpr Layer kAssembly = one_of<write_to_view, write_to_view, pad, join, crop>;
+constexpr Layer kAssembly = one_of<write_to_view, write_to_view, pad, join, crop, sum_of_patches>;
 
 }  // namespace
 

@@ -72,6 +72,7 @@ std::vector<std::string> all_to_reach() {
                                  "fold: le",
                                  "fold: add",
                                  "fold: autocast",
+                                 "fold: patches",
                                  "narrow: matmul",
                                  "narrow: attention",
                                  "narrow: reduce",
