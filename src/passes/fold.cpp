@@ -1,6 +1,7 @@
 #include "passes/fold.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <utility>
 
@@ -10,6 +11,9 @@
 namespace weft {
 namespace {
 
+// If one of the two is a sum that nothing else reads, that comes first.
+using Addends = std::array<ValueId, 2>;
+
 class Folder {
  public:
   explicit Folder(const Problem& problem)
@@ -17,9 +21,11 @@ class Folder {
         constant_(constant_values(problem)),
         uses_(use_counts(problem)),
         renamed_(old_.value_count()),
+        addends_(old_.value_count()),
         is_partial_sum_(old_.value_count()) {
     for (const Node& node : old_.nodes()) {
-      if (const std::optional<size_t> side = partial_sum_side(node)) is_partial_sum_[node.inputs[*side]] = true;
+      const std::optional<Addends>& addends = addends_[node.outputs[0]] = addends_of(node.outputs[0]);
+      if (addends) is_partial_sum_[addends->front()] = is_private_sum(addends->front());
     }
   }
 
@@ -29,7 +35,7 @@ class Folder {
       if (is_map(node, "fma")) folded = scale_into_weights(node);
       if (is_map(node, "le")) folded = compare_before_rectifier(node);
       if (is_map(node, "add")) folded = sum_into_scatter(node);
-      if (!folded && is_plain_sum(node) && !is_partial_sum_[node.outputs[0]]) folded = join_patches(node);
+      if (!folded && addends_[node.outputs[0]] && !is_partial_sum_[node.outputs[0]]) folded = join_patches(node);
       if (folded) {
         cover(Optimisation::Fold);
         cover("fold", primitive_name(node.primitive));
@@ -192,30 +198,46 @@ class Folder {
     return std::nullopt;
   }
 
-  bool is_plain_sum(const Node& node) const {
-    const auto is_alike = [&](ValueId input) { return old_.type(input) == old_.type(node.outputs[0]); };
-    return is_map(node, "add") && std::ranges::all_of(node.inputs, is_alike);
+  // Two values of the result's type that it is the sum of. Short floats are added in float32 and rounded.
+  std::optional<Addends> addends_of(ValueId result) const {
+    const auto before_cast = [&](ValueId value) {
+      const Node& node = old_.producer(value);
+      return is_any_of<prim::Cast>(node) && (value == result || uses_[value] == 1) ? node.inputs[0] : value;
+    };
+    const bool is_short = is_short_float(old_.type(result).dtype);
+    const ValueId sum = is_short ? before_cast(result) : result;
+    const Node& node = old_.producer(sum);
+    if (!is_map(node, "add") || old_.type(sum).dtype != compute_type(old_.type(result).dtype)) return std::nullopt;
+    if (is_short && uses_[sum] != 1) return std::nullopt;
+    Addends addends{node.inputs[0], node.inputs[1]};
+    for (ValueId& addend : addends) {
+      if (old_.type(addend) != old_.type(sum)) return std::nullopt;
+      if (is_short) addend = before_cast(addend);
+      if (old_.type(addend) != old_.type(result)) return std::nullopt;
+    }
+    if (!is_private_sum(addends[0]) && is_private_sum(addends[1])) std::swap(addends[0], addends[1]);
+    return addends;
   }
 
-  // The input by which a sum continues an earlier one that nothing else reads.
-  std::optional<size_t> partial_sum_side(const Node& node) const {
-    for (size_t side = 0; side < 2 && is_plain_sum(node); ++side) {
-      if (uses_[node.inputs[side]] == 1 && is_plain_sum(old_.producer(node.inputs[side]))) return side;
-    }
-    return std::nullopt;
-  }
+  bool is_private_sum(ValueId value) const { return uses_[value] == 1 && addends_[value].has_value(); }
 
   // In the order in which they are added.
-  std::vector<ValueId> terms_of(const Node& total) const {
-    std::vector<ValueId> terms;
-    const Node* sum = &total;
-    while (const std::optional<size_t> side = partial_sum_side(*sum)) {
-      terms.push_back(sum->inputs[1 - *side]);
-      sum = &old_.producer(sum->inputs[*side]);
-    }
-    terms.insert(terms.end(), {sum->inputs[1], sum->inputs[0]});
+  std::vector<ValueId> terms_of(ValueId total) const {
+    std::vector<ValueId> terms{total};
+    do {
+      const auto [earlier, last] = *addends_[terms.back()];
+      terms.back() = last;
+      terms.push_back(earlier);
+    } while (is_private_sum(terms.back()));
     std::ranges::reverse(terms);
     return terms;
+  }
+
+  ValueId rounded_sum(ValueId a, ValueId b) {
+    const TensorType type = new_.type(a);
+    if (!is_short_float(type.dtype)) return map("add", {a, b});
+    const auto cast = [&](ValueId x, DType dtype) { return new_.add(prim::Cast{}, {x}, {{dtype, type.sizes}})[0]; };
+    return cast(map("add", {cast(a, DType::F32), cast(b, DType::F32)}), type.dtype);
   }
 
   // A patch is one part written over zeros, as the gradient of a slice is. Nothing for other values.
@@ -243,14 +265,14 @@ class Folder {
       const AffineMap& place = joined.places.emplace_back(node.as<prim::Assemble>()->places[1]);
       // Adding the others' zeros turns -0 into 0.
       const ValueId others = add(prim::View{place}, {zeros}, old_.type(node.inputs[1]).sizes);
-      parts.push_back(map("add", {renamed_[node.inputs[1]], others}));
+      parts.push_back(rounded_sum(renamed_[node.inputs[1]], others));
     }
     return add(std::move(joined), std::move(parts), old_.type(patches[0]).sizes);
   }
 
   // A loop over a tensor's rows leaves a whole tensor of gradient for each. Neighbouring terms of the sum share one.
   std::optional<ValueId> join_patches(const Node& total) {
-    const std::vector<ValueId> terms = terms_of(total);
+    const std::vector<ValueId> terms = terms_of(total.outputs[0]);
     std::vector<std::span<const ValueId>> runs;
     std::optional<ViewBounds> taken;
     for (const ValueId& term : terms) {
@@ -267,7 +289,7 @@ class Folder {
     std::optional<ValueId> sum;
     for (const std::span<const ValueId> run : runs) {
       const ValueId term = run.size() == 1 ? renamed_[run[0]] : assemble_patches(run);
-      sum = sum ? map("add", {*sum, term}) : term;
+      sum = sum ? rounded_sum(*sum, term) : term;
     }
     return sum;
   }
@@ -276,6 +298,7 @@ class Folder {
   std::vector<bool> constant_;
   std::vector<int> uses_;
   std::vector<ValueId> renamed_;
+  std::vector<std::optional<Addends>> addends_;
   std::vector<bool> is_partial_sum_;
   Program new_;
 };

@@ -9,6 +9,7 @@ from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
+import torch_weft
 from support import TANGENTS, assert_close, channels_last, check, conv_block, copies_made, moved, weft
 from torch_weft import _compat, _native
 
@@ -302,3 +303,15 @@ def test_a_backward_pass_with_an_ordered_effect(allow_fallbacks):
             return torch.linalg.solve(context.saved_tensors[0], tangent), None
 
     check(lambda x, matrix: Solving.apply(x, matrix), torch.randn(3, requires_grad=True), torch.eye(3) + 0.2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("part", [lambda x, n: x[n], lambda x, n: x[:, 2 * n : 2 * n + 2]], ids=["rows", "columns"])
+def test_the_gradients_of_a_loops_slices_share_one_tensor(part, dtype, tmp_path):
+    def function(x):
+        return torch.stack([part(x, n) * -n for n in range(24)])
+
+    x = torch.randn(32, 4096).to(dtype).requires_grad_()
+    got, want = (torch.autograd.grad(route(x).sum(), x)[0] for route in (weft(function), function))
+    assert torch.equal(got, want) and torch.equal(got.signbit(), want.signbit())
+    assert sum(step.bytes for step in torch_weft.explain(function, x, html=tmp_path / "page").steps) < 6 * x.nbytes

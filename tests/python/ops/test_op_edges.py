@@ -161,3 +161,19 @@ def test_shuffled_and_unpooled_images_stay_channels_last_when_compiled_on_the_de
     inputs = F.max_pool2d(channels_last(torch.randn(2, 8, 4, 6)), 2, return_indices=True)
     got, want = weft(spread_out)(*(x.to(device) for x in inputs)), spread_out(*inputs)
     torch.testing.assert_close(got, want, check_device=False, check_stride=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.int64], ids=str)
+@pytest.mark.parametrize("sizes", [(2, 3, 5), (2, 37, 150)], ids=str)
+def test_quarter_turns(run, dtype, sizes):
+    def turned(x):
+        return tuple(x.rot90(k, [1, 2]).contiguous() for k in (1, 2, 3))
+
+    x = torch.randint(100, sizes).to(dtype)
+    assert_equal(run(turned, x), turned(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_nan_in_any_lane_is_the_extreme(run, dtype):
+    x = torch.randn(70, 64, dtype=dtype).diagonal_scatter(torch.full((64,), NAN, dtype=dtype))
+    assert_equal(run(lambda x: (x.amax(1), x.amin(1)), x), (x.amax(1), x.amin(1)))

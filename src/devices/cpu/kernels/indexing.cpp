@@ -91,7 +91,12 @@ HWY_INLINE Entry updated(Entry entry, Update update) {
 template <prim::Combine kCombine, class Entry, class Update>
 void combine_rows(void* table, void* values, const Batch& batch, const PositionAxis& row) {
   const auto [length, table_step, value_step] = std::array{row.size, row.table, row.values};
-  for (int64_t i = 0, count = batch.count; i < count; ++i) {
+  const int64_t count = batch.count;
+  for (int64_t i = 0; length == 1 && i < count; ++i) {
+    Entry& entry = static_cast<Entry*>(table)[batch.table[i]];
+    entry = updated<kCombine>(entry, static_cast<const Update*>(values)[batch.values[i]]);
+  }
+  for (int64_t i = 0; length > 1 && i < count; ++i) {
     Entry* const entries = static_cast<Entry*>(table) + batch.table[i];
     const Update* const updates = static_cast<const Update*>(values) + batch.values[i];
     int64_t j = 0;

@@ -369,7 +369,8 @@ void choose_tile_size(LoopProgram& program) {
 
 bool lies_across(LoopSpace& space) {
   return std::ranges::any_of(space.loop.places(), [&](const Place* place) {
-    return place->buffer != kNoBuffer && space.row_stride(*place) == 1 && space.column_stride(*place) > 1;
+    return place->buffer != kNoBuffer && std::abs(space.row_stride(*place)) == 1 &&
+           std::abs(space.column_stride(*place)) > 1;
   });
 }
 

@@ -110,7 +110,7 @@ LoopSpace LoopSpace::for_loop(Loop loop) {
   if (is_thin_strip(loop)) std::swap(rows.back(), columns[0]);
   // An operand that lies across the columns is transposed tile by tile, for which the rows must run along its memory.
   for (const Place* place : streamed_places(loop)) {
-    std::stable_partition(rows.begin(), rows.end(), [&](int64_t d) { return place->strides[d] != 1; });
+    std::stable_partition(rows.begin(), rows.end(), [&](int64_t d) { return std::abs(place->strides[d]) != 1; });
   }
   lengthen_tiles(loop, rows, loop.sizes[columns[0]]);
   // Threads can then take whole outputs.

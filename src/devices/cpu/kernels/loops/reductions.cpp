@@ -107,9 +107,9 @@ int64_t reduce_row(const T* values, int64_t count, double* total, int64_t plane)
   } else if constexpr (kKind == Reduction::Sum) {
     *total += lane_sum(folded);
   } else {
-    T lanes[kLanes<T>];
-    store(folded, lanes);
-    reduce_plainly<kKind>(lanes, kLanes<T>, 1, total, plane);
+    const Tag<T> d;
+    const T extreme = hn::GetLane(kKind == Reduction::Max ? hn::MaxOfLanes(d, folded) : hn::MinOfLanes(d, folded));
+    *total = combined<double>(kKind, *total, hn::AllFalse(d, hn::IsNaN(folded)) ? extreme : NAN);
   }
   return vectors * kLanes<T>;
 }

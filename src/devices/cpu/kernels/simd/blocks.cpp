@@ -142,6 +142,10 @@ void convert_across(const From* from, BlockStrides in, To* to, BlockStrides out,
 
 template <class From, class To>
 void move_block(const From* from, BlockStrides in, To* to, BlockStrides out, int64_t rows, int64_t columns) {
+  // A quarter turn is a transposition whose lines are written from the last to the first.
+  if (in.row == -1 && out.column == 1 && rows > 1) {
+    return move_block(from - (rows - 1), {1, in.column}, to + (rows - 1) * out.row, {-out.row, 1}, rows, columns);
+  }
   const bool unit_columns = in.column == 1 && out.column == 1;
   if (unit_columns && in.row == columns && out.row == columns) {
     columns *= rows;
