@@ -26,6 +26,7 @@ class Case : public GraphCase {
     return rng.pick({DType::F32, DType::F16, DType::BF16, may_be_float64_ ? DType::F64 : DType::F32});
   }
   DType any_type() { return round_ < 2 || rng.chance(0.7) ? float_type() : DType::I64; }
+  DType widest_type() const { return may_be_float64_ ? DType::C128 : DType::C64; }
 
   NodeRef tensor(DType dtype, const Dims& sizes) { return input(random_tensor(rng, dtype, sizes)); }
   NodeRef indices(const Dims& sizes, int64_t low, int64_t high) {
@@ -68,7 +69,7 @@ void conversions(Case& c) {
 }
 
 void transposes(Case& c) {
-  const DType dtype = c.in_turn({DType::F32, DType::C128, DType::Bool, DType::F16});
+  const DType dtype = c.in_turn({DType::F32, DType::Bool, c.widest_type(), DType::F16});
   const NodeRef x = c.input(random_tensor(c.rng, dtype, {2, 208, 160}, LayoutKind::Contiguous));
   c.graph->add_output({.value = x, .order = Dims{0, 2, 1}});
 }
