@@ -16,7 +16,8 @@ Val shifted_normal(const Call& c, Val mean, Val deviation, const Dims& sizes, DT
 
 // At most 63 random bits.
 Val random_integers(const Call& c, const Dims& sizes, int bits = 63) {
-  const Val last = cast(draw(c, sizes) * (1 << std::min(bits, 24)), DType::I64);
+  // Most vector units turn floats only into int32.
+  const Val last = cast(cast(draw(c, sizes) * (1 << std::min(bits, 24)), DType::I32), DType::I64);
   return bits <= 24 ? last : fma(random_integers(c, sizes, bits - 24), 1 << 24, last);
 }
 

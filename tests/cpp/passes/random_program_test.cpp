@@ -101,6 +101,7 @@ std::vector<std::string> all_to_reach() {
                                  "matmul: matmul (tiny)",
                                  "own width: uint8",
                                  "own width: int32",
+                                 "own width: copy of short floats",
                                  "resample: routine",
                                  "fourier: routine",
                                  "recurrence: routine"};

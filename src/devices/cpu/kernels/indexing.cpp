@@ -72,6 +72,11 @@ Mover copier(DType dtype) {
   return kBySize[std::countr_zero(static_cast<uint64_t>(size_of(dtype)))];
 }
 
+[[noreturn]] void refuse_index(int64_t index, int64_t size, bool wraps_negative) {
+  fail(ErrorKind::Index, "index ", index, " is out of range for an axis of size ", size, ": expected ",
+       wraps_negative ? -size : 0, " to ", size - 1);
+}
+
 // Integers wrap, and NaN wins a maximum or minimum.
 template <prim::Combine kCombine, class Entry, class Update>
 HWY_INLINE Entry updated(Entry entry, Update update) {
@@ -224,6 +229,16 @@ class Indexer final : public Kernel {
         for (size_t j = 0; j < indexed_.size(); ++j) index_offsets[j] += at * axis->indices[j];
       }
       left.begin += batch.count;
+      if (!scatters_ && row_.size == 1 && indexed_.size() == 1) {
+        constexpr std::array kBySize{&Indexer::gather_elements<1>, &Indexer::gather_elements<2>,
+                                     &Indexer::gather_elements<4>, &Indexer::gather_elements<8>};
+        const int64_t bytes = size_of(dtype_);
+        (this->*kBySize[std::countr_zero(static_cast<uint64_t>(bytes))])(
+            static_cast<const char*>(table) + table_offset * bytes,
+            static_cast<const int64_t*>(launch.inputs[first_index_]) + index_offsets[0],
+            static_cast<char*>(values) + value_offset * bytes, batch.count);
+        continue;
+      }
 
       const auto [count, table_step, value_step] = std::array{batch.count, line.table, line.values};
       for (int64_t i = 0; i < count; ++i) {
@@ -253,9 +268,22 @@ class Indexer final : public Kernel {
       batch.table[i] = static_cast<int64_t>(batch.table[i] +
                                             static_cast<uint64_t>(index < 0 ? index + axis.size : index) * axis.stride);
     }
-    if (least < lowest || most >= axis.size) {
-      fail(ErrorKind::Index, "index ", least < lowest ? least : most, " is out of range for an axis of size ",
-           axis.size, ": expected ", lowest, " to ", axis.size - 1);
+    if (least < lowest || most >= axis.size) refuse_index(least < lowest ? least : most, axis.size, wraps_negative_);
+  }
+
+  // Where each element has one index of its own, writing its offsets down would cost as much as moving it.
+  template <int64_t kBytes>
+  void gather_elements(const char* table, const int64_t* indices, char* values, int64_t count) const {
+    const PositionAxis& line = axes_.back();
+    const auto [size, stride] = indexed_[0];
+    const auto [table_step, index_step, value_step] = std::array{line.table, line.indices[0], line.values};
+    for (int64_t i = 0; i < count; ++i) {
+      int64_t index = indices[i * index_step];
+      if (HWY_UNLIKELY(static_cast<uint64_t>(index) >= static_cast<uint64_t>(size))) {
+        if (!wraps_negative_ || index >= size || index < -size) refuse_index(index, size, wraps_negative_);
+        index += size;
+      }
+      std::memcpy(values + i * value_step * kBytes, table + (i * table_step + index * stride) * kBytes, kBytes);
     }
   }
 

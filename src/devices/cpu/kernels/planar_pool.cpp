@@ -11,7 +11,7 @@ HWY_BEFORE_NAMESPACE();
 namespace weft::cpu::HWY_NAMESPACE {
 namespace {
 
-template <class T>
+template <class T, class Position = int64_t>
 class PlanarPool {
  public:
   explicit PlanarPool(const RoutineCall& call) : call_(call), x_(call.in[0]), is_max_(call.out.size() == 2) {
@@ -41,7 +41,7 @@ class PlanarPool {
           }
         }
         write(results_.data(), call_.out[0], line, first, count);
-        if (is_max_) write(positions_.data(), call_.out[1], line, first, count);
+        if (has_positions()) write_positions(line, first, count);
       }
     }
   }
@@ -61,6 +61,13 @@ class PlanarPool {
                 to.dtype, {0, to.strides()[4]}, 1, count);
   }
 
+  void write_positions(int64_t line, int64_t first, int64_t count) const {
+    const int64_t step = call_.out[1].strides()[4];
+    int64_t* const to = static_cast<int64_t*>(batch_entry(call_.out[1], 4, line)) + first * step;
+    WEFT_INDEPENDENT
+    for (int64_t i = 0; i < count; ++i) to[i * step] = positions_[i];
+  }
+
   void read(const char* row, int64_t source, int64_t step, int64_t count) {
     read_block(row + source * x_.strides()[4] * size_of(x_.dtype), x_.dtype,
                {0, count > 1 ? step * x_.strides()[4] : 0}, values_.data(), 0, 1, count);
@@ -70,7 +77,7 @@ class PlanarPool {
   template <int64_t kTargetStep>
   void fold(int64_t target, int64_t count, int64_t first, int64_t step) {
     T* const results = results_.data() + target;
-    int64_t* const positions = positions_.data() + target;
+    Position* const positions = positions_.data() + target;
     for (int64_t i = 0; !is_max_ && i < count; ++i) {
       results[i * kTargetStep] =
           static_cast<T>(static_cast<Lane>(results[i * kTargetStep]) + static_cast<Lane>(values_[i]));
@@ -79,13 +86,15 @@ class PlanarPool {
       const T best = results[i * kTargetStep];
       results[i * kTargetStep] = (values_[i] > best) | std::isnan(values_[i]) ? values_[i] : best;
     }
-    for (int64_t i = 0, most = has_positions() ? count : 0, position = first; i < most; ++i, position += step) {
+    auto position = static_cast<std::make_unsigned_t<Position>>(first);
+    for (int64_t i = 0, most = has_positions() ? count : 0; i < most;
+         ++i, position += static_cast<std::make_unsigned_t<Position>>(step)) {
       const T value = values_[i];
       const T best = results[i * kTargetStep];
-      const int64_t winner = positions[i * kTargetStep];
+      const Position winner = positions[i * kTargetStep];
       const bool wins = (winner < 0) | (value > best) | std::isnan(value);
       results[i * kTargetStep] = wins ? value : best;
-      positions[i * kTargetStep] = wins ? position : winner;
+      positions[i * kTargetStep] = wins ? static_cast<Position>(position) : winner;
     }
   }
 
@@ -116,13 +125,18 @@ class PlanarPool {
   bool is_max_;
   std::array<SlidingAxis, 3> axes_{};
   std::array<T, kPiece> values_{}, results_{};
-  std::array<int64_t, kPiece> positions_{};
+  std::array<Position, kPiece> positions_{};
 };
 
 void run_planar_pool(const RoutineCall& call) {
   const Dims& sizes = call.out[0].sizes();
   const int64_t lines = element_count(sizes) / sizes[4];
   const double each = 4 * static_cast<double>(element_count(call.in[0].sizes())) / static_cast<double>(lines);
+  // Positions as wide as the values share their masks.
+  const Dims& image = call.in[0].sizes();
+  if (compute_type(call.in[0].dtype) == DType::F32 && image[2] * image[3] * image[4] <= INT32_MAX) {
+    return call.share_out(lines, each, [&](Range own) { PlanarPool<float, int32_t>(call).run(own); });
+  }
   visit_compute_type(call.in[0].dtype, [&]<class T>(T) {
     call.share_out(lines, each, [&](Range own) { PlanarPool<T>(call).run(own); });
   });

@@ -56,6 +56,10 @@ class Translator {
       const DType dtype = loop_.body[store.value].dtype;
       if (store.reduction) {
         add_reduction(store, *store.reduction, value_to_reduce(store.value), dtype);
+      } else if (is_short_float(dtype) && is_only_copied(store.value)) {
+        cover("own width", "copy of short floats");
+        const int value = add_load(loop_.body[store.value], DType::I16, DType::I16);
+        program_.stores.push_back({value, add_stream(store.place, DType::I16)});
       } else {
         const int value = value_as(store.value, tile_type(dtype));
         program_.stores.push_back({value, add_stream(store.place, stream_type(dtype))});
@@ -103,6 +107,15 @@ class Translator {
     TileOp op{kind, tile};
     constant.value.store(&op.bits, tile);
     return add(op);
+  }
+
+  bool is_only_copied(int index) const {
+    return loop_.body[index].kind == Instruction::Kind::Load && only_stored_[index];
+  }
+
+  int add_load(const Instruction& load, DType stored, DType tile) {
+    const bool repeats = program_.space.row_stride(load.place) == 0 && loop_.sizes[program_.space.row_axes - 1] > 1;
+    return add({repeats ? Kind::ReadRepeated : Kind::Read, tile, -1, add_stream(load.place, stored)});
   }
 
   int convert(int value, DType dtype) {
@@ -247,9 +260,7 @@ class Translator {
     };
     switch (instruction.kind) {
       case Instruction::Kind::Load: {
-        const bool repeats =
-            program_.space.row_stride(instruction.place) == 0 && loop_.sizes[program_.space.row_axes - 1] > 1;
-        const int value = add_source(repeats ? Kind::ReadRepeated : Kind::Read);
+        const int value = add_load(instruction, stream_type(instruction.dtype), tile);
         // Memory from outside may hold a true that is not 1.
         return instruction.dtype == DType::Bool && tile == DType::U8 ? convert(value, DType::Bool) : value;
       }
