@@ -15,6 +15,7 @@ SYNONYMS = {
     "dtype": {"out_dtype"},
     "elements": {"element"},
     "fill_value": {"value"},
+    "from_left": {"left"},
     "g": {"saved_g"},
     "grad": {"grad_in", "grad_out", "grad_output", "grad_w"},
     "high": {"to"},

@@ -147,6 +147,28 @@ def test_a_bad_index_raises_the_cpus_type(run, call):
     assert isinstance(pickle.loads(pickle.dumps(raised.value)), kind)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.float32, torch.float64], ids=str)
+def test_single_elements_are_gathered_up_to_both_ends(run, dtype):
+    def gathered(x, at):
+        return x[::2][at]
+
+    x, at = torch.arange(10).to(dtype), torch.arange(-5, 5).repeat(100)
+    assert torch.equal(run(gathered, x, at), gathered(x, at))
+    for beyond in (5, -6, 2**63 - 1, -(2**63)):
+        at[-1] = beyond
+        with pytest.raises(IndexError, match=f"index {beyond} "):
+            run(gathered, x, at)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_copies_of_short_floats_keep_every_bit(run, dtype):
+    def copied(x):
+        return torch.cat([x, x.t(), x.flip(1), x[:, ::2], x[:, :1].expand(-1, 70)], 1)
+
+    bits = torch.arange(-(2**15), 2**15).short().view(256, 256)
+    assert torch.equal(run(copied, bits.view(dtype)).view(torch.int16), copied(bits))
+
+
 @pytest.mark.parametrize("call", BAD_ARGUMENTS.values(), ids=BAD_ARGUMENTS)
 def test_a_bad_argument_raises_the_cpus_type_on_the_device(device, call):
     kind, inputs = cpus_error(call)

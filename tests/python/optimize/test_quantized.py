@@ -68,7 +68,9 @@ def test_pointwise_convolutions(kind, stride, sizes, layout, quantize, bound, dt
     got = model(x)
     assert model[0].weight.shape == plain[0].weight.shape and model[0].weight.bits == int(quantize[3])
     assert type(model[2].weight) is nn.Parameter and not refusals(model)
-    assert error_of(got, plain(x)) < bound and model[0](x).stride() == plain[0](x).stride()
+    assert error_of(got, plain(x)) < bound
+    # Eager's Conv3d keeps the format only where it picks oneDNN, which depends on the processor.
+    assert model[0](x).is_contiguous(memory_format=layout)
     assert "x int8" in {step.precision[5:] for step in torch_weft.explain(model, x, html=tmp_path / "page").steps}
     torch_weft.export(model, x, tmp_path / "file", dynamic_axes={}, training=False)
     for route in (weft(model), torch_weft.load(tmp_path / "file"), lambda x: model[2](model[0].forward(x).tanh())):
