@@ -7,7 +7,8 @@
 
 namespace weft {
 
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+// For b > 0. Not (a + b - 1) / b, since a step or a stride may be as large as an integer can be.
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b > 0 ? 1 : 0); }
 constexpr int64_t round_up(int64_t a, int64_t multiple) { return ceil_div(a, multiple) * multiple; }
 
 // These raise when a size is negative or the result overflows.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "core/error.h"
 #include "passes/coverage.h"
 
 namespace weft {
@@ -71,6 +72,8 @@ class Chooser {
           continue;
         }
         leanings_[value] = leaning_of(node, i);
+        check(leanings_[value].strides.size() == sizes(value).size(), "a result of sizes ", sizes(value),
+              " got the strides ", leanings_[value].strides, ", expected one for each axis");
         if (stored[value]) leanings_[value] = {place(value).access.layout().strides};
       }
     }
@@ -165,8 +168,7 @@ class Chooser {
 
   // Of the inputs with the output's rank, the one that spans the most memory. A layout that the planner chose wins a
   // tie.
-  Leaning follow_largest(const Node& node) const {
-    const size_t rank = sizes(node.outputs[0]).size();
+  Leaning follow_largest(const Node& node, size_t rank) const {
     Leaning best{Dims(rank)};
     int64_t best_span = 0;
     for (const ValueId input : node.inputs) {
@@ -222,7 +224,7 @@ class Chooser {
                 [&](size_t axis, size_t d) { widen(axis, updates[d]); });
       return leaning;
     }
-    return follow_largest(node);
+    return follow_largest(node, own_sizes.size());
   }
 
   const Problem& problem_;

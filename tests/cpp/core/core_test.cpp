@@ -55,6 +55,14 @@ TEST(Layout, RefusesSizesThatOverflow) {
   EXPECT_THROW(Layout::dense({2, 3}, {0, 0}), Error);
 }
 
+TEST(Layout, RoundsQuotientsUpWithoutOverflow) {
+  EXPECT_EQ(ceil_div(2, INT64_MAX), 1);
+  EXPECT_EQ(ceil_div(INT64_MAX, 2), int64_t{1} << 62);
+  for (int64_t a = -9; a <= 9; ++a) {
+    for (int64_t b = 1; b <= 4; ++b) EXPECT_EQ(ceil_div(a, b), std::ceil(static_cast<double>(a) / b));
+  }
+}
+
 TEST(Half, EveryValueSurvivesAndMidpointsRoundToEven) {
   for (uint16_t bits = 0; bits < 0x7c00; ++bits) {
     const float value = Half{bits}.widen();
