@@ -45,7 +45,7 @@ Val accumulate(const Call& c) {
 Val average(const Call& c) {
   const Reducing r(c);
   const DType dtype = c.dtype(accumulated_type(r.x));
-  check(is_inexact(dtype), "got ", r.x, ", expected a floating-point input or dtype");
+  check(is_inexact(dtype), "got ", r.x, " to average as ", dtype, ", expected a floating-point input or dtype");
   return r.finish(mean(cast(r.x, wide_type(dtype)), r.axes), dtype);
 }
 
