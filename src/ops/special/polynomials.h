@@ -16,6 +16,29 @@ bool is_degree(T n) { return n > -1 && n < (T)9.2e18; }
 // A recurrence of more steps than this gives NaN.
 bool is_too_long(T n) { return n >= 16777216; }
 
+// T_n + weight U_(n-1) for |x| < 1, from (x + r)^n = T_n + r U_(n-1), where r^2 = x^2 - 1.
+// In cos(n acos(x)) the last bit of acos, which differs between devices, would count n times.
+T chebyshev_by_squaring(T x, i64 n, T weight) {
+  const T r2 = (x - 1) * (x + 1);
+  T t = 1;
+  T u = 0;
+  T base_t = x;
+  T base_u = 1;
+  for (; n > 0; n /= 2) {
+    if (n % 2 != 0) {
+      const T next = t * base_t + r2 * u * base_u;
+      u = t * base_u + u * base_t;
+      t = next;
+    }
+    const T tt = base_t * base_t;
+    const T uu = r2 * base_u * base_u;
+    const T to_unit_circle = 2 - (tt - uu);
+    base_u = 2 * base_t * base_u * to_unit_circle;
+    base_t = (tt + uu) * to_unit_circle;
+  }
+  return t + weight * u;
+}
+
 // The kinds T, U, V and W are 0 to 3.
 T chebyshev(T x, T n, T kind) {
   if (!is_degree(n)) return 0;
@@ -25,10 +48,7 @@ T chebyshev(T x, T n, T kind) {
     return x < 0 && fmod(n, (T)2) != 0 ? -size : size;
   }
   if (fabs(x) < 1 && n > 8) {
-    const T angle = acos(x);
-    const T offset = kind == 0 ? 0 : (kind == 1 ? 1 : (T)0.5);
-    return kind == 0 || kind == 2 ? cos((n + offset) * angle) / cos(offset * angle)
-                                  : sin((n + offset) * angle) / sin(offset * angle);
+    return chebyshev_by_squaring(x, (i64)n, kind == 0 ? 0 : (kind == 1 ? x : x + (2 * kind - 5)));
   }
   T before = kind == 0 ? x : (kind == 1 ? 0 : 5 - 2 * kind);
   T value = 1;

@@ -1,5 +1,6 @@
 """Special functions against SciPy, and the gradients of samples against their distributions."""
 
+import numpy as np
 import pytest
 import torch
 from scipy import special, stats
@@ -31,6 +32,19 @@ def assert_near(got, want, tolerance):
 def test_functions_of_one_argument(device, name):
     reference, x = FUNCTIONS[name]
     assert_near(getattr(torch.special, name)(x.to(device)), reference(x.numpy()), 1e-12)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "wave", "offset"), [("t", np.cos, 0), ("u", np.sin, 1), ("v", np.cos, 0.5), ("w", np.sin, 0.5)]
+)
+def test_chebyshev_polynomials_lose_a_few_roundings_per_degree(device, kind, wave, offset, dtype):
+    x = torch.linspace(-0.999, 0.999, 501, dtype=dtype)
+    n = torch.tensor([3, 8, 9, 16, 41, 255, 1000], dtype=dtype)[:, None]
+    angle = np.arccos(x.numpy().astype(np.longdouble))
+    want = wave((n.numpy() + offset) * angle) / wave(offset * angle)
+    got = getattr(torch.special, f"chebyshev_polynomial_{kind}")(x.to(device), n.to(device)).cpu().numpy()
+    assert (abs(got - want) <= 4 * torch.finfo(dtype).eps * n.numpy() * (abs(want) + 1)).all()
 
 
 @pytest.mark.parametrize("name", ["gammainc", "gammaincc"])
