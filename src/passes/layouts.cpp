@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "core/error.h"
 #include "passes/coverage.h"
+#include "passes/verify/invalid_plan.h"
 
 namespace weft {
 namespace {
@@ -72,8 +72,8 @@ class Chooser {
           continue;
         }
         leanings_[value] = leaning_of(node, i);
-        check(leanings_[value].strides.size() == sizes(value).size(), "a result of sizes ", sizes(value),
-              " got the strides ", leanings_[value].strides, ", expected one for each axis");
+        verify(leanings_[value].strides.size() == sizes(value).size(), "a result of sizes ", sizes(value),
+               " got the strides ", leanings_[value].strides, ", expected one for each axis");
         if (stored[value]) leanings_[value] = {place(value).access.layout().strides};
       }
     }
