@@ -12,7 +12,7 @@ namespace {
 
 // Without the CPU's routine, each group is cut into tiles of the mean group's length. Two tiles a group always suffice.
 struct GroupTiles {
-  GroupTiles(Val ends, int64_t length) : height((length + ends.count() - 1) / ends.count()) {
+  GroupTiles(Val ends, int64_t length) : height(ceil_div(length, ends.count())) {
     const int64_t groups = ends.count();
     const Val starts = shifted(ends, 0, 1, 0);
     const Val counts = apply("trunc_divide", {ends - starts + (height - 1), height});

@@ -28,7 +28,7 @@ Placement sliced(const Call& c, const Dims& sizes) {
   const int64_t end = bound("end", sizes[axis]);
   const int64_t step = c.integer("step");
   check(step > 0, "got step ", step, ", expected it to be positive");
-  return Placement::whole(sizes).slice(axis, start, end > start ? (end - start - 1) / step + 1 : 0, step);
+  return Placement::whole(sizes).slice(axis, start, end > start ? ceil_div(end - start, step) : 0, step);
 }
 
 Placement narrowed(const Call& c, const Dims& sizes) {

@@ -57,7 +57,7 @@ inline int64_t even_piece(int64_t total, int64_t most, int64_t quantum = 1) {
 template <class T>
 constexpr int64_t odd_pitch(int64_t count) {
   constexpr int64_t kLine = kCacheLine / sizeof(T);
-  return (((count + kLine - 1) / kLine) | 1) * kLine;
+  return (ceil_div(count, kLine) | 1) * kLine;
 }
 
 }  // namespace weft::cpu::HWY_NAMESPACE
