@@ -36,30 +36,6 @@ void refuse_float64_tensors(const Problem& problem) {
   for (const ProblemOutput& output : problem.outputs) refuse_if_float64(output.value);
 }
 
-void add_step(StepCode& code, const Step& step) {
-  if (!step.call) return add_loop(code, step.loop.value());
-  const KernelCall& call = *step.call;
-  if (has_dropout(call.primitive)) fail(ErrorKind::Unsupported, "there is no GPU kernel for attention with dropout");
-  std::visit(
-      [&]<class P>(const P& primitive) {
-        if constexpr (std::is_same_v<P, prim::MatMul>) {
-          if (call.inputs.size() > 2) fail(ErrorKind::Unsupported, "there is no GPU kernel for a row count");
-          add_matmul(code, call, step.loop);
-        } else if constexpr (std::is_same_v<P, prim::Conv>) {
-          add_conv(code, call, primitive.geometry, step.loop);
-        } else if constexpr (std::is_same_v<P, prim::ConvInputGrad>) {
-          add_conv_input_grad(code, call, primitive.geometry, step.loop);
-        } else if constexpr (std::is_same_v<P, prim::ConvWeightGrad>) {
-          add_conv_weight_grad(code, call, primitive.geometry);
-        } else if constexpr (requires { add_kernel(code, call, primitive); }) {
-          add_kernel(code, call, primitive);
-        } else {
-          fail(ErrorKind::Unsupported, "there is no GPU kernel for ", primitive_name(call.primitive));
-        }
-      },
-      call.primitive);
-}
-
 // The names of the kernels are left for the caller to add.
 Task task_for(const Step& step, const HostValues& host, Lowering& lowering) {
   Task task{.donation = step.donation, .constant = step.constant, .origin = step.origin};
@@ -147,7 +123,7 @@ Generated generate(Problem& problem, const Target& target, const Libraries* libr
     StepCode code{target, host, lowering.buffers};
     Task task = task_for(step, host, lowering);
     try {
-      add_step(code, step);
+      step.call ? add_call(code, *step.call, step.loop) : add_loop(code, step.loop.value());
       generated.routes.push_back(choose_route(steps, libraries, tf32, code, task));
     } catch (const Error& error) {
       fail(error.kind(), step.origin, ": ", error.what());

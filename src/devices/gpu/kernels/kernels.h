@@ -14,6 +14,9 @@ void add_loop(StepCode& step, Loop loop, const PartialSums& result = {});
 // What add_loop does with a loop that has one.
 void add_reduction(StepCode& step, Loop loop, const PartialSums& result);
 
+// Takes the primitive to one of those below. Raises Unsupported if there is none.
+void add_call(StepCode& step, const KernelCall& call, const std::optional<Loop>& epilogue);
+
 // Products without an epilogue store to their output.
 void add_matmul(StepCode& step, const KernelCall& call, const std::optional<Loop>& epilogue);
 void add_conv(StepCode& step, const KernelCall& call, const prim::ConvGeometry& geometry,
