@@ -13,7 +13,7 @@ BUILD := build/dev
 PYTHON := $(CURDIR)/.venv/bin/python
 export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: setup environment configure build device demo test-programs test test-full test-every-kernel gpu-kit gpu-check bench lint
+.PHONY: setup environment configure build device demo test-programs test test-full test-every-kernel test-cuda-emulated gpu-kit gpu-check bench lint
 .NOTPARALLEL:
 
 setup: environment build device
@@ -35,7 +35,7 @@ demo: environment build
 	@$(PYTHON) bench/demo.py $(ARGS)
 
 test-programs: setup
-	cmake --build $(BUILD) -j $(JOBS) --target weft_tests weft_api_tests weft_examples weft_run_exported
+	cmake --build $(BUILD) -j $(JOBS) --target weft_tests weft_cuda_emulator weft_api_tests weft_examples weft_run_exported
 
 test: test-programs
 	JOBS=$(JOBS) scripts/run-shards.sh $(BUILD)/tests/cpp/weft_tests --gtest_brief=1
@@ -50,6 +50,9 @@ test-every-kernel: environment configure
 	cmake --build $(BUILD) -j $(JOBS) --target weft_tests
 	$(BUILD)/tests/cpp/weft_tests --gtest_brief=1 --gtest_filter='Nvrtc.*EveryOp'
 	JOBS=$(JOBS) scripts/run-shards.sh $(BUILD)/tests/cpp/weft_tests --gtest_brief=1 --gtest_filter='*EveryOpOnGpu*'
+
+test-cuda-emulated: test-programs
+	JOBS=$(JOBS) scripts/test-cuda-emulated.sh $(BUILD)
 
 gpu-kit: environment
 	scripts/gather-gpu-kit.sh

@@ -11,13 +11,25 @@ else()
   find_package(GTest REQUIRED)
 endif()
 
+# The tests link the CUDA emulator's objects. As a library it serves any program, through WEFT_CUDA_LIBRARY.
+file(GLOB emulator_sources CONFIGURE_DEPENDS emulator/*.cpp)
+add_library(weft_emulator OBJECT ${emulator_sources} support/random_tensor.cpp)
+set_target_properties(weft_emulator PROPERTIES UNITY_BUILD ${WEFT_UNITY})
+set_property(SOURCE emulator/multiprocessor.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
+target_include_directories(weft_emulator PUBLIC .)
+target_link_libraries(weft_emulator PUBLIC weft ${CMAKE_DL_LIBS})
+add_library(weft_cuda_emulator MODULE emulator/exports/exports.cpp)
+target_link_libraries(weft_cuda_emulator PRIVATE weft_emulator)
+
 file(GLOB test_sources CONFIGURE_DEPENDS */*.cpp)
-list(FILTER test_sources EXCLUDE REGEX "/(api|tools)/[^/]+$")
+list(FILTER test_sources EXCLUDE REGEX "/(api|emulator|tools)/[^/]+$|/random_tensor.cpp$")
 add_executable(weft_tests ${test_sources})
 set_target_properties(weft_tests PROPERTIES UNITY_BUILD ${WEFT_UNITY} UNITY_BUILD_BATCH_SIZE 10)
-target_include_directories(weft_tests PRIVATE .)
 target_compile_options(weft_tests PRIVATE $<$<CONFIG:Release>:-O1>)
-target_link_libraries(weft_tests PRIVATE weft GTest::gtest_main)
+target_link_libraries(weft_tests PRIVATE weft_emulator GTest::gtest_main)
+if(CMAKE_CROSSCOMPILING)
+  set_property(SOURCE gpu/gpu_case.cpp PROPERTY COMPILE_DEFINITIONS WEFT_IS_CROSS_COMPILED)
+endif()
 # These only make and compare tensors, which would take most of the time of an unoptimised or sanitized run.
 set_property(SOURCE support/comparison.cpp support/graph_case.cpp support/random_tensor.cpp cpu/kernel_harness.cpp
              PROPERTY COMPILE_OPTIONS $<$<CONFIG:None>:-O1 -fno-sanitize=all>)

@@ -5,6 +5,7 @@
 #include "core/platform.h"
 #include "devices/cuda/cublas_api.h"
 #include "devices/cuda/cudnn_api.h"
+#include "runtime/settings.h"
 
 namespace weft::cuda {
 namespace {
@@ -12,6 +13,8 @@ namespace {
 // Importing PyTorch loads the libraries of its wheels, which are on no search path but are then found by name. A
 // version that is loaded goes before a newer one that is only installed.
 platform::Library open_library(std::vector<const char*> names) {
+  const std::string stand_in(setting("WEFT_CUDA_LIBRARY"));
+  if (!stand_in.empty()) names = {stand_in.c_str()};
   std::stable_partition(names.begin(), names.end(), platform::Library::is_loaded);
   return platform::Library(names);
 }

@@ -2,14 +2,15 @@
 #pragma once
 
 #include <string>
-#include <string_view>
+
+#include "devices/cuda/api.h"
 
 namespace weft::cuda {
 
 class Compiler {
  public:
   // For a compute capability, such as 90. Raises Unsupported if NVRTC cannot be loaded.
-  explicit Compiler(int capability);
+  explicit Compiler(int capability, const NvrtcApi& api = installed_nvrtc());
 
   // NVRTC's version and options.
   const std::string& identity() const { return identity_; }
@@ -17,6 +18,10 @@ class Compiler {
   std::string compile(const std::string& source) const;
 
  private:
+  void expect(Status status, const char* call) const;
+  std::string read_output(Handle program, Status (*get_size)(Handle, size_t*), Status (*get)(Handle, char*)) const;
+
+  const NvrtcApi& api_;
   std::string architecture_;
   std::string identity_;
 };

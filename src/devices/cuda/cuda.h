@@ -12,6 +12,7 @@ namespace weft::cuda {
 // What a driver is made of. A library is loaded when a plan first wants it, and one that is null is not used.
 struct Parts {
   const DriverApi& (*driver)() = installed_driver;
+  const NvrtcApi& (*nvrtc)() = installed_nvrtc;
   const lt::Api& (*cublas)() = lt::installed;
   const dnn::Api& (*cudnn)() = dnn::installed;
   bool graphs = true;

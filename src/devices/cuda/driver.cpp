@@ -43,7 +43,7 @@ class CudaDriver final : public gpu::Driver {
   CudaDriver(const Parts& parts, int device, std::function<Handle()> stream)
       : cu_(parts.driver()),
         device_(device),
-        compiler_(10 * attribute(kCapabilityMajor) + attribute(kCapabilityMinor)),
+        compiler_(10 * attribute(kCapabilityMajor) + attribute(kCapabilityMinor), parts.nvrtc()),
         context_(cu_, device, std::move(stream)) {
     std::array<char, 256> name{};
     size_t memory_bytes = 0;

@@ -1,10 +1,9 @@
-// The CUDA driver, cuBLASLt, cuDNN and graphs: on mocks, and on a GPU where there is one.
+// The CUDA driver, cuBLASLt, cuDNN and graphs: on the emulator, and on a GPU where there is one.
 #include <cmath>
 
 #include "core/error.h"
-#include "devices/cuda/compiler.h"
 #include "devices/gpu/codegen/generate.h"
-#include "gpu/mock_cuda.h"
+#include "gpu/gpu_case.h"
 #include "ops/op_sample.h"
 #include "runtime/plan.h"
 #include "support/comparison.h"
@@ -13,7 +12,7 @@ namespace weft::test::cuda_test {
 namespace {
 
 using enum LayoutKind;
-using mock::state;
+using emulator::state;
 
 struct Case : GraphCase {
   explicit Case(DType type, uint64_t seed = 0) : dtype(type), rng(seed) {}
@@ -40,7 +39,7 @@ std::string routes(const GraphCase& call, const Device& device) {
 // Makes plans that cannot run, to save compiling their kernels.
 class Planner final : public Device {
  public:
-  explicit Planner(const cuda::Parts& parts) : driver_(mock::make_driver(parts)) {}
+  explicit Planner(const cuda::Parts& parts) : driver_(Emulator::make_driver(parts)) {}
 
   std::string name() const override { return "cuda"; }
   std::string description() const override { return "a planner"; }
@@ -163,16 +162,10 @@ class Resident {
   const Device& device_;
 };
 
-class MockCuda : public OpenCl {
+class MockCuda : public Emulator {
  protected:
-  void SetUp() override {
-    OpenCl::SetUp();
-    if (const auto missing = error_of([] { return cuda::Compiler(90); })) GTEST_SKIP() << "NVRTC: " << missing->what();
-    state() = {};
-  }
-
   static const gpu::GpuDevice& mocked() {
-    static const gpu::GpuDevice& device = mock::make_device();
+    static const gpu::GpuDevice& device = Emulator::make_device();
     return device;
   }
 };
@@ -187,7 +180,7 @@ class Cuda : public MockCuda, public testing::WithParamInterface<bool> {
 
   static const gpu::GpuDevice& gpu() {
     if (!GetParam()) return mocked();
-    static const gpu::GpuDevice& real = make_device(cuda::open_driver(0, {}, {}));
+    static const gpu::GpuDevice& real = OpenCl::make_device(cuda::open_driver(0, {}, {}));
     return real;
   }
 
@@ -385,12 +378,12 @@ TEST_F(MockCuda, Tf32IsPartOfThePlansKey) {
     EXPECT_EQ(state().last_compute_type, tf32.products ? cuda::lt::kComputeTf32 : cuda::lt::kCompute32);
     EXPECT_EQ(state().last_engine, tf32.convolutions ? 1 : 2);
   }
-  EXPECT_EQ(&with_tf32(device(), {true, true}), &device());
+  EXPECT_EQ(&with_tf32(cpu_device(), {true, true}), &cpu_device());
 }
 
 TEST_F(MockCuda, ARefusedEpilogueRunsAsAKernel) {
   state().refuses_epilogues = true;
-  const Device& choosy = mock::make_device();
+  const Device& choosy = Emulator::make_device();
   Case c(DType::F32);
   c.output(c.op("relu", {c.linear(c.tensor({24}))}));
   EXPECT_TRUE(expect_like_reference({&choosy}, c));
@@ -401,14 +394,14 @@ TEST_F(MockCuda, WithoutAnEngineOrALibraryKernelsAreGenerated) {
   Case c(DType::F32);
   c.output(c.conv2d(c.tensor({2, 8, 6, 5}), c.tensor({16, 8, 3, 3}), {}, 1));
   const auto route_with = [&](const cuda::dnn::Api& (*cudnn)()) {
-    const Device& made = mock::make_device({.cudnn = cudnn});
+    const Device& made = Emulator::make_device({.cudnn = cudnn});
     EXPECT_TRUE(expect_like_reference({&made}, c));
     return routes(c, made);
   };
   state().engines = {{cuda::dnn::kIsNondeterministic}, {cuda::dnn::kNarrowsInputs}};
-  EXPECT_EQ(occurrences(route_with(mock::cudnn), "no engine is repeatable"), 1);
+  EXPECT_EQ(occurrences(route_with(emulator::cudnn), "no engine is repeatable"), 1);
   state().engines = {};
-  EXPECT_EQ(route_with(mock::cudnn), "(tiled product; not cuDNN: it has no engine)");
+  EXPECT_EQ(route_with(emulator::cudnn), "(tiled product; not cuDNN: it has no engine)");
   EXPECT_EQ(route_with([]() -> const cuda::dnn::Api& { fail(ErrorKind::Unsupported, "absent"); }),
             "(tiled product; not cuDNN: absent)");
   EXPECT_EQ(route_with(cuda::parts_without("graphs, cuDNN").cudnn), "(tiled product)");
@@ -418,7 +411,7 @@ TEST_F(MockCuda, WithoutAnEngineOrALibraryKernelsAreGenerated) {
 }
 
 TEST_F(MockCuda, OtherAttentionIsGenerated) {
-  const Planner planner({.cudnn = mock::cudnn});
+  const Planner planner({.cudnn = emulator::cudnn});
   EXPECT_EQ(occurrences(planner.describe(attention(DType::BF16, false, 4, 12)), "not cuDNN: got sizes"), 2);
   EXPECT_EQ(occurrences(planner.describe(attention(DType::BF16, false, 4, 16, true)), "a mask hides"), 2);
   EXPECT_EQ(occurrences(planner.describe(attention(DType::F32, false, 4)), "only float16 and bfloat16"), 2);
@@ -439,9 +432,9 @@ TEST_F(MockCuda, GraphsAreFewAndGoWithTheirPlan) {
     resident.call.inputs[2] = resident.inputs[2] = Scalar(std::floor(i / 8.0));
     resident.expect_right();
   }
-  EXPECT_EQ(mock::live_graphs(), 32);
+  EXPECT_EQ(emulator::live_graphs(), 32);
   empty_cache();
-  EXPECT_EQ(mock::live_graphs(), 0);
+  EXPECT_EQ(emulator::live_graphs(), 0);
 }
 
 TEST_F(MockCuda, WhatCannotBeRecordedIsStillRun) {
@@ -451,14 +444,14 @@ TEST_F(MockCuda, WhatCannotBeRecordedIsStillRun) {
     *obstacle = true;
     for (int i = 0; i < 20; ++i) resident.expect_right();
     *obstacle = false;
-    EXPECT_EQ(mock::live_graphs(), 0);
+    EXPECT_EQ(emulator::live_graphs(), 0);
   }
 }
 
 TEST_F(MockCuda, ABorrowedDeviceUsesItsOwnersStreamAndMemory) {
   static cuda::Handle stream = nullptr;
   const gpu::GpuDevice& borrowed =
-      mock::make_device({.cublas = mock::cublas, .cudnn = mock::cudnn}, [] { return stream; });
+      Emulator::make_device({.cublas = emulator::cublas, .cudnn = emulator::cudnn}, [] { return stream; });
   Resident resident(borrowed, chain());
   for (const cuda::Handle current : {cuda::Handle{}, cuda::Handle{&stream}}) {
     stream = current;
@@ -473,7 +466,7 @@ TEST_F(MockCuda, ABorrowedDeviceUsesItsOwnersStreamAndMemory) {
 }
 
 TEST_F(MockCuda, ABorrowedDeviceRaisesABadIndexWithoutWaitingForOne) {
-  const gpu::GpuDevice& borrowed = mock::make_device({}, [] { return cuda::Handle{}; });
+  const gpu::GpuDevice& borrowed = Emulator::make_device({}, [] { return cuda::Handle{}; });
   Case c(DType::F32);
   c.output(c.op("index_select", {c.tensor({4, 3}), 0, c.input(tensor_of(DType::I64, {2}, {1, 7}))}));
   const Resident resident(borrowed, c);

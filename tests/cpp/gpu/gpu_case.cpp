@@ -130,6 +130,25 @@ void OpenCl::SetUp() {
   }
 }
 
+std::unique_ptr<gpu::Driver> Emulator::make_driver(cuda::Parts parts, std::function<cuda::Handle()> stream) {
+  parts.driver = emulator::driver;
+  parts.nvrtc = emulator::nvrtc;
+  return cuda::open_driver(0, std::move(stream), parts);
+}
+
+const gpu::GpuDevice& Emulator::make_device(cuda::Parts parts, std::function<cuda::Handle()> stream) {
+  const gpu::GpuDevice::Lender lender = stream ? emulator::allocate : gpu::GpuDevice::Lender{};
+  return *new gpu::GpuDevice(make_driver(parts, std::move(stream)), {}, lender);
+}
+
+void Emulator::SetUp() {
+#ifdef WEFT_IS_CROSS_COMPILED
+  GTEST_SKIP() << "the host compiler's kernels are for another architecture";
+#endif
+  if (kIsSanitized) GTEST_SKIP() << "AddressSanitizer cannot follow the emulator's fibers";
+  emulator::state() = {};
+}
+
 std::vector<std::string> cuda_sources(const GraphCase& call) {
   const SourceCollector collector;
   const Plan plan(PlanKey(collector, call.graph, call.inputs, 1), PassControl{.verifies_each_pass = true});

@@ -3,7 +3,9 @@
 
 #include <gtest/gtest.h>
 
+#include "devices/cuda/cuda.h"
 #include "devices/gpu/gpu_device.h"
+#include "emulator/emulator.h"
 #include "support/graph_case.h"
 
 namespace weft::test {
@@ -51,6 +53,19 @@ class OpenCl : public testing::Test {
   static const gpu::GpuDevice& lesser_device();
   // It lives for ever, as plans point at it.
   static const gpu::GpuDevice& make_device(std::unique_ptr<gpu::Driver> driver, gpu::DiskCache disk = {});
+
+ protected:
+  void SetUp() override;
+};
+
+// Skips its tests where the emulator cannot run.
+class Emulator : public testing::Test {
+ public:
+  // The emulator's driver and NVRTC, under the libraries that `parts` names.
+  static std::unique_ptr<gpu::Driver> make_driver(cuda::Parts parts, std::function<cuda::Handle()> stream = {});
+  // With `stream`, it borrows that and its memory. It lives for ever.
+  static const gpu::GpuDevice& make_device(cuda::Parts parts = {.cublas = emulator::cublas, .cudnn = emulator::cudnn},
+                                           std::function<cuda::Handle()> stream = {});
 
  protected:
   void SetUp() override;

@@ -1,122 +1,16 @@
+// A configuration and an engine keep their place in state().engines as their type.
 #include <algorithm>
 #include <cmath>
-#include <cstring>
-#include <numbers>
 #include <numeric>
 
-#include "gpu/mock_cuda.h"
+#include "emulator/descriptor.h"
 #include "ops/reference.h"
 
-namespace weft::test::mock {
+namespace weft::emulator {
 namespace {
 
-namespace lt = cuda::lt;
 namespace dnn = cuda::dnn;
-
-constexpr int64_t kWorkspaceBytes = 512;
-constexpr Status kCublasRefusal = 15;
-
-// Of either library.
-struct Descriptor {
-  int type = 0;
-  std::map<int, std::vector<char>> attributes;
-  bool is_final = false;
-
-  template <class T>
-  std::vector<T> all(int attribute) const {
-    const auto found = attributes.find(attribute);
-    if (found == attributes.end()) return {};
-    std::vector<T> values(found->second.size() / sizeof(T));  // NOLINT(bugprone-sizeof-expression)
-    std::memcpy(values.data(), found->second.data(), found->second.size());
-    return values;
-  }
-  template <class T>
-  T one(int attribute, T otherwise = {}) const {
-    if (!attributes.contains(attribute)) return otherwise;
-    EXPECT_EQ(attributes.at(attribute).size(), sizeof(T)) << attribute;  // NOLINT(bugprone-sizeof-expression)
-    return all<T>(attribute).at(0);
-  }
-  const Descriptor& linked(int attribute) const {
-    const auto* other = static_cast<const Descriptor*>(all<Handle>(attribute).at(0));
-    EXPECT_TRUE(other->is_final) << attribute;
-    return *other;
-  }
-};
-
-Descriptor& at(Handle handle) { return *static_cast<Descriptor*>(handle); }
-
-Status make_descriptor(Handle* made, int type = 0) {
-  *made = new Descriptor{type};
-  return 0;
-}
-
-Status destroy_descriptor(Handle handle) {
-  delete &at(handle);
-  return 0;
-}
-
-Status set_bytes(Handle handle, int attribute, const void* value, size_t bytes) {
-  at(handle).attributes[attribute].assign(static_cast<const char*>(value), static_cast<const char*>(value) + bytes);
-  return 0;
-}
-
-Tensor tensor_at(const void* data, DType dtype, Layout layout, int64_t alignment) {
-  EXPECT_EQ(reinterpret_cast<uintptr_t>(data) % alignment, 0);
-  EXPECT_TRUE(is_allocated(data, extent(layout).end * size_of(dtype)));
-  return {dtype, std::move(layout), const_cast<void*>(data)};
-}
-
-// cuBLASLt. A layout keeps its rows, columns and leading dimension under the header's numbers for them.
-
-constexpr int kLayoutRows = 2;
-constexpr int kLayoutColumns = 3;
-constexpr int kLayoutLeading = 4;
-
-Tensor matrices(const void* data, const Descriptor& layout, bool transposed, uint64_t alignment) {
-  const std::map<int, DType> dtypes{
-      {lt::kFloat16, DType::F16}, {lt::kBFloat16, DType::BF16}, {lt::kFloat32, DType::F32}, {lt::kFloat64, DType::F64}};
-  Layout lies{
-      {layout.one<int32_t>(lt::kBatchCount, 1), layout.one<int64_t>(kLayoutRows), layout.one<int64_t>(kLayoutColumns)},
-      {layout.one<int64_t>(lt::kBatchStride), 1, layout.one<int64_t>(kLayoutLeading)}};
-  EXPECT_GE(lies.strides[2], lies.sizes[1]);
-  EXPECT_GE(lies.strides[0], 0);
-  if (transposed) {
-    std::swap(lies.sizes[1], lies.sizes[2]);
-    std::swap(lies.strides[1], lies.strides[2]);
-  }
-  return tensor_at(data, dtypes.at(layout.type), lies, static_cast<int64_t>(alignment));
-}
-
-void multiply(const Descriptor& operation, const std::array<Tensor, 4>& matrices, double alpha, double beta) {
-  const auto& [a, b, c, d] = matrices;
-  ASSERT_EQ(d.sizes(), (Dims{a.sizes()[0], a.sizes()[1], b.sizes()[2]}));
-  ASSERT_EQ(b.sizes(), (Dims{a.sizes()[0], a.sizes()[2], d.sizes()[2]}));
-  ASSERT_TRUE(c.sizes() == d.sizes() && c.dtype == d.dtype && a.dtype == b.dtype);
-  const Tensor product = Tensor::empty(compute_type(a.dtype), Layout::contiguous(d.sizes()));
-  run_reference(prim::MatMul{}, std::vector{a, b}, std::vector{product}, 0);
-  std::vector<double> values = values_of(product);
-  const auto add = [&](const Tensor& term, double factor) {
-    const std::vector<double> terms = values_of(term);
-    for (size_t i = 0; i < values.size(); ++i) values[i] += factor * terms[i];
-  };
-  for (double& value : values) value *= alpha;
-  if (beta != 0) add(c, beta);
-  const auto epilogue = static_cast<int>(operation.one<uint32_t>(lt::kEpilogue, lt::kPlain));
-  if (epilogue == lt::kBias || epilogue == lt::kBiasRelu || epilogue == lt::kBiasGelu) {
-    add(tensor_at(operation.one<Handle>(lt::kBiasPointer), d.dtype, {d.sizes(), {0, 1, 0}}, 1), 1);
-  }
-  for (double& x : values) {
-    if (epilogue == lt::kRelu || epilogue == lt::kBiasRelu) x = std::max(x, 0.0);
-    if (epilogue == lt::kGelu || epilogue == lt::kBiasGelu) {
-      x *= (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
-    }
-  }
-  set_values(d, values);
-  ++state().library_calls;
-  state().last_compute_type = operation.type;
-}
-
-// cuDNN. A configuration and an engine keep their place in state().engines as their type.
+using test::extent, test::set_values, test::tensor_of, test::values_of;
 
 class GraphRun {
  public:
@@ -129,7 +23,7 @@ class GraphRun {
  private:
   static Layout layout_of(const Descriptor& tensor) {
     Layout layout{tensor.all<int64_t>(dnn::kTensorSizes), tensor.all<int64_t>(dnn::kTensorStrides)};
-    EXPECT_GT(std::ranges::min(layout.strides), 0);
+    require(std::ranges::min(layout.strides) > 0, "a tensor has the strides ", layout.strides);
     return layout;
   }
 
@@ -174,19 +68,20 @@ class GraphRun {
     }
     const auto convolve = [&]<class P>(P, int settings, int alpha, int beta, int first, int second, int result) {
       const Descriptor& conv = op.linked(settings);
-      EXPECT_EQ(conv.one<int>(dnn::kConvMode), dnn::kCrossCorrelation);
-      EXPECT_EQ(conv.all<int64_t>(dnn::kConvPaddingBefore), conv.all<int64_t>(dnn::kConvPaddingAfter));
+      require(conv.one<int>(dnn::kConvMode) == dnn::kCrossCorrelation, "only cross-correlation is emulated");
+      require(conv.all<int64_t>(dnn::kConvPaddingBefore) == conv.all<int64_t>(dnn::kConvPaddingAfter),
+              "only even padding is emulated");
       const bool is_float64 = conv.one<int>(dnn::kConvComputeType) == dnn::kFloat64;
       const auto number = [&](int which) { return is_float64 ? op.one<double>(which) : op.one<float>(which); };
-      EXPECT_TRUE(number(alpha) == 1 && number(beta) == 0);
+      require(number(alpha) == 1 && number(beta) == 0, "only an alpha of 1 and a beta of 0 are emulated");
       std::array images{tensor(op, first), tensor(op, second), tensor(op, result)};
       const auto spatial = [&](int attribute, int64_t flat) {
         const Dims given = conv.all<int64_t>(attribute);
-        EXPECT_EQ(std::ssize(given), conv.one<int64_t>(dnn::kConvRank));
+        require(std::ssize(given) == conv.one<int64_t>(dnn::kConvRank), "a setting of a convolution has another rank");
         return Spatial{given.size() == 3 ? given[0] : flat, given[given.size() - 2], given.back()};
       };
       for (Tensor& image : images) {
-        EXPECT_EQ(image.dtype, images[0].dtype);
+        require(image.dtype == images[0].dtype, "the tensors of a convolution differ in dtype");
         if (image.sizes().size() == 5) continue;
         image.layout.sizes.insert(image.layout.sizes.begin() + 2, 1);
         image.layout.strides.insert(image.layout.strides.begin() + 2, 0);
@@ -281,61 +176,8 @@ Status get_attribute(Handle handle, int attribute, int /*type*/, int64_t room, i
 
 }  // namespace
 
-const lt::Api& cublas() {
-  static const lt::Api api{
-      .cublasLtCreate = [](Handle*) { return 0; },
-      .cublasLtGetStatusName = [](Status) { return "MOCK_STATUS"; },
-      .cublasLtMatmulDescCreate = [](Handle* made, int compute, int) { return make_descriptor(made, compute); },
-      .cublasLtMatmulDescSetAttribute = set_bytes,
-      .cublasLtMatmulDescDestroy = destroy_descriptor,
-      .cublasLtMatrixLayoutCreate =
-          [](Handle* made, int type, uint64_t rows, uint64_t columns, int64_t leading) {
-            make_descriptor(made, type);
-            set_bytes(*made, kLayoutRows, &rows, sizeof rows);
-            set_bytes(*made, kLayoutColumns, &columns, sizeof columns);
-            return set_bytes(*made, kLayoutLeading, &leading, sizeof leading);
-          },
-      .cublasLtMatrixLayoutSetAttribute = set_bytes,
-      .cublasLtMatrixLayoutDestroy = destroy_descriptor,
-      .cublasLtMatmulPreferenceCreate = [](Handle* made) { return make_descriptor(made); },
-      .cublasLtMatmulPreferenceSetAttribute = set_bytes,
-      .cublasLtMatmulPreferenceDestroy = destroy_descriptor,
-      // Its algorithm needs all the alignment that it was promised.
-      .cublasLtMatmulAlgoGetHeuristic =
-          [](Handle, Handle operation, Handle, Handle, Handle, Handle, Handle preference, int, lt::Suggestion* best,
-             int* count) {
-            if (state().refuses_epilogues && at(operation).one<uint32_t>(lt::kEpilogue) != lt::kPlain) {
-              return kCublasRefusal;
-            }
-            const auto promised = [&](int which) { return at(preference).one<uint32_t>(which, 256); };
-            *best = {{{promised(lt::kAlignmentOfA), promised(lt::kAlignmentOfB), promised(lt::kAlignmentOfC),
-                       promised(lt::kAlignmentOfD)}},
-                     kWorkspaceBytes};
-            *count = 1;
-            return 0;
-          },
-      .cublasLtMatmul =
-          [](Handle, Handle described, const void* alpha, const void* a, Handle a_layout, const void* b,
-             Handle b_layout, const void* beta, const void* c, Handle c_layout, void* d, Handle d_layout,
-             const lt::Algorithm* algorithm, void* workspace, size_t workspace_bytes, Handle stream) {
-            if (state().execution_status != 0) return state().execution_status;
-            EXPECT_TRUE(workspace_bytes >= kWorkspaceBytes && is_allocated(workspace, kWorkspaceBytes));
-            const Descriptor& operation = at(described);
-            const auto is_set = [&](int which) { return operation.one<int32_t>(which) == lt::kTransposed; };
-            const std::array operands{matrices(a, at(a_layout), is_set(lt::kTransposeA), algorithm->data[0]),
-                                      matrices(b, at(b_layout), is_set(lt::kTransposeB), algorithm->data[1]),
-                                      matrices(c, at(c_layout), false, algorithm->data[2]),
-                                      matrices(d, at(d_layout), false, algorithm->data[3])};
-            const DType scale = operation.type == lt::kCompute64 ? DType::F64 : DType::F32;
-            return queue(
-                stream, [operation, operands, times = Scalar::load(alpha, scale).to_double(),
-                         plus = Scalar::load(beta, scale).to_double()] { multiply(operation, operands, times, plus); });
-          }};
-  return api;
-}
-
 const dnn::Api& cudnn() {
-  static Handle current_stream = nullptr;
+  static thread_local Handle current_stream = nullptr;
   static const dnn::Api api{
       .cudnnGetVersion = [] { return size_t{91900}; },
       .cudnnGetErrorString = [](Status) { return "MOCK_STATUS"; },
@@ -350,7 +192,7 @@ const dnn::Api& cudnn() {
       .cudnnBackendDestroyDescriptor = destroy_descriptor,
       .cudnnBackendSetAttribute =
           [](Handle handle, int attribute, int type, int64_t count, const void* values) {
-            EXPECT_FALSE(at(handle).is_final);
+            require(!at(handle).is_final, "attribute ", attribute, " was set on a final descriptor");
             const std::array wide{dnn::kOfHandle, dnn::kOfInt64, dnn::kOfDouble, dnn::kOfPointer, dnn::kOfDescriptor};
             const int64_t bytes = std::ranges::count(wide, type) > 0 ? 8 : 4;
             return set_bytes(handle, attribute, values, count * (type == dnn::kOfBool ? 1 : bytes));
@@ -364,7 +206,8 @@ const dnn::Api& cudnn() {
       .cudnnBackendExecute =
           [](Handle, Handle plan, Handle pack) {
             if (state().execution_status != 0) return state().execution_status;
-            EXPECT_TRUE(at(pack).is_final && is_allocated(at(pack).one<Handle>(dnn::kPackWorkspace), kWorkspaceBytes));
+            require(at(pack).is_final && is_allocated(at(pack).one<Handle>(dnn::kPackWorkspace), kWorkspaceBytes),
+                    "the pack is not final, or its workspace is too small");
             return queue(current_stream, [plan, pointers = at(pack)] {
               const Descriptor& configuration = at(plan).linked(dnn::kPlanConfiguration);
               const GraphRun run(configuration.linked(dnn::kHeuristicGraph), pointers);
@@ -375,4 +218,4 @@ const dnn::Api& cudnn() {
   return api;
 }
 
-}  // namespace weft::test::mock
+}  // namespace weft::emulator
