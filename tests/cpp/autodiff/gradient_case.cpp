@@ -1,6 +1,8 @@
 #include "autodiff/gradient_case.h"
 
 #include "autodiff/gradients.h"
+#include "runtime/device.h"
+#include "support/comparison.h"
 
 namespace weft::test {
 namespace {
@@ -60,13 +62,13 @@ GraphCase GradientCase::backward(const SplitGraph& halves, const Device& device,
                                  std::vector<bool> has_tangent) const {
   has_tangent.resize(outputs.size(), true);
   const std::vector<RunValue> results =
-      run(device, std::make_shared<Graph>(halves.forward()), forward.inputs, {.seed = seed});
+      run_from_host(device, {std::make_shared<Graph>(halves.forward()), forward.inputs}, {.seed = seed});
   const BackwardGraph variant = halves.backward(has_tangent);
   GraphCase half{std::make_shared<Graph>(variant.graph), {}};
   for (const SavedValue& saved : halves.saved()) {
     RunValue& value =
         half.inputs.emplace_back((saved.from == SavedValue::From::Input ? forward.inputs : results)[saved.index]);
-    if (!saved.is_read) value = stand_in(std::get<Tensor>(value));
+    if (!saved.is_read && device.is_host()) value = stand_in(std::get<Tensor>(value));
   }
   for (size_t i = 0; i < tangents.size(); ++i) {
     if (has_tangent[i]) half.inputs.emplace_back(tangents[i]);
