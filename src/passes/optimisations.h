@@ -25,12 +25,15 @@ enum class Optimisation : uint8_t {
   Compression,
   PostOps,
   Chains,
+  // Only on GPUs.
+  Rows,
+  Batches,
 };
 
 inline constexpr auto kOptimisationNames = std::to_array<std::string_view>(
     {"routines", "quantized", "blocks", "fold", "narrow", "inline", "layouts", "fuse", "direct_writes", "regions",
-     "halos", "donation", "winograd", "compression", "post_ops", "chains"});
-static_assert(kOptimisationNames.size() == static_cast<size_t>(Optimisation::Chains) + 1);
+     "halos", "donation", "winograd", "compression", "post_ops", "chains", "rows", "batches"});
+static_assert(kOptimisationNames.size() == static_cast<size_t>(Optimisation::Batches) + 1);
 static_assert(kOptimisationNames.size() < 8 * sizeof(Optimisations::bits));
 
 inline constexpr Optimisations kAllOptimisations{(1U << kOptimisationNames.size()) - 1};

@@ -15,7 +15,7 @@ typedef int i32; typedef unsigned u32; typedef long long i64; typedef unsigned l
     .thread_index = "threadIdx.x",
     .group_index = "blockIdx.x",
     .barrier = "__syncthreads()",
-    .subgroup_size = "32",
+    .subgroup_size = 32,
     .subgroup_shuffle_xor = "__shfl_xor_sync(0xffffffffu, $0, $1)",
     .float_of_bits = "__uint_as_float($0)",
     .bits_of_float = "__float_as_uint($0)",

@@ -1,6 +1,7 @@
 // One generated kernel, and how to call it.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <variant>
 #include <vector>
@@ -51,6 +52,8 @@ struct Origin {};
 
 using Word = std::variant<word::Start, word::Number, word::RandomKey, word::Origin>;
 
+struct Draft;
+
 struct Launch {
   std::string source;
   int64_t groups = 0;
@@ -58,7 +61,8 @@ struct Launch {
   std::vector<BufferId> parameters;
   bool reports_faults = false;  // the FaultRecord is then one more parameter
   std::vector<Word> words;
-  std::vector<int64_t> arguments;  // room for the words, and then all that is fixed
+  std::vector<int64_t> arguments;      // room for the words, and then all that is fixed
+  std::shared_ptr<const Draft> draft;  // while it may still join a batch
 };
 
 }  // namespace weft::gpu

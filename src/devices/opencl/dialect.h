@@ -20,7 +20,7 @@ typedef int i32; typedef uint u32; typedef long i64; typedef ulong u64;
     .group_index = "get_group_id(0)",
     .barrier = "barrier(CLK_LOCAL_MEM_FENCE)",
     // OpenCL 1.2 has no subgroups, so each thread is one.
-    .subgroup_size = "1",
+    .subgroup_size = 1,
     .subgroup_shuffle_xor = "($0)",
     .float_of_bits = "as_float($0)",
     .bits_of_float = "as_uint($0)",

@@ -112,7 +112,9 @@ std::vector<std::string> all_to_reach() {
       names.push_back(text(primitive, ": ", kernel));
     }
   }
-  for (const std::string_view pass : kOptimisationNames) names.push_back(text("pass: ", pass));
+  for (const std::string_view pass : std::span(kOptimisationNames).first(static_cast<size_t>(Optimisation::Rows))) {
+    names.push_back(text("pass: ", pass));
+  }
   for (const std::string_view chain : all_chains()) names.push_back(text("chain: ", chain));
   return names;
 }

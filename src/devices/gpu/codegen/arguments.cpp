@@ -24,6 +24,24 @@ Dims as_words(const Dims& sizes, bool wide_indices) {
   return words;
 }
 
+// Finds the group's entry by bisection, and takes its buffers.
+std::string choose_entry(int64_t entries, int64_t buffers) {
+  std::string statements = "int entry = 0;\n";
+  for (int64_t step = entries / 2; step > 0; step /= 2) {
+    statements += fill("if (GROUP_INDEX >= arguments.first_group[entry + $0]) entry += $0;\n", {step});
+  }
+  for (int64_t b = 0; b < buffers; ++b) {
+    statements += fill("GLOBAL u8* b$0 = b0_$0;\n", {b});
+  }
+  statements += "switch (entry) {\n";
+  for (int64_t entry = 1; entry < entries; ++entry) {
+    statements += fill("case $0:", {entry});
+    for (int64_t b = 0; b < buffers; ++b) statements += fill(" b$0 = b$1_$0;", {b, entry});
+    statements += " break;\n";
+  }
+  return statements + "}\n";
+}
+
 }  // namespace
 
 size_t Arguments::buffer(BufferId id) {
@@ -34,7 +52,7 @@ size_t Arguments::buffer(BufferId id) {
 
 std::string Arguments::word(Word word) {
   words_.push_back(std::move(word));
-  return fill("arguments.w$0", {std::ssize(words_) - 1});
+  return fill("word_$0", {std::ssize(words_) - 1});
 }
 
 std::string Arguments::constant(int64_t bits) {
@@ -52,43 +70,72 @@ std::string Arguments::fault_origin() {
   return fault_origin_;
 }
 
-Arguments::Declarations Arguments::pass(Launch& launch, bool wide_indices, int64_t room_bytes) const {
-  launch.parameters = buffers_;
-  launch.reports_faults = !fault_origin_.empty();
-  launch.words = words_;
-  launch.arguments.assign(words_.size(), 0);
-  const int64_t varying_bytes = 8 * (std::ssize(buffers_) + int{launch.reports_faults} + std::ssize(words_));
-  if (varying_bytes > room_bytes) {
+int64_t Arguments::most_in_launch(const Target& target, bool wide_indices) const {
+  const int64_t bytes = 8 * (std::ssize(buffers_) + std::ssize(words_) + std::ssize(constants_)) +
+                        (wide_indices ? 8 : 4) * (std::ssize(sizes_) + 1);
+  return std::min(target.argument_bytes / bytes, (target.dialect->most_buffers - 1) / std::ssize(buffers_));
+}
+
+// The structure has each number of every entry before the next number.
+Arguments::Declarations Arguments::pass(std::span<const Entry> entries, const Target& target, bool wide_indices,
+                                        Launch& launch) {
+  const Arguments& first = *entries[0].arguments;
+  const bool is_batch = entries.size() > 1;
+  const int64_t buffers = std::ssize(first.buffers_);
+  Names names;
+  for (int64_t e = 0; e < std::ssize(entries); ++e) {
+    std::ranges::copy(entries[e].arguments->buffers_, std::back_inserter(launch.parameters));
+    for (int64_t b = 0; b < buffers; ++b) names.push_back(fill(is_batch ? "b$1_$0" : "b$0", {b, e}));
+  }
+  launch.reports_faults = !first.fault_origin_.empty();
+  if (launch.reports_faults) names.emplace_back("fault_bytes");
+  for (size_t i = 0; i < first.words_.size(); ++i) {
+    for (size_t e = 0; e < entries.size(); ++e) {
+      Word& word = launch.words.emplace_back(entries[e].arguments->words_[i]);
+      if (auto* start = std::get_if<word::Start>(&word)) start->parameter += e * buffers;
+    }
+  }
+  launch.arguments.assign(launch.words.size(), 0);
+  const int64_t varying_bytes = 8 * (std::ssize(names) + std::ssize(launch.words));
+  if (varying_bytes > target.argument_bytes) {
     fail(ErrorKind::Unsupported, "a fused kernel needs ", varying_bytes, " bytes of arguments, but the device takes ",
-         room_bytes);
+         target.argument_bytes);
   }
 
+  Dims constants;
   Dims sizes;
-  for (const auto& [value, part] : sizes_) {
-    sizes.push_back(part != nullptr ? divisor_of(value, wide_indices).*part : value);
+  for (size_t i = 0; i < first.constants_.size(); ++i) {
+    for (const Entry& entry : entries) constants.push_back(entry.arguments->constants_[i]);
   }
-  Dims fixed = constants_;
+  for (size_t i = 0; i < first.sizes_.size(); ++i) {
+    for (const Entry& entry : entries) sizes.push_back(entry.arguments->sizes_[i].passed(wide_indices));
+  }
+  for (size_t e = 0; is_batch && e < entries.size(); ++e) sizes.push_back(entries[e].first_group);
+  Dims fixed = constants;
   for (const int64_t bits : as_words(sizes, wide_indices)) fixed.push_back(bits);
-  // With too little room the fixed ones go into the text after all.
-  const bool passes_fixed = varying_bytes + 8 * std::ssize(fixed) <= room_bytes;
+  // With too little room the fixed ones go into the text after all. A batch always has room.
+  const bool passes_fixed = varying_bytes + 8 * std::ssize(fixed) <= target.argument_bytes;
   if (passes_fixed) launch.arguments.insert(launch.arguments.end(), fixed.begin(), fixed.end());
 
-  Declarations declared;
+  Declarations declared{.parameters = target.dialect->parameters(names)};
+  if (is_batch) declared.statements = choose_entry(std::ssize(entries), buffers);
   std::string fields;
-  for (int64_t i = 0; i < std::ssize(words_); ++i) fields += fill("i64 w$0; ", {i});
-  const auto declare = [&](std::string_view type, std::string_view letter, const Dims& values) {
-    for (int64_t i = 0; i < std::ssize(values); ++i) {
-      const std::string variable = fill("$0$1", {letter, i});
-      if (passes_fixed) fields += fill("$0 $1; ", {type, variable});
+  const auto pass_as = [&](std::string_view type, const std::string& name) {
+    fields += fill(is_batch ? "$0 $1[$2]; " : "$0 $1; ", {type, name, std::ssize(entries)});
+    return fill(is_batch ? "arguments.$0[entry]" : "arguments.$0", {name});
+  };
+  const auto declare = [&](std::string_view type, std::string_view stem, size_t count, const Dims* in_text) {
+    for (size_t i = 0; i < count; ++i) {
+      const std::string name = text(stem, i);
       declared.statements += fill("const $0 $1 = ($0)$2;\n",
-                                  {type, variable, passes_fixed ? "arguments." + variable : literal(values[i])});
+                                  {type, name, in_text != nullptr ? literal((*in_text)[i]) : pass_as(type, name)});
     }
   };
-  declare("i64", "k", constants_);
-  declare("I", "n", sizes);
+  declare("i64", "word_", first.words_.size(), nullptr);
+  declare("i64", "k", first.constants_.size(), passes_fixed ? nullptr : &constants);
+  declare("I", "n", first.sizes_.size(), passes_fixed ? nullptr : &sizes);
+  declared.statements += fill("const I GROUP = GROUP_INDEX - $0;\n", {is_batch ? pass_as("I", "first_group") : "0"});
   declared.structure = fill("typedef struct { $0} Arguments;\n", {fields});
-  for (int64_t i = 0; i < std::ssize(buffers_); ++i) declared.parameters += fill("GLOBAL u8* b$0, ", {i});
-  declared.parameters += launch.reports_faults ? "GLOBAL i64* fault, Arguments arguments" : "Arguments arguments";
   return declared;
 }
 

@@ -1,8 +1,10 @@
 // What one kernel is called with: its buffers, and a structure of numbers.
 #pragma once
 
-#include "devices/gpu/codegen/fill.h"
+#include <span>
+
 #include "devices/gpu/codegen/prelude.h"
+#include "devices/gpu/codegen/target.h"
 #include "devices/gpu/launch.h"
 
 namespace weft::gpu {
@@ -18,21 +20,32 @@ class Arguments {
   std::string constant(int64_t bits);
   // An index, or the part of its Divisor that is passed in its place.
   std::string size(int64_t value, int64_t Divisor::*part = nullptr);
-  // The op's number. The kernel then has the parameter `fault`.
+  // The op's number. The kernel then has the parameter `fault_bytes`.
   std::string fault_origin();
 
+  // How many sets like this one fit in one launch.
+  int64_t most_in_launch(const Target& target, bool wide_indices) const;
+
+  // One set of a launch, which serves the groups from `first_group` up to the next entry's.
+  struct Entry {
+    const Arguments* arguments;
+    int64_t first_group;
+  };
   struct Declarations {
     std::string structure;
     std::string parameters;
-    std::string statements;  // that name the constants and sizes
+    std::string statements;  // that name all of the above, and GROUP
   };
-  // Sets all that the launch says about arguments. Raises Unsupported if they need more than `room_bytes`.
-  Declarations pass(Launch& launch, bool wide_indices, int64_t room_bytes) const;
+  // Sets all that the launch says about arguments. The entries are alike but for their values, and number a power of
+  // two. Raises Unsupported if they do not fit.
+  static Declarations pass(std::span<const Entry> entries, const Target& target, bool wide_indices, Launch& launch);
 
  private:
   struct Size {
     int64_t value;
     int64_t Divisor::*part;
+
+    int64_t passed(bool wide_indices) const { return part != nullptr ? divisor_of(value, wide_indices).*part : value; }
   };
 
   std::vector<BufferId> buffers_;

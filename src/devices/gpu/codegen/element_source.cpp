@@ -105,8 +105,8 @@ const ElementSource::Function& ElementSource::define(std::string_view name, std:
       rest += spelled_in(compute, token);
     }
   }
-  definitions_ +=
-      fill("FUNCTION $0$1($2$3\n", {result_type, function.name, function.may_fail ? "i64* broken, " : "", rest});
+  definitions_ += fill("FUNCTION $0$1($2$3\n",
+                       {result_type, function.name, function.may_fail ? "PRIVATE i64* broken, " : "", rest});
   return functions_[function.name] = function;
 }
 

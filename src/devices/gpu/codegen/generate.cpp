@@ -1,16 +1,22 @@
 #include "devices/gpu/codegen/generate.h"
 
 #include <algorithm>
+#include <set>
+#include <utility>
 
 #include "core/error.h"
-#include "devices/gpu/kernels/kernels.h"
+#include "devices/gpu/codegen/batches.h"
+#include "passes/coverage.h"
 #include "passes/schedule.h"
 
 namespace weft::gpu {
 namespace {
 
-constexpr int64_t kBytesPerLaunch = 1024;
+constexpr int64_t kBytesPerLaunch = 512;
+constexpr int64_t kBytesPerWord = 96;
 constexpr int64_t kBytesPerLibraryCall = 8192;
+// How many tasks a loop, or the reduction that it joins, may pass. It bounds how much longer their buffers live.
+constexpr int64_t kFurthestMove = 48;
 
 // Float64 that only comes from numbers, positions or random bits, as inside arange, is not the user's, and may be run
 // as float32.
@@ -19,8 +25,8 @@ void refuse_float64_tensors(const Problem& problem) {
   const auto refuse_if_float64 = [&](ValueId value) {
     if (program.type(value).dtype != DType::F64 || count_of(program, value) == 0) return;
     const std::string origin = is_any_of<prim::Input>(program.producer(value)) ? "" : program.origin(value) + ": ";
-    fail(ErrorKind::Unsupported, origin, "got a float64 tensor of sizes ", program.type(value).sizes,
-         ", but this device has no float64; use float32");
+    fail(ErrorKind::Unsupported, origin, "got a float64 tensor, or the parts of a complex128 one, of sizes ",
+         program.type(value).sizes, ", but this device has no float64; use float32");
   };
   std::vector<bool> from_tensor(program.value_count());
   for (const Node& node : program.nodes()) {
@@ -36,23 +42,13 @@ void refuse_float64_tensors(const Problem& problem) {
   for (const ProblemOutput& output : problem.outputs) refuse_if_float64(output.value);
 }
 
-// The names of the kernels are left for the caller to add.
-Task task_for(const Step& step, const HostValues& host, Lowering& lowering) {
-  Task task{.donation = step.donation, .constant = step.constant, .origin = step.origin};
-  lowering.account(step, task);
-  const BufferUse use = step.use();
-  for (const BufferId buffer : use.reads) {
-    const HostValue* number = host.find(buffer);
-    for (const BufferId read : number != nullptr ? number->inputs() : std::vector{buffer}) task.use.read(read);
+template <class Work>
+void naming_errors(std::string op, const Work& work) {
+  try {
+    work();
+  } catch (const Error& error) {
+    fail(error.kind(), std::move(op), ": ", error.what());
   }
-  task.use.writes = use.writes;
-  return task;
-}
-
-void keep_kernels(const StepCode& code, const std::string& refusal, Task& task) {
-  task.description += fill(" ($0$1)", {join(code.kernel_names, ", "), refusal});
-  task.bytes_held = kBytesPerLaunch * std::ssize(code.launches);
-  for (const BufferId buffer : code.scratch_buffers) task.use.write(buffer);
 }
 
 Loop narrowing_loop(const Narrowing& narrowing) {
@@ -62,49 +58,187 @@ Loop narrowing_loop(const Narrowing& narrowing) {
   return loop;
 }
 
-// `own` holds the step's generated kernels, which must leave their results where the library does.
-LibraryRoute route_through(LibraryStep taken, BufferId first_new, StepCode& own, Task& task) {
-  for (const Narrowing& narrowing : taken.narrowings) {
-    add_loop(own, narrowing_loop(narrowing));
-    own.scratch_buffers.push_back(narrowing.wide.buffer);
-    std::erase(task.use.writes, narrowing.wide.buffer);
-    task.use.write(narrowing.narrow.buffer);
+// Adds to what a task with a route runs when it cannot call its library.
+void add_without_library(PendingTask& pending, StepCode& code) {
+  write_last_reduction(code);
+  std::ranges::move(code.launches, std::back_inserter(pending.without_library));
+  for (const BufferId buffer : code.scratch_buffers) {
+    pending.route.value().spare_buffers.emplace_back(buffer, code.buffers[buffer].bytes);
   }
-  for (const Operand& operand : taken.operands) {
-    if (operand.buffer >= first_new) task.use.write(operand.buffer);
-  }
-  LibraryRoute route{.call = std::move(taken.call), .operands = std::move(taken.operands)};
-  for (const BufferId buffer : own.scratch_buffers) route.spare_buffers.emplace_back(buffer, own.buffers[buffer].bytes);
-
-  StepCode after{own.target, own.host, own.buffers};
-  after.kernel_names.push_back(std::move(taken.name));
-  if (taken.after) add_loop(after, std::move(*taken.after));
-  keep_kernels(after, "", task);
-  route.after = std::move(after.launches);
-  task.bytes_held += kBytesPerLibraryCall;
-  for (const Launch& launch : own.launches) task.bytes_held += kBytesPerLaunch + std::ssize(launch.source);
-  return route;
 }
 
-// Adds the kernels, or a library's call, to the task of the first step.
-std::optional<LibraryRoute> choose_route(std::span<Step> steps, const Libraries* libraries, Tf32 tf32, StepCode& own,
-                                         Task& task) {
-  const std::optional<KernelCall>& call = steps[0].call;
-  const auto is_number = [&](const Operand& input) { return own.host.find(input.buffer) != nullptr; };
-  const BufferId first_new = own.buffers.count();
-  std::optional<LibraryStep> taken;
-  std::string refusal;
-  try {
-    if (libraries != nullptr && call && std::ranges::none_of(call->inputs, is_number)) {
-      taken = libraries->take({*call, steps[0], steps.subspan(1), own.buffers, tf32});
+class TaskMaker {
+ public:
+  TaskMaker(const Target& target, const HostValues& host, Lowering& lowering, bool joins_rows)
+      : target_(target), host_(host), lowering_(lowering), joins_rows_(joins_rows) {}
+
+  // A library may rewrite the loops of the later steps.
+  void add(const Step& step, std::span<Step> later, const Libraries* libraries, Tf32 tf32) {
+    PendingTask pending = task_for(step);
+    if (!step.call && joins_rows_ && join_rows(step, pending.task)) return;
+    StepCode own = new_code();
+    step.call ? add_call(own, *step.call, step.loop) : add_last_loop(own, step.loop.value());
+    const BufferId first_new = lowering_.buffers.count();
+    std::optional<LibraryStep> taken;
+    const auto is_number = [&](const Operand& input) { return host_.find(input.buffer) != nullptr; };
+    try {
+      if (libraries != nullptr && step.call && std::ranges::none_of(step.call->inputs, is_number)) {
+        taken = libraries->take({*step.call, step, later, lowering_.buffers, tf32});
+      }
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::Unsupported) throw;
+      pending.refusal = text("; ", error.what());
     }
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::Unsupported) throw;
-    refusal = text("; ", error.what());
+    taken ? route_through(std::move(*taken), first_new, own, pending) : pending.take(own);
+    order_.append(std::move(pending));
   }
-  if (taken) return route_through(std::move(*taken), first_new, own, task);
-  keep_kernels(own, refusal, task);
-  return std::nullopt;
+
+  std::vector<PendingTask> finish() && {
+    std::vector<PendingTask> tasks;
+    for (PendingTask& pending : std::move(order_).finish()) {
+      naming_errors(pending.task.origin, [&] { write_rows(std::move(pending), tasks); });
+    }
+    return tasks;
+  }
+
+ private:
+  StepCode new_code() const { return {target_, host_, lowering_.buffers}; }
+
+  PendingTask task_for(const Step& step) {
+    PendingTask pending{.task = {.donation = step.donation, .constant = step.constant, .origin = step.origin},
+                        .may_fail = step.may_fail};
+    lowering_.account(step, pending.task);
+    const BufferUse use = step.use();
+    for (const BufferId buffer : use.reads) {
+      const HostValue* number = host_.find(buffer);
+      for (const BufferId read : number != nullptr ? number->inputs() : std::vector{buffer})
+        pending.task.use.read(read);
+    }
+    pending.task.use.writes = use.writes;
+    return pending;
+  }
+
+  // `own` holds the step's generated kernels, which must leave their results where the library does.
+  void route_through(LibraryStep taken, BufferId first_new, StepCode& own, PendingTask& pending) {
+    BufferUse& use = pending.task.use;
+    write_last_reduction(own);
+    for (const Narrowing& narrowing : taken.narrowings) {
+      add_loop(own, narrowing_loop(narrowing));
+      own.scratch_buffers.push_back(narrowing.wide.buffer);
+      std::erase(use.writes, narrowing.wide.buffer);
+      use.write(narrowing.narrow.buffer);
+    }
+    for (const Operand& operand : taken.operands) {
+      if (operand.buffer >= first_new) use.write(operand.buffer);
+    }
+    pending.route = {.call = std::move(taken.call), .operands = std::move(taken.operands)};
+    add_without_library(pending, own);
+
+    StepCode after = new_code();
+    after.kernel_names.push_back(std::move(taken.name));
+    if (taken.after) add_last_loop(after, std::move(*taken.after));
+    pending.take(after);
+  }
+
+  // Tries the reductions whose results the loop reads, from the latest. One that may fail keeps its own name.
+  bool join_rows(const Step& step, const Task& task) {
+    if (step.may_fail) return false;
+    std::set<int64_t, std::greater<>> writers;
+    for (const BufferId buffer : task.use.reads) writers.insert(order_.last_writer(buffer));
+    for (int64_t place : writers) {
+      if (place < std::max<int64_t>(order_.end() - kFurthestMove, 0)) break;
+      std::optional<Rows>& rows = order_[place].rows;
+      const bool must_wait = order_.last_before(task.use) > place;
+      if (!rows || order_[place].task.constant != task.constant || (must_wait && !order_.can_move_to_end(place)) ||
+          !rows->add(new_code(), step.loop.value())) {
+        continue;
+      }
+      const bool can_donate = task.donation && rows->can_donate(*task.donation);
+      if (must_wait) place = order_.move_to_end(place);
+      PendingTask& joined = order_[place];
+      joined.absorb(task);
+      if (can_donate && !joined.task.donation && !joined.route) joined.task.donation = task.donation;
+      order_.note_use(place);
+      if (joined.route) {
+        StepCode alone = new_code();
+        add_loop(alone, step.loop.value());
+        add_without_library(joined, alone);
+      }
+      cover(Optimisation::Rows);
+      return true;
+    }
+    return false;
+  }
+
+  // The kernel that joins a reduction's parts is small, so it becomes a task of its own, which a batch can take.
+  void write_rows(PendingTask pending, std::vector<PendingTask>& tasks) {
+    StepCode code = new_code();
+    if (pending.rows) add_rows(code, *pending.rows, pending.sums);
+    const bool splits = code.launches.size() == 2 && !pending.route && !pending.task.constant;
+    pending.take(code);
+    std::optional<PendingTask> join =
+        splits ? std::optional(split_last_launch(pending, code.scratch_buffers)) : std::nullopt;
+    tasks.push_back(std::move(pending));
+    if (join) tasks.push_back(std::move(*join));
+  }
+
+  // Only that launch and the one before use `partials`.
+  static PendingTask split_last_launch(PendingTask& whole, const std::vector<BufferId>& partials) {
+    const Task& task = whole.task;
+    PendingTask last{.task = {.constant = task.constant,
+                              .origin = task.origin,
+                              .description = task.description,
+                              .graph_nodes = task.graph_nodes},
+                     .launches = {std::move(whole.launches.back())},
+                     .kernel_names = {std::move(whole.kernel_names.back())}};
+    whole.launches.pop_back();
+    whole.kernel_names.pop_back();
+    const auto has = [](const std::vector<BufferId>& all, BufferId one) { return std::ranges::count(all, one) > 0; };
+    const auto is_used_before = [&](BufferId id) {
+      return std::ranges::any_of(whole.launches, [&](const Launch& launch) { return has(launch.parameters, id); });
+    };
+    for (const Word& word : last.launches[0].words) {
+      const auto* number = std::get_if<word::Number>(&word);
+      for (const BufferId id : number != nullptr ? number->value.inputs() : std::vector<BufferId>{})
+        last.task.use.read(id);
+    }
+    for (const BufferId id : last.launches[0].parameters) {
+      if (has(partials, id) || has(task.use.reads, id)) last.task.use.read(id);
+      if (!has(partials, id) && has(task.use.writes, id)) last.task.use.write(id);
+      if (is_used_before(id)) continue;
+      std::erase(whole.task.use.reads, id);
+      std::erase(whole.task.use.writes, id);
+    }
+    if (task.donation && has(last.task.use.reads, task.donation->from)) whole.task.donation.reset();
+    return last;
+  }
+
+  const Target& target_;
+  const HostValues& host_;
+  Lowering& lowering_;
+  bool joins_rows_;
+  TaskOrder order_;
+};
+
+void keep(PendingTask pending, PassControl& control, Generated& generated) {
+  Task& task = pending.task;
+  task.description += fill(" ($0$1)", {join(pending.kernel_names, ", "), pending.refusal});
+  for (size_t i = 0; control.dumps() && i < pending.launches.size(); ++i) {
+    control.dump(text("task-", generated.lowering.tasks.size(), "-kernel-", i, ".txt"), pending.launches[i].source);
+  }
+  for (std::vector<Launch>* launches : {&pending.launches, &pending.without_library}) {
+    for (Launch& launch : *launches) launch.draft.reset();
+  }
+  for (const Launch& launch : pending.launches)
+    task.bytes_held += kBytesPerLaunch + kBytesPerWord * std::ssize(launch.words);
+  if (pending.route) {
+    task.bytes_held += kBytesPerLibraryCall;
+    for (const Launch& launch : pending.without_library) task.bytes_held += kBytesPerLaunch + std::ssize(launch.source);
+    pending.route->after = std::exchange(pending.launches, std::move(pending.without_library));
+  }
+  generated.lowering.tasks.push_back(std::move(task));
+  generated.launches.push_back(std::move(pending.launches));
+  generated.routes.push_back(std::move(pending.route));
 }
 
 }  // namespace
@@ -116,24 +250,17 @@ Generated generate(Problem& problem, const Target& target, const Libraries* libr
   const HostValues host(problem, schedule.buffers, schedule.steps);
   if (libraries != nullptr) libraries->adapt(schedule.steps, schedule.buffers);
   Generated generated{{std::move(schedule.buffers)}};
-  Lowering& lowering = generated.lowering;
+  TaskMaker maker(target, host, generated.lowering, problem.control.allows(Optimisation::Rows));
   for (std::span<Step> steps = schedule.steps; !steps.empty(); steps = steps.subspan(1)) {
     const Step& step = steps[0];
     if (step.loop && step.loop->stores.empty()) continue;
-    StepCode code{target, host, lowering.buffers};
-    Task task = task_for(step, host, lowering);
-    try {
-      step.call ? add_call(code, *step.call, step.loop) : add_loop(code, step.loop.value());
-      generated.routes.push_back(choose_route(steps, libraries, tf32, code, task));
-    } catch (const Error& error) {
-      fail(error.kind(), step.origin, ": ", error.what());
-    }
-    for (size_t i = 0; problem.control.dumps() && i < code.launches.size(); ++i) {
-      problem.control.dump(text("task-", lowering.tasks.size(), "-kernel-", i, ".txt"), code.launches[i].source);
-    }
-    lowering.tasks.push_back(std::move(task));
-    generated.launches.push_back(std::move(code.launches));
+    naming_errors(step.origin, [&] { maker.add(step, steps.subspan(1), libraries, tf32); });
   }
+  std::vector<PendingTask> tasks = std::move(maker).finish();
+  if (problem.control.allows(Optimisation::Batches)) {
+    tasks = batch_launches(std::move(tasks), generated.lowering.buffers, target);
+  }
+  for (PendingTask& pending : tasks) keep(std::move(pending), problem.control, generated);
   return generated;
 }
 

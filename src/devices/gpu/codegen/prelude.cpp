@@ -40,8 +40,8 @@ FUNCTION u16 narrow_bfloat(float value) {
   const u32 word = bits_of_float(value);
   return (u16)((word & 0x7fffffffu) > 0x7f800000u ? 0x7fc0u : (word + 0x7fffu + ((word >> 16) & 1u)) >> 16);
 }
-FUNCTION i64 zero_divisor(i64* broken) { *broken = -1; return 0; }
-FUNCTION i64 broken_rule(i64* broken, i64 rule) { *broken = rule + 1; return 0; }
+FUNCTION i64 zero_divisor(PRIVATE i64* broken) { *broken = -1; return 0; }
+FUNCTION i64 broken_rule(PRIVATE i64* broken, i64 rule) { *broken = rule + 1; return 0; }
 FUNCTION void report(GLOBAL i64* fault, int code, i64 index, i64 bound) {
   if (claim((GLOBAL int*)fault, code)) {
     fault[1] = index;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/dtype.h"
 #include "devices/gpu/codegen/dialect.h"
 
 namespace weft::gpu {
@@ -20,6 +21,8 @@ struct Target {
   // Kernels that count no further use 32-bit indices. It leaves room to round up to whole groups and tiles.
   int64_t largest_narrow_index = (int64_t{1} << 31) - (1 << 24);
 
+  // Without float64, what little float64 a plan may hold runs as float32.
+  DType stored(DType dtype) const { return dtype == DType::F64 && !has_float64 ? DType::F32 : dtype; }
   // Every group is a square of threads.
   int64_t side() const {
     int64_t side = 16;

@@ -5,12 +5,11 @@
 #include <utility>
 
 #include "core/error.h"
+#include "devices/gpu/codegen/draft.h"
 #include "ops/reference.h"
 
 namespace weft::gpu {
 namespace {
-
-constexpr int64_t kMostGroups = (int64_t{1} << 31) - 1;
 
 // The lowest offset from the first element, and one past the highest.
 std::pair<int64_t, int64_t> bounds_of(const Access& access) {
@@ -51,8 +50,7 @@ void Writer::share(const std::string& name, const std::string& type, int64_t ele
 }
 
 std::string Writer::groups(int64_t count) {
-  launch_.groups = count;
-  launch_.group_size = target().group_size();
+  groups_ = count;
   reach(count, target().group_size());
   return "GROUP";
 }
@@ -211,15 +209,11 @@ std::string Writer::apply(std::string_view op, DType dtype, const Names& operand
 }
 
 std::string Writer::report(Fault fault, const std::string& index, const std::string& bound) {
-  return fill("report(fault, (int)$0 << $1 | $2, $3, $4);",
+  return fill("report((GLOBAL i64*)fault_bytes, (int)$0 << $1 | $2, $3, $4);",
               {arguments_.fault_origin(), kFaultBits, static_cast<int>(fault), index, bound});
 }
 
 void Writer::finish(std::string kernel_name) {
-  if (launch_.groups > kMostGroups) {
-    fail(ErrorKind::Unsupported, "a kernel needs ", launch_.groups, " groups of threads, expected at most ",
-         kMostGroups);
-  }
   std::string arrays;
   int64_t shared_bytes = 0;
   for (const auto& [variable, array] : shared_) {
@@ -232,15 +226,12 @@ void Writer::finish(std::string kernel_name) {
   }
 
   const bool wide_indices = largest_index_ > static_cast<double>(target().largest_narrow_index);
-  const Arguments::Declarations passed = arguments_.pass(launch_, wide_indices, target().argument_bytes);
-  std::string& source = launch_.source;
-  source = fill("#define GROUP_SIZE $0\n$1$2$3", {target().group_size(), target().dialect->definitions(),
-                                                  prelude(wide_indices), elements_.definitions()});
-  for (const std::string& definition : definitions_) source += definition;
-  source += fill("$0$1 {\n$2$3$4$5}\n",
-                 {passed.structure, target().dialect->signature(kKernelName, passed.parameters, target().group_size()),
-                  arrays, passed.statements, pointers_, body_});
-  step_.launches.push_back(std::move(launch_));
+  std::string before = fill("#define GROUP_SIZE $0\n$1$2$3", {target().group_size(), target().dialect->definitions(),
+                                                              prelude(wide_indices), elements_.definitions()});
+  for (const std::string& definition : definitions_) before += definition;
+  const auto draft = std::make_shared<const Draft>(
+      Draft{std::move(before), arrays, pointers_ + body_, wide_indices, groups_, std::move(arguments_)});
+  step_.launches.emplace_back(launch_of(std::array{draft.get()}, target())).draft = draft;
   step_.kernel_names.push_back(std::move(kernel_name));
 }
 

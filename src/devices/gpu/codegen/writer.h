@@ -21,6 +21,13 @@ struct StepCode {
   Names kernel_names;
   std::vector<BufferId> scratch_buffers;
 
+  // The step's last loop, if it has a reduction and is not yet written: later loops may still join it.
+  struct Reduction {
+    Loop loop;
+    std::optional<Operand> result;
+  };
+  std::optional<Reduction> last_reduction;
+
   // Contiguous, and alive for this step only.
   Operand scratch(DType dtype, const Dims& sizes);
 };
@@ -75,8 +82,7 @@ class Writer {
   std::string load(const Operand& operand, const Names& at);
   void store(const Operand& operand, const Names& at, const std::string& value);
 
-  // Without float64, what little float64 a plan may hold runs as float32.
-  DType stored(DType dtype) const { return dtype == DType::F64 && !target().has_float64 ? DType::F32 : dtype; }
+  DType stored(DType dtype) const { return target().stored(dtype); }
   DType compute(DType dtype) const { return compute_type(stored(dtype)); }
   std::string type(DType dtype) const { return std::string(dtype_info(compute(dtype)).gpu_type); }
   std::string value(const HostValue& value);
@@ -102,7 +108,7 @@ class Writer {
   std::string divide(std::string& index, int64_t divisor);
 
   StepCode& step_;
-  Launch launch_;
+  int64_t groups_ = 0;
   Arguments arguments_;
   ElementSource elements_;
   std::map<std::string, Shared> shared_;

@@ -11,8 +11,9 @@ namespace weft::gpu {
 using PartialSums = std::optional<Operand>;
 
 void add_loop(StepCode& step, Loop loop, const PartialSums& result = {});
-// What add_loop does with a loop that has one.
-void add_reduction(StepCode& step, Loop loop, const PartialSums& result);
+// For a loop whose results the step itself does not read. One with a reduction is left in `step.last_reduction`.
+void add_last_loop(StepCode& step, Loop loop, const PartialSums& result = {});
+void write_last_reduction(StepCode& step);
 
 // Takes the primitive to one of those below. Raises Unsupported if there is none.
 void add_call(StepCode& step, const KernelCall& call, const std::optional<Loop>& epilogue);

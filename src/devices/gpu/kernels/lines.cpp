@@ -11,6 +11,7 @@ constexpr int64_t kCoalescedThreads = 32;
 // Accumulators are kept in the compute type, so no thread adds more than this many terms in a row.
 constexpr int64_t kLongestChain = 256;
 constexpr int64_t kShortestChain = 16;
+constexpr int64_t kShortestChainOfVectors = 4;
 
 int64_t power_of_two_from(int64_t count) { return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(count))); }
 
@@ -31,11 +32,13 @@ std::string line_offset(Writer& w, const Operand& lines, const std::string& line
   return fill("$0 + $1", {w.offset(line, lines.access.axes[0]), w.offset(position, lines.access.axes[1])});
 }
 
-LineSplit::LineSplit(const Target& target, int64_t line_count, int64_t line_length, bool runs_inward, bool may_split)
+LineSplit::LineSplit(const Target& target, int64_t line_count, int64_t line_length, bool runs_inward, bool may_split,
+                     int64_t vector_width)
     : lines(line_count), length(line_length), is_inward(runs_inward) {
   const int64_t threads = target.group_size();
+  const int64_t shortest = vector_width > 1 ? kShortestChainOfVectors : kShortestChain;
   if (is_inward) {
-    lanes = std::max(kCoalescedThreads, power_of_two_from(length / kShortestChain));
+    lanes = std::max(kCoalescedThreads, power_of_two_from(length / shortest));
   } else if (lines < threads * target.busy_groups()) {
     lanes = threads / std::min(kCoalescedThreads, power_of_two_from(lines));
   }
@@ -44,7 +47,7 @@ LineSplit::LineSplit(const Target& target, int64_t line_count, int64_t line_leng
   const int64_t chain = ceil_div(length, lanes);
   if (may_split) {
     const int64_t to_fill_device = target.busy_groups() / ceil_div(lines, threads / lanes);
-    parts = std::max(ceil_div(chain, kLongestChain), std::min(to_fill_device, chain / kShortestChain));
+    parts = std::max(ceil_div(chain, kLongestChain), std::min(to_fill_device, chain / shortest));
   }
   part_length = ceil_div(chain, parts) * lanes;
   parts = ceil_div(length, part_length);

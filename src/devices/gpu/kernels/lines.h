@@ -11,8 +11,10 @@ std::string line_offset(Writer& w, const Operand& lines, const std::string& line
 
 // A group takes one part of several lines, with `lanes` threads to each.
 struct LineSplit {
-  // `runs_inward` says that a line's elements, and not the lines, are neighbours in memory.
-  LineSplit(const Target& target, int64_t line_count, int64_t line_length, bool runs_inward, bool may_split = true);
+  // `runs_inward` says that a line's elements, and not the lines, are neighbours in memory. If threads move vectors,
+  // the count or the length is in those.
+  LineSplit(const Target& target, int64_t line_count, int64_t line_length, bool runs_inward, bool may_split = true,
+            int64_t vector_width = 1);
 
   // Declares the thread's `line`, which may be past `lines`; its `part` of `parts`, from `first` to `end`; and its
   // `lane` of `lanes`, which are `lane_step` threads apart.

@@ -82,34 +82,31 @@ int64_t positions_per_thread(const Target& target, const Loop& loop) {
 }
 
 void write_positions(Writer& w, const Loop& loop, const PartialSums& result, const Names& outer, std::string_view step,
-                     std::string_view end, const std::function<void(const Store&, const std::string& value)>& reduce) {
+                     std::string_view end, const Names& given) {
   const int64_t count = positions_per_thread(w.target(), loop);
   const auto dtype_of = [&](const Store& store) { return loop.body[store.value].dtype; };
   for (int64_t i = 0; i < std::ssize(loop.stores); ++i) {
-    w.add("I offsets$0[$1];\n$2 values$0[$1];", {i, count, form_in(w, loop, dtype_of(loop.stores[i])).working_type});
+    w.add("I offsets$0[$1];\n$2 $3[$1];",
+          {i, count, form_in(w, loop, dtype_of(loop.stores[i])).working_type, held_values(i)});
   }
   w.repeat("item", count);
   // Past the end, the thread repeats its own first position, which no other thread writes.
   const std::string position = w.let("I", "start + item * $0 < $1 ? start + item * $0 : start", {step, end});
   Names at = w.split(position, Dims(loop.sizes.begin() + std::ssize(outer), loop.sizes.end()));
   at.insert(at.begin(), outer.begin(), outer.end());
-  LoopBody body(w, loop, at, sum_of_parts(w, result));
+  LoopBody body(w, loop, at, sum_of_parts(w, result), given);
   for (int64_t i = 0; i < std::ssize(loop.stores); ++i) {
     const Store& store = loop.stores[i];
     if (!store.reduction) w.add("offsets$0[item] = $1;", {i, body.offset(store.place)});
-    w.add("values$0[item] = $1;", {i, body.value(store.value)});
+    w.add("$0[item] = $1;", {held_values(i), body.value(store.value)});
   }
   w.add("}");
   w.repeat("item", count);
   w.add("if (start + item * $0 >= $1) break;", {step, end});
   for (int64_t i = 0; i < std::ssize(loop.stores); ++i) {
     const Store& store = loop.stores[i];
-    const std::string value = fill("values$0[item]", {i});
-    if (store.reduction) {
-      reduce(store, value);
-    } else {
-      w.add(body.array(store.place, dtype_of(store)).store(fill("offsets$0[item]", {i}), value));
-    }
+    if (store.reduction) continue;
+    w.add(body.array(store.place, dtype_of(store)).store(fill("offsets$0[item]", {i}), held_values(i) + "[item]"));
   }
   w.add("}");
 }

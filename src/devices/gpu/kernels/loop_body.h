@@ -39,9 +39,12 @@ class LoopBody {
 int64_t positions_per_thread(const Target& target, const Loop& loop);
 
 // The thread's positions are `step` apart, from the variable `start`, and before `end`. Each is split into the
-// coordinates that follow `outer`. It writes the stores, and hands those of reductions to `reduce`.
+// coordinates that follow `outer`. It writes the stores, but leaves the terms of reductions in held_values().
 void write_positions(Writer& w, const Loop& loop, const PartialSums& result, const Names& outer, std::string_view step,
-                     std::string_view end, const std::function<void(const Store&, const std::string& value)>& reduce);
+                     std::string_view end, const Names& given = {});
+
+// An array with a store's value at each of the thread's positions.
+inline std::string held_values(int64_t store) { return fill("values$0", {store}); }
 
 // As Writer::offset, but strides of 0 and 1 go into the text, where they save most.
 std::string loop_offset(Writer& w, const Names& at, const Dims& strides);

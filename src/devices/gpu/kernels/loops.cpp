@@ -1,7 +1,9 @@
 // Loops without reductions.
 #include <algorithm>
+#include <utility>
 
 #include "devices/gpu/kernels/loop_body.h"
+#include "devices/gpu/kernels/rows.h"
 #include "devices/gpu/kernels/vector_loop.h"
 
 namespace weft::gpu {
@@ -36,20 +38,30 @@ void tile_transposes(Loop& loop, int64_t side) {
 }  // namespace
 
 void add_loop(StepCode& step, Loop loop, const PartialSums& result) {
-  if (find_reduction(loop) != nullptr) return add_reduction(step, std::move(loop), result);
+  if (find_reduction(loop) != nullptr) return add_rows(step, Rows(std::move(loop)), result);
   regroup(loop, {memory_order(loop)});
   tile_transposes(loop, step.target.side());
   Writer w(step);
   const int64_t positions = positions_per_thread(step.target, loop);
-  if (const int64_t width = positions > 1 ? vector_width(w, loop) : 1; width > 1) {
+  if (const int64_t width = positions > 1 ? vector_width(step, loop, std::ssize(loop.sizes) - 1) : 1; width > 1) {
     write_vector_loop(w, loop, width);
     return w.finish("vector map");
   }
   w.name("count", element_count(loop.sizes));
   w.groups(ceil_div(element_count(loop.sizes), positions * step.target.group_size()));
   w.add("const I start = GROUP * GROUP_SIZE * $0 + THREAD;\nif (start >= count) return;", {positions});
-  write_positions(w, loop, result, {}, "GROUP_SIZE", "count", {});
+  write_positions(w, loop, result, {}, "GROUP_SIZE", "count");
   w.finish("map");
+}
+
+void add_last_loop(StepCode& step, Loop loop, const PartialSums& result) {
+  if (find_reduction(loop) == nullptr) return add_loop(step, std::move(loop), result);
+  write_last_reduction(step);
+  step.last_reduction = {std::move(loop), result};
+}
+
+void write_last_reduction(StepCode& step) {
+  if (auto last = std::exchange(step.last_reduction, {})) add_loop(step, std::move(last->loop), last->result);
 }
 
 }  // namespace weft::gpu

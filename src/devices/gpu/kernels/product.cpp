@@ -53,7 +53,7 @@ class ProductWriter {
                               {extent, shape.batch_stride(), shape.row_stride(), 1}),
                      sum));
     });
-    add_loop(step_, std::move(epilogue), sums);
+    add_last_loop(step_, std::move(epilogue), sums);
   }
 
  private:
@@ -109,7 +109,7 @@ class ProductWriter {
     add_fused({epilogue.sizes, {result}, {{0, store->place}}});
     result = {.dtype = result.dtype, .place = store->place};
     epilogue.stores.erase(store);
-    add_loop(step_, std::move(epilogue));
+    add_last_loop(step_, std::move(epilogue));
     return true;
   }
 

@@ -10,9 +10,9 @@ namespace {
 constexpr int64_t kWidestAccess = 16;
 constexpr int64_t kNarrowestVector = 4;
 
-bool is_moved_whole(const Writer& w, const Instruction& load) {
-  return load.kind == Instruction::Kind::Load && load.place.strides.back() != 0 &&
-         w.host().find(load.place.buffer) == nullptr;
+bool is_moved_whole(const HostValues& host, const Instruction& load, int64_t axis) {
+  return load.kind == Instruction::Kind::Load && load.place.strides[axis] != 0 &&
+         host.find(load.place.buffer) == nullptr;
 }
 
 // One operand's elements at the thread's positions, in registers. The row ends after `left` of them.
@@ -102,32 +102,64 @@ class HeldVector {
 
 }  // namespace
 
-int64_t vector_width(const Writer& w, const Loop& loop) {
+int64_t vector_width(const StepCode& step, const Loop& loop, int64_t axis) {
   std::vector<const Place*> places;
   int64_t largest_element = 1;
   const auto add = [&](const Place& place, DType dtype) {
     places.push_back(&place);
-    largest_element = std::max(largest_element, size_of(w.stored(dtype)));
+    largest_element = std::max(largest_element, size_of(step.target.stored(dtype)));
   };
   for (const Instruction& instruction : loop.body) {
     if (instruction.kind == Instruction::Kind::Result) return 1;
-    if (is_moved_whole(w, instruction)) add(instruction.place, instruction.dtype);
+    if (is_moved_whole(step.host, instruction, axis)) add(instruction.place, instruction.dtype);
   }
-  for (const Store& store : loop.stores) add(store.place, loop.body[store.value].dtype);
+  for (const Store& store : loop.stores) {
+    if (!store.reduction) add(store.place, loop.body[store.value].dtype);
+  }
   if (largest_element >= kWidestAccess) return 1;
 
   // With several rows, each must start as the first does, or most of them would not be aligned.
   const auto fits = [&](int64_t width) {
-    if (loop.sizes.size() > 1 && loop.sizes.back() % width != 0) return false;
+    if (loop.sizes.size() > 1 && loop.sizes[axis] % width != 0) return false;
     return std::ranges::all_of(places, [&](const Place* place) {
       const auto keeps_alignment = [&](int64_t stride) { return stride % width == 0; };
-      return place->strides.back() == 1 &&
-             std::all_of(place->strides.begin(), place->strides.end() - 1, keeps_alignment);
+      return place->strides[axis] == 1 &&
+             std::ranges::count_if(place->strides, keeps_alignment) == std::ssize(loop.sizes) - 1;
     });
   };
   if (2 * kNarrowestVector * largest_element <= kWidestAccess && fits(2 * kNarrowestVector))
     return 2 * kNarrowestVector;
   return fits(kNarrowestVector) ? kNarrowestVector : 1;
+}
+
+void write_vectors(Writer& w, const Loop& loop, Names at, int64_t axis, int64_t width, Names given) {
+  given.resize(loop.body.size());
+  for (int64_t i = 0; i < std::ssize(loop.body); ++i) {
+    const Instruction& load = loop.body[i];
+    if (!is_moved_whole(w.host(), load, axis)) continue;
+    const HeldVector input(w, loop, load.place, load.dtype, at, width, fill("input$0", {i}));
+    input.load();
+    given[i] = fill("($0)", {input.elements().load("item")});
+  }
+  std::vector<HeldVector> outputs;
+  std::vector<Array> results;
+  for (int64_t i = 0; i < std::ssize(loop.stores); ++i) {
+    const Store& store = loop.stores[i];
+    const DType dtype = loop.body[store.value].dtype;
+    if (store.reduction) {
+      w.add("$0 $1[$2];", {w.type(dtype), held_values(i), width});
+      results.push_back(ElementForm{}.array(held_values(i)));
+    } else {
+      results.push_back(outputs.emplace_back(w, loop, store.place, dtype, at, width, fill("output$0", {i})).elements());
+    }
+  }
+
+  w.repeat("item", width);
+  at[axis] = w.let("I", "$0 + lesser(item, left - 1)", {at[axis]});
+  LoopBody body(w, loop, at, {}, std::move(given));
+  for (size_t i = 0; i < results.size(); ++i) w.add(results[i].store("item", body.value(loop.stores[i].value)));
+  w.add("}");
+  for (const HeldVector& output : outputs) output.store();
 }
 
 void write_vector_loop(Writer& w, const Loop& loop, int64_t width) {
@@ -138,29 +170,7 @@ void write_vector_loop(Writer& w, const Loop& loop, int64_t width) {
   Names at = vectors.size() > 1 ? w.split(thread, vectors) : Names{thread};
   w.add("const I first = $0 * $1, left = $2 - first;", {at.back(), width, w.size(loop.sizes.back())});
   at.back() = "first";
-
-  Names loaded(loop.body.size());
-  for (int64_t i = 0; i < std::ssize(loop.body); ++i) {
-    const Instruction& load = loop.body[i];
-    if (!is_moved_whole(w, load)) continue;
-    const HeldVector input(w, loop, load.place, load.dtype, at, width, fill("input$0", {i}));
-    input.load();
-    loaded[i] = fill("($0)", {input.elements().load("item")});
-  }
-  std::vector<HeldVector> outputs;
-  outputs.reserve(loop.stores.size());
-  for (const Store& store : loop.stores) {
-    outputs.emplace_back(w, loop, store.place, loop.body[store.value].dtype, at, width,
-                         fill("output$0", {std::ssize(outputs)}));
-  }
-
-  w.repeat("item", width);
-  at.back() = w.let("I", "first + lesser(item, left - 1)");
-  LoopBody body(w, loop, at, {}, std::move(loaded));
-  for (size_t i = 0; i < outputs.size(); ++i)
-    w.add(outputs[i].elements().store("item", body.value(loop.stores[i].value)));
-  w.add("}");
-  for (const HeldVector& output : outputs) output.store();
+  write_vectors(w, loop, at, std::ssize(at) - 1, width);
 }
 
 }  // namespace weft::gpu
