@@ -1,6 +1,7 @@
-"""Attention with dropout as one op. PyTorch's CPU spells it as products and a softmax, which store every score.
+"""Attention with dropout as one op. On the CPU and the weft device PyTorch spells it as products and a softmax, which
+store every score.
 
-The mask is drawn as PyTorch draws it, and is all that is kept of that size, at a byte for each score.
+The mask is drawn as the uncompiled program draws it, and is all that is kept of that size, at a byte for each score.
 """
 
 from typing import Any
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from .._compat import without_autocast
 from .calls import example_of, is_plain
 
 _PARAMETERS = "query key value attn_mask dropout_p is_causal scale enable_gqa"
@@ -42,7 +44,7 @@ def _is_suited(node: Node) -> bool:
     )
     if not isinstance(p, float) or not 0 < p < 1 or not isinstance(given.get("scale") or 0.0, (int, float)):
         return False
-    if not all(is_plain(x) and x.is_cpu and x.dim() == 4 and x.numel() > 0 for x in operands):
+    if not all(is_plain(x) and x.device.type in ("cpu", "weft") and x.dim() == 4 and x.numel() > 0 for x in operands):
         return False
     query, key, value = operands
     is_grouped = query.shape[1] == key.shape[1] or given.get("enable_gqa", False)
@@ -60,16 +62,25 @@ def attention_with_dropout(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> _Tensor:
+    kind = query.device.type
+
     def as_autocast_would(x: _Tensor) -> _Tensor:
-        is_cast = torch.is_autocast_enabled("cpu") and x.is_floating_point() and x.dtype != torch.float64
-        return x.to(torch.get_autocast_dtype("cpu")) if is_cast else x
+        is_cast = torch.is_autocast_enabled(kind) and x.is_floating_point() and x.dtype != torch.float64
+        return x.to(torch.get_autocast_dtype(kind)) if is_cast else x
 
     query, key, value = map(as_autocast_would, (query, key, value))
     if attn_mask is not None:
         is_bool = attn_mask.dtype == torch.bool
         attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype) if is_bool else as_autocast_would(attn_mask)
-    kept = query.new_empty((*query.shape[:3], key.shape[2]), dtype=torch.bool).bernoulli_(1 - dropout_p)
+    kept = _draw_mask(query, (*query.shape[:3], key.shape[2]), dropout_p)
     return torch.ops.weft.dropout_attention.default(query, key, value, dropout_p, is_causal, attn_mask, scale, kept)[0]  # type: ignore[no-any-return]
+
+
+def _draw_mask(query: _Tensor, sizes: tuple[int, ...], p: float) -> _Tensor:
+    if query.is_cpu:
+        return query.new_empty(sizes, dtype=torch.bool).bernoulli_(1 - p)
+    # Elsewhere PyTorch's dropout is this op, whose mask depends only on its input's sizes.
+    return torch.native_dropout(query.new_zeros(()).expand(sizes), p, True)[1]
 
 
 # The kernels below are for when a graph is run op by op.
@@ -84,7 +95,7 @@ def _weights(query: _Tensor, key: _Tensor, value: _Tensor, *settings: Any) -> tu
     _, is_causal, mask, scale, kept = settings
     wide = torch.promote_types(query.dtype, torch.float32)
     keys, values = (x.to(wide).repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    with torch.autocast("cpu", enabled=False):
+    with without_autocast():
         scores = query.to(wide) @ keys.mT * _scale(query, scale) + (0 if mask is None else mask)
     scores = scores.masked_fill(torch.ones_like(kept).triu(1), -torch.inf) if is_causal else scores
     log_sums = scores.logsumexp(-1).nan_to_num(torch.nan, torch.inf, 0)
@@ -93,7 +104,7 @@ def _weights(query: _Tensor, key: _Tensor, value: _Tensor, *settings: Any) -> tu
 
 def _by_definition(query: _Tensor, key: _Tensor, value: _Tensor, *settings: Any) -> tuple[_Tensor, _Tensor]:
     weights, log_sums, _, values = _weights(query, key, value, *settings)
-    with torch.autocast("cpu", enabled=False):
+    with without_autocast():
         return (weights * settings[4] / (1 - settings[0]) @ values).to(query.dtype), log_sums
 
 
@@ -103,7 +114,7 @@ def _gradients(
     p, _, _, scale, kept = settings
     weights, _, keys, values = _weights(query, key, value, *settings)
     grad, factors = grad.to(weights.dtype), kept.to(weights.dtype) / (1 - p)
-    with torch.autocast("cpu", enabled=False):
+    with without_autocast():
         scores = weights * (grad @ values.mT * factors - (grad * out).sum(-1, keepdim=True)) * _scale(query, scale)
         by_head = (scores @ keys, scores.mT @ query.to(weights.dtype), (weights * factors).mT @ grad)
     pairs = zip((query, key, value), by_head, strict=True)
@@ -127,8 +138,8 @@ def _backward(ctx: Any, grad: _Tensor, _: Any) -> Any:
     return *op(grad, *tensors, ctx.p, ctx.is_causal, mask, ctx.scale, kept), *[None] * 5
 
 
-_library.impl("dropout_attention", _by_definition, "CPU")
-_library.impl("dropout_attention_backward", _gradients, "CPU")
+_library.impl("dropout_attention", _by_definition, "CompositeExplicitAutograd")
+_library.impl("dropout_attention_backward", _gradients, "CompositeExplicitAutograd")
 torch.library.register_fake("weft::dropout_attention", _results_like, lib=_library)
 torch.library.register_fake(
     "weft::dropout_attention_backward", lambda _, *given: tuple(map(torch.empty_like, given[:3])), lib=_library

@@ -255,11 +255,11 @@ void add_products(Registry& table) {
       "is_causal, attn_mask, scale)",
       {Preserved, Multiplying}, attention_backward);
   table.add("weft.dropout_attention(query, key, value, dropout_p, is_causal, attn_mask, scale, kept)",
-            {Preserved, Multiplying, OnlyOnCpu}, attention);
+            {Preserved, Multiplying}, attention);
   table.add(
       "weft.dropout_attention_backward(grad, query, key, value, out, logsumexp, dropout_p, is_causal, attn_mask, "
       "scale, kept)",
-      {Preserved, Multiplying, OnlyOnCpu}, attention_backward);
+      {Preserved, Multiplying}, attention_backward);
 }
 
 }  // namespace weft::ops

@@ -144,7 +144,7 @@ void convolutions(Case& c) {
 
 void depthwise_convolutions(Case& c) { convolve(c, 11, c.in_turn({1, 1, 2}), c.in_turn({1, 2})); }
 
-void attention(Case& c) {
+void attend(Case& c, bool drops) {
   const DType dtype = c.float_type();
   const int64_t batch = c.in_turn({1, 2});
   const int64_t key_heads = c.in_turn({1, 2});
@@ -162,14 +162,22 @@ void attention(Case& c) {
     set_values(scores, values);
     mask = c.input(scores);
   }
-  const NodeRef forward = c.op("_scaled_dot_product_flash_attention_for_cpu", {q, k, v, 0.0, causal, mask, {}});
+  const std::string name = drops ? "weft.dropout_attention" : "_scaled_dot_product_flash_attention_for_cpu";
+  const auto with_settings = [&, kept = drops ? c.tensor(DType::Bool, {batch, 2, lengths[0], lengths[1]})
+                                              : NodeRef{}](std::vector<Argument> arguments) {
+    arguments.insert(arguments.end(), {drops ? 0.3 : 0.0, causal, mask, {}});
+    if (drops) arguments.emplace_back(kept);
+    return arguments;
+  };
+  const NodeRef forward = c.op(name, with_settings({q, k, v}));
   c.outputs(forward, 2);
   // A short float's rounding would differ between devices before the gradient saw it.
   const NodeRef out = size_of(dtype) > 2 ? c.item(forward, 0) : c.like(c.item(forward, 0));
-  c.outputs(c.op("_scaled_dot_product_flash_attention_for_cpu_backward",
-                 {c.like(out), q, k, v, out, c.item(forward, 1), 0.0, causal, mask, {}}),
-            3);
+  c.outputs(c.op(name + "_backward", with_settings({c.like(out), q, k, v, out, c.item(forward, 1)})), 3);
 }
+
+void attention(Case& c) { attend(c, false); }
+void dropout_attention(Case& c) { attend(c, true); }
 
 void pools(Case& c) {
   const NodeRef x = c.tensor(c.float_type(), {2, 5, 11, 14});
@@ -239,6 +247,7 @@ constexpr Family kFamilies[] = {{"Conversions", conversions, true},
                                 {"Convolutions", convolutions},
                                 {"DepthwiseConvolutions", depthwise_convolutions},
                                 {"Attention", attention},
+                                {"DropoutAttention", dropout_attention, true},
                                 {"Pools", pools},
                                 {"Indexing", indexing},
                                 {"Scans", scans, true},

@@ -16,14 +16,15 @@ struct Sequence {
 
 class AttentionWriter {
  public:
-  // `inputs` are q, k and v. The group's own rows are those of `output`.
-  AttentionWriter(StepCode& step, const prim::AttentionRule& rule, std::span<const Operand> inputs, const Operand* mask,
-                  const Operand& output, bool owns_keys)
+  // `inputs` are q, k and v, and `masks` the primitive's optional ones. The group's own rows are those of `output`.
+  AttentionWriter(StepCode& step, const prim::AttentionRule& rule, std::span<const Operand> inputs,
+                  std::span<const Operand> masks, const Operand& output, bool owns_keys)
       : w(step),
         rule_(rule),
         q_(inputs[0]),
         k_(inputs[1]),
-        mask_(mask),
+        mask_(masks.size() > rule.extra_inputs() ? &masks.front() : nullptr),
+        kept_(rule.dropout != 0 ? &masks.back() : nullptr),
         output_(output),
         owns_keys_(owns_keys),
         side_(step.target.side()) {
@@ -45,6 +46,21 @@ class AttentionWriter {
   std::string type() const { return w.type(output_.dtype); }
   std::string scale() { return w.value(HostValue::constant(rule_.scale, output_.dtype)); }
   int64_t block() const { return scores.rows * side_; }
+
+  // What dropout leaves of a weight, or of its slope. It multiplies, so that a NaN shows even where it is dropped.
+  std::string after_dropout(Name value, Name query, Name key) {
+    if (kept_ == nullptr) return value;
+    return fill("$0 * ($1 != 0 ? $2 : 0)", {value, w.load(*kept_, {"batch", "head", query, key}),
+                                            w.value(HostValue::constant(1 / (1 - rule_.dropout), output_.dtype))});
+  }
+
+  void drop_weights() {
+    if (kept_ == nullptr) return;
+    scores.for_each(w, "first_query", "first_key", [&](Name query, Name key) {
+      w.add("if ($0 < queries && $1 < keys) scores[i][j] = $2;",
+            {query, key, after_dropout("scores[i][j]", query, key)});
+    });
+  }
 
   void open_blocks() {
     const int64_t heads_per_key_head = size(q_, 1) / size(k_, 1);
@@ -69,15 +85,15 @@ for (I first_key = 0; first_key < end_key; first_key += $1) {)",
                     w.size(size(by_query, 3)));
   }
 
-  // Sets scores[i][j] to what `value` makes of the score and its query, or to `hidden`.
-  void map_scores(Name hidden, const std::function<std::string(Name score, Name query)>& value) {
+  // Sets scores[i][j] to what `value` makes of the score, its query and its key, or to `hidden`.
+  void map_scores(Name hidden, const std::function<std::string(Name score, Name query, Name key)>& value) {
     scores.for_each(w, own().first, other().first, [&](Name row, Name column) {
       Name query = owns_keys_ ? column : row;
       Name key = owns_keys_ ? row : column;
       w.add("if ($0 < queries && $1 < keys && (causal == 0 || $1 <= $0)) {", {query, key});
       std::string score = w.let(type(), "scores[i][j] * $0", {scale()});
       if (mask_ != nullptr) score = w.let(type(), "$0 + $1", {score, w.load(*mask_, {"batch", "head", query, key})});
-      w.add("scores[i][j] = $0;\n} else {\nscores[i][j] = $1;\n}", {value(score, query), hidden});
+      w.add("scores[i][j] = $0;\n} else {\nscores[i][j] = $1;\n}", {value(score, query, key), hidden});
     });
   }
 
@@ -140,6 +156,7 @@ for (I first_key = 0; first_key < end_key; first_key += $1) {)",
   const Operand& q_;
   const Operand& k_;
   const Operand* mask_;
+  const Operand* kept_;
   const Operand& output_;
   bool owns_keys_;
   int64_t side_;
@@ -179,8 +196,7 @@ Operand add_expected_weights(StepCode& step, const Operand& dout, const Operand&
 }  // namespace
 
 void add_kernel(StepCode& step, const KernelCall& call, const prim::Attention& attention) {
-  const Operand* mask = call.inputs.size() > 3 ? &call.inputs[3] : nullptr;
-  AttentionWriter a(step, attention.rule, call.inputs, mask, call.outputs[0], false);
+  AttentionWriter a(step, attention.rule, call.inputs, std::span(call.inputs).subspan(3), call.outputs[0], false);
   Writer& w = a.w;
   const int64_t rows = a.scores.rows;
   // Weights are taken relative to the top score so far. Each thread sums only its own, until the end.
@@ -189,7 +205,7 @@ void add_kernel(StepCode& step, const KernelCall& call, const prim::Attention& a
   w.add("top[i] = next_top[i] = -INFINITE;\n}");
 
   a.open_blocks();
-  a.map_scores("-INFINITE", [&](Name score, Name) {
+  a.map_scores("-INFINITE", [&](Name score, Name, Name) {
     w.add("next_top[i] = fmax(next_top[i], $0);", {score});
     return score;
   });
@@ -203,6 +219,7 @@ own_total[i] *= fade;)",
   w.add("results[i][j] *= fade;\n}");
   w.repeat("j", rows);
   w.add("scores[i][j] = exp(scores[i][j] - base);\nown_total[i] += scores[i][j];\n}\n}");
+  a.drop_weights();
   a.close_blocks(call.inputs[2]);
 
   combine_across(a, "own_total", "total", "$0 + $1");
@@ -219,19 +236,21 @@ own_total[i] *= fade;)",
 void add_kernel(StepCode& step, const KernelCall& call, const prim::AttentionBackward& attention) {
   const Operand& dout = call.inputs[0];
   const std::span<const Operand> qkv = std::span(call.inputs).subspan(1, 3);
-  const Operand* mask = call.inputs.size() > 6 ? &call.inputs[6] : nullptr;
+  const std::span<const Operand> masks = std::span(call.inputs).subspan(6);
   const bool needs_expected = call.outputs[0].buffer != kNoBuffer || call.outputs[1].buffer != kNoBuffer;
   const Operand expected = needs_expected ? add_expected_weights(step, dout, call.inputs[4]) : Operand{};
   for (size_t which = 0; which < 3; ++which) {
     if (call.outputs[which].buffer == kNoBuffer) continue;
     const bool of_values = which == 2;
-    AttentionWriter a(step, attention.rule, qkv, mask, call.outputs[which], which != 0);
+    AttentionWriter a(step, attention.rule, qkv, masks, call.outputs[which], which != 0);
     a.open_blocks();
     if (!of_values) a.multiply_rows("slopes", dout, qkv[2]);
-    a.map_scores("0", [&](Name score, Name query) {
+    a.map_scores("0", [&](Name score, Name query, Name key) {
       const Names row{"batch", "head", query};
       const std::string weight = fill("exp($0 - $1)", {score, a.w.load(call.inputs[5], row)});
-      return of_values ? weight : fill("$0 * (slopes[i][j] - $1) * $2", {weight, a.w.load(expected, row), a.scale()});
+      if (of_values) return a.after_dropout(weight, query, key);
+      return fill("$0 * ($1 - $2) * $3",
+                  {weight, a.after_dropout("slopes[i][j]", query, key), a.w.load(expected, row), a.scale()});
     });
     a.close_blocks(of_values ? dout : qkv[1 - which]);
     a.store_results("results[i][j]");

@@ -5,7 +5,6 @@
 namespace weft::gpu {
 
 void add_call(StepCode& step, const KernelCall& call, const std::optional<Loop>& epilogue) {
-  if (has_dropout(call.primitive)) fail(ErrorKind::Unsupported, "there is no GPU kernel for attention with dropout");
   std::visit(
       [&]<class P>(const P& primitive) {
         if constexpr (std::is_same_v<P, prim::MatMul>) {
