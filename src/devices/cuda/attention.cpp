@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "core/error.h"
+#include "devices/cuda/attention_masks.h"
 #include "devices/cuda/operations.h"
 
 namespace weft::cuda::dnn {
@@ -20,38 +21,50 @@ bool has_aligned_rows(const Operand& heads) {
              0;
 }
 
+void expect_rows(const Operand& heads, int64_t widest) {
+  const auto [sizes, strides] = heads.access.layout();
+  if (has_aligned_rows(heads) && sizes[3] <= widest) return;
+  fail(ErrorKind::Unsupported, "got sizes ", sizes, " and strides ", strides, ", expected rows of up to ", widest,
+       " adjacent elements that start and end at multiples of ", kRowAlignment);
+}
+
+void refuse_if(bool condition, const char* reason) {
+  if (condition) fail(ErrorKind::Unsupported, reason);
+}
+
 class AttentionBuilder {
  public:
-  AttentionBuilder(const gpu::Offer& offer, NarrowOutputs& outputs, const prim::AttentionRule& rule)
-      : offer_(offer), outputs_(outputs), rule_(rule), type_(tensor_type(offer.call.inputs[0].dtype)) {}
+  AttentionBuilder(const gpu::Offer& offer, NarrowOutputs& outputs)
+      : offer_(offer), outputs_(outputs), masks_(offer.call), type_(tensor_type(offer.call.inputs[0].dtype)) {}
 
   Operations forward() && {
     const std::vector<Operand>& in = offer_.call.inputs;
-    const int scores = hide_future(scaled(matmul(heads(in[0], kWidestHead), transposed(heads(in[1], kWidestHead)))));
+    const int scores = hide_future(biased(scaled(matmul(heads(in[0]), transposed(heads(in[1]))))));
     const int top = reduce(kMax, scores);
     const int weights = map(kExp, {map(kSubtract, {scores, top})});
     const int total = reduce(kSum, weights);
     const Operand& log_sums = offer_.call.outputs[1];
     map(kAdd, {top, map(kLog, {total})}, per_query(log_sums.buffer != kNoBuffer ? log_sums : scratch_like(log_sums)));
-    const int shares = map(kDivide, {weights, total});
+    const int shares = made_up(dropped(map(kDivide, {weights, total})));
     graph_.values[shares].type = type_;
-    matmul(shares, heads(in[2], kWidestHead), output(0));
+    matmul(shares, heads(in[2]), output(0));
     return std::move(graph_);
   }
 
   // With no float32 sum of the queries' gradient in the graph, cuDNN takes its kernels that use no atomics.
   Operations backward() && {
     const std::vector<Operand>& in = offer_.call.inputs;
-    const auto input = [&](size_t i) { return heads(in[i], kWidestHeadForGradients); };
+    const auto input = [&](size_t i) { return heads(in[i]); };
     const int dout = input(0);
     const int q = input(1);
     const int k_transposed = transposed(input(2));
-    const int expected =
-        map(kMultiply, {reduce(kSum, map(kMultiply, {dout, input(4)})), number(1)}, per_query(scratch_like(in[5])));
-    const int weights = map(kExp, {hide_future(map(kSubtract, {scaled(matmul(q, k_transposed)), per_query(in[5])}))});
-    for_key_heads(reshaped(weights, type_), dout, output(2));
-    const int surprise = map(kSubtract, {matmul(dout, transposed(input(3))), expected});
-    const int slopes = scaled(map(kMultiply, {surprise, weights}));
+    const int expected = map(kMultiply, {reduce(kSum, map(kMultiply, {dout, input(4)})), number(share_kept())},
+                             per_query(scratch_like(in[5])));
+    const int scores = biased(scaled(matmul(q, k_transposed)));
+    const int weights = map(kExp, {hide_future(map(kSubtract, {scores, per_query(in[5])}))});
+    for_key_heads(reshaped(made_up(dropped(weights)), type_), dout, output(2));
+    const int surprise = map(kSubtract, {dropped(matmul(dout, transposed(input(3)))), expected});
+    const int slopes = scaled(made_up(map(kMultiply, {surprise, weights})));
     for_key_heads(reshaped(slopes, type_), q, output(1));
     matmul(slopes, reshaped(k_transposed, type_), output(0));
     return std::move(graph_);
@@ -62,19 +75,12 @@ class AttentionBuilder {
   int add_virtual(const Dims& sizes, int type = kFloat32) { return graph_.add({type, Layout::contiguous(sizes)}); }
   int number(float value) { return graph_.add({kFloat32, Layout::contiguous({1, 1, 1, 1}), -1, value}); }
 
-  int heads(const Operand& operand, int64_t widest) {
-    const auto [sizes, strides] = operand.access.layout();
-    if (!has_aligned_rows(operand) || sizes[3] > widest) {
-      fail(ErrorKind::Unsupported, "got sizes ", sizes, " and strides ", strides, ", expected rows of up to ", widest,
-           " adjacent elements that start and end at multiples of ", kRowAlignment);
-    }
-    return graph_.add(operand, identity_order(4));
-  }
+  int heads(const Operand& operand) { return graph_.add(operand, identity_order(4)); }
 
   int output(size_t index) {
     const Operand& wide = offer_.call.outputs[index];
     const Dims order = has_aligned_rows(wide) ? order_of(wide.access.layout()) : identity_order(4);
-    return heads(outputs_.place(wide, order, has_aligned_rows), kWidestHead);
+    return heads(outputs_.place(wide, order, has_aligned_rows));
   }
 
   Operand scratch_like(const Operand& log_sums) const {
@@ -128,10 +134,32 @@ class AttentionBuilder {
     return result;
   }
 
-  int scaled(int value) { return map(kMultiply, {value, number(static_cast<float>(rule_.scale.to_double()))}); }
+  int scaled(int value) { return map(kMultiply, {value, number(static_cast<float>(masks_.rule.scale.to_double()))}); }
+
+  int biased(int scores) {
+    if (!masks_.added) return scores;
+    Operand bias = offer_.call.inputs[*masks_.added];
+    refuse_if(offer_.buffers[bias.buffer].format != kBiasFormat, "the mask was not made finite");
+    for (Axis& axis : bias.access.axes) {
+      if (axis_offset(axis, axis_size(axis) - 1) == 0) axis = {};
+    }
+    return map(kAdd, {scores, heads(bias)});
+  }
+
+  int dropped(int value) {
+    if (!masks_.kept) return value;
+    const Operand& kept = offer_.call.inputs[*masks_.kept];
+    refuse_if(kept.dtype == DType::Bool, "dropout's mask was not made of floats");
+    if (kept_ < 0) kept_ = heads(kept);
+    return map(kMultiply, {value, kept_});
+  }
+
+  float share_kept() const { return static_cast<float>(1 - masks_.rule.dropout); }
+  // For what was dropped.
+  int made_up(int value) { return masks_.kept ? map(kMultiply, {value, number(1 / share_kept())}) : value; }
 
   int hide_future(int scores) {
-    if (!rule_.causal) return scores;
+    if (!masks_.rule.causal) return scores;
     const int query = map(kIndex, {scores}, -1, kInt32, 2);
     const int key = map(kIndex, {scores}, -1, kInt32, 3);
     const int is_seen = map(kAtLeast, {query, key}, -1, kBoolean);
@@ -151,27 +179,30 @@ class AttentionBuilder {
 
   const gpu::Offer& offer_;
   NarrowOutputs& outputs_;
-  const prim::AttentionRule& rule_;
+  MaskInputs masks_;
   int type_;
+  int kept_ = -1;
   Operations graph_;
 };
 
 }  // namespace
 
+void expect_attention(const KernelCall& call) {
+  const MaskInputs masks(call);
+  const bool is_forward = is_any_of<prim::Attention>(call.primitive);
+  refuse_if(!is_short_float(call.inputs[0].dtype), "its attention takes only float16 and bfloat16");
+  refuse_if(masks.added && masks.rule.causal, "there is a mask besides the causal one");
+  refuse_if(axis_size(call.inputs[2].access.axes[2]) == 1, "there is only one key");
+  refuse_if(!(masks.rule.scale.to_double() > 0), "the scale is not positive");
+  for (const Operand& heads : std::span(call.inputs).first(is_forward ? 3 : 5)) {
+    expect_rows(heads, is_forward ? kWidestHead : kWidestHeadForGradients);
+  }
+}
+
 Operations describe_attention(const gpu::Offer& offer, NarrowOutputs& outputs) {
-  const std::vector<Operand>& in = offer.call.inputs;
-  const auto* forward = std::get_if<prim::Attention>(&offer.call.primitive);
-  const prim::AttentionRule& rule =
-      forward != nullptr ? forward->rule : std::get<prim::AttentionBackward>(offer.call.primitive).rule;
-  const auto refuse_if = [](bool condition, const char* reason) {
-    if (condition) fail(ErrorKind::Unsupported, reason);
-  };
-  refuse_if(!is_short_float(in[0].dtype), "its attention takes only float16 and bfloat16");
-  refuse_if(in.size() > (forward != nullptr ? 3 : 6), "it does not promise zeros for a row that a mask hides");
-  refuse_if(axis_size(in[2].access.axes[2]) == 1, "there is only one key");
-  refuse_if(!(rule.scale.to_double() > 0), "the scale is not positive");
-  AttentionBuilder builder(offer, outputs, rule);
-  return forward != nullptr ? std::move(builder).forward() : std::move(builder).backward();
+  AttentionBuilder builder(offer, outputs);
+  return is_any_of<prim::Attention>(offer.call.primitive) ? std::move(builder).forward()
+                                                          : std::move(builder).backward();
 }
 
 }  // namespace weft::cuda::dnn

@@ -1,5 +1,6 @@
 #include "devices/cuda/libraries.h"
 
+#include "devices/cuda/attention_masks.h"
 #include "devices/cuda/cublas.h"
 #include "devices/cuda/cudnn.h"
 
@@ -28,7 +29,10 @@ class CudaLibraries final : public gpu::Libraries {
   CudaLibraries(const Context& context, const Parts& parts, int64_t memory_bytes)
       : context_(context), parts_(parts), memory_bytes_(memory_bytes) {}
 
-  void adapt(std::span<Step> steps, Buffers& buffers) const override { keep_biases_narrow(steps, buffers); }
+  void adapt(std::vector<Step>& steps, Buffers& buffers) const override {
+    keep_biases_narrow(steps, buffers);
+    if (parts_.cudnn != nullptr) rewrite_masks(steps, buffers, [&](const Step& step) { return suits_cudnn(step); });
+  }
 
   std::optional<gpu::LibraryStep> take(const gpu::Offer& offer) const override {
     const Primitive& primitive = offer.call.primitive;
@@ -37,7 +41,7 @@ class CudaLibraries final : public gpu::Libraries {
     const bool for_cudnn =
         is_any_of<prim::Conv, prim::ConvInputGrad, prim::ConvWeightGrad, prim::Attention, prim::AttentionBackward>(
             primitive) &&
-        !has_dropout(primitive) && parts_.cudnn != nullptr;
+        parts_.cudnn != nullptr;
     if (!(for_cublas || for_cudnn) || !is_float(offer.call.inputs[0].dtype)) return std::nullopt;
     try {
       return for_cublas ? first_accepted(cublas(), lt::describe_products(offer), offer.buffers) : with_cudnn(offer);
@@ -47,17 +51,37 @@ class CudaLibraries final : public gpu::Libraries {
   }
 
  private:
-  gpu::LibraryStep with_cudnn(const gpu::Offer& offer) const {
-    const KernelCall& call = offer.call;
+  void expect_attention(const Step& step) const {
+    const KernelCall& call = step.call.value();
+    dnn::expect_attention(call);
+    if (step.constant) fail(ErrorKind::Unsupported, "its result is a constant");
     if (is_any_of<prim::AttentionBackward>(call.primitive) && cudnn().api.cudnnGetVersion() <= kLastWithKeyBlocks &&
         axis_size(call.inputs[2].access.axes[2]) % kKeyBlock != 0) {
       fail(ErrorKind::Unsupported, "up to version 9.15.0 it needs a multiple of ", kKeyBlock, " keys");
     }
-    NarrowOutputs outputs(offer, call.inputs[0].dtype);
+    if (const int64_t bytes = rewritten_mask_bytes(call); bytes > cudnn().most_workspace_bytes) {
+      fail(ErrorKind::Unsupported, "its mask needs ", bytes, " bytes, expected at most ", cudnn().most_workspace_bytes);
+    }
+  }
+
+  // The reason is given when the step is offered.
+  bool suits_cudnn(const Step& attention) const {
+    try {
+      expect_attention(attention);
+      return true;
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::Unsupported) throw;
+      return false;
+    }
+  }
+
+  gpu::LibraryStep with_cudnn(const gpu::Offer& offer) const {
+    const bool is_attention = is_any_of<prim::Attention, prim::AttentionBackward>(offer.call.primitive);
+    if (is_attention) expect_attention(offer.step);
+    NarrowOutputs outputs(offer, offer.call.inputs[0].dtype);
     gpu::LibraryStep taken = first_accepted(cudnn(),
-                                            is_any_of<prim::Attention, prim::AttentionBackward>(call.primitive)
-                                                ? std::vector{dnn::describe_attention(offer, outputs)}
-                                                : dnn::describe_convolutions(offer, outputs),
+                                            is_attention ? std::vector{dnn::describe_attention(offer, outputs)}
+                                                         : dnn::describe_convolutions(offer, outputs),
                                             offer.buffers);
     taken.narrowings = outputs.commit();
     return taken;

@@ -40,6 +40,8 @@ int tensor_type(DType dtype);
 
 // These raise Unsupported, with the reason, for what cuDNN is known not to take. The best convolution comes first.
 std::vector<Operations> describe_convolutions(const gpu::Offer& offer, NarrowOutputs& outputs);
+void expect_attention(const KernelCall& call);
+// For a call that expect_attention has passed, and whose masks are rewritten.
 Operations describe_attention(const gpu::Offer& offer, NarrowOutputs& outputs);
 
 // Whether an engine with these numerical notes keeps what the docs promise of results.

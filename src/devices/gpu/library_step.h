@@ -55,8 +55,8 @@ class Libraries {
  public:
   virtual ~Libraries() = default;
 
-  // May rewrite the loops before any step is offered. It leaves no stores in those that are then not needed.
-  virtual void adapt(std::span<Step> steps, Buffers& buffers) const = 0;
+  // May rewrite steps and add loops before any is offered. It leaves no stores in the loops that are then not needed.
+  virtual void adapt(std::vector<Step>& steps, Buffers& buffers) const = 0;
   // Nothing for a step that no library is meant for. Raises Unsupported, with the reason, if its library refuses.
   virtual std::optional<LibraryStep> take(const Offer& offer) const = 0;
 };
