@@ -55,6 +55,11 @@ Context::Current::~Current() {
 Context::Context(const DriverApi& api, int device, std::function<Handle()> stream)
     : cu(api), stream_(std::move(stream)) {
   expect(cu.cuDevicePrimaryCtxRetain(&context_, device), "cuDevicePrimaryCtxRetain");
+  for (const int part : {kCapabilityMajor, kCapabilityMinor}) {
+    int digits = 0;
+    expect(cu.cuDeviceGetAttribute(&digits, part, device), "cuDeviceGetAttribute");
+    capability_ = 10 * capability_ + digits;
+  }
   if (!stream_) stream_ = [own = new_stream()] { return own; };
   capture_stream_ = new_stream();
 }
@@ -66,7 +71,9 @@ Handle Context::new_stream() const {
   return made;
 }
 
-Handle Context::stream() const { return capturing_context == this ? capture_stream_ : stream_(); }
+bool Context::is_recording() const { return capturing_context == this; }
+
+Handle Context::stream() const { return is_recording() ? capture_stream_ : stream_(); }
 
 std::unique_ptr<gpu::CapturedWork> Context::record(const std::function<void()>& work) {
   const std::lock_guard lock(capture_mutex_);

@@ -40,6 +40,10 @@ class Context {
   Handle stream() const;
   // As Driver::record, into a CUDA graph.
   std::unique_ptr<gpu::CapturedWork> record(const std::function<void()>& work);
+  // On this thread.
+  bool is_recording() const;
+  // Such as 90.
+  int capability() const { return capability_; }
 
   const DriverApi& cu;
 
@@ -47,6 +51,7 @@ class Context {
   Handle new_stream() const;
 
   Handle context_ = nullptr;
+  int capability_ = 0;
   std::function<Handle()> stream_;
   // The default stream cannot be captured, and other threads may be using any other.
   Handle capture_stream_ = nullptr;

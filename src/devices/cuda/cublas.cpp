@@ -15,6 +15,11 @@ int matrix_type(DType dtype) {
   return dtype == DType::F32 ? kFloat32 : kFloat64;
 }
 
+// Then nothing has been queued.
+bool refuses(Status status) {
+  return status == kNotSupported || status == kInvalidValue || status == kWrongArchitecture;
+}
+
 class Matmul final : public gpu::LibraryCall {
  public:
   // The order of the operands.
@@ -37,12 +42,12 @@ class Matmul final : public gpu::LibraryCall {
     const std::array matrices{&product.a, &product.b, product.c.operand.buffer != kNoBuffer ? &product.c : &product.d,
                               &product.d};
     for (const Matrix* matrix : matrices) add_layout(*matrix, product.batch);
-    choose_algorithm(matrices);
+    choose_algorithms(matrices);
   }
 
-  int64_t workspace_bytes() const { return static_cast<int64_t>(choice_.workspace_bytes); }
+  int64_t workspace_bytes() const { return static_cast<int64_t>(workspace_bytes_); }
 
-  void run(std::span<const uint64_t> addresses) const override {
+  bool run(std::span<const uint64_t> addresses) const override {
     static constexpr std::array<float, 2> kFloats{0, 1};
     static constexpr std::array<double, 2> kDoubles{0, 1};
     const auto number = [&](size_t n) { return is_float64_ ? static_cast<const void*>(&kDoubles[n]) : &kFloats[n]; };
@@ -51,11 +56,18 @@ class Matmul final : public gpu::LibraryCall {
     const Context::Current current(cublas_.context);
     const std::lock_guard lock(mutex_);
     if (addresses[Bias] != 0) set(kBiasPointer, at(Bias));
-    cublas_.expect(api_.cublasLtMatmul(cublas_.handle, operation_.get(), number(1), at(A), layouts_[A].get(), at(B),
-                                       layouts_[B].get(), number(adds ? 1 : 0), at(adds ? C : D), layouts_[C].get(),
-                                       at(D), layouts_[D].get(), &choice_.algorithm, at(Workspace),
-                                       choice_.workspace_bytes, cublas_.context.stream()),
-                   "cublasLtMatmul", ErrorKind::Value);
+    for (; !algorithms_.empty(); algorithms_.erase(algorithms_.begin())) {
+      const Status status = api_.cublasLtMatmul(cublas_.handle, operation_.get(), number(1), at(A), layouts_[A].get(),
+                                                at(B), layouts_[B].get(), number(adds ? 1 : 0), at(adds ? C : D),
+                                                layouts_[C].get(), at(D), layouts_[D].get(), &algorithms_.front(),
+                                                at(Workspace), workspace_bytes_, cublas_.context.stream());
+      if (!refuses(status)) {
+        cublas_.expect(status, "cublasLtMatmul", ErrorKind::Value);
+        return true;
+      }
+      if (cublas_.context.is_recording()) break;
+    }
+    return false;
   }
 
  private:
@@ -81,7 +93,7 @@ class Matmul final : public gpu::LibraryCall {
     set_layout(kBatchStride, matrix.batch_stride);
   }
 
-  void choose_algorithm(const std::array<const Matrix*, 4>& matrices) {
+  void choose_algorithms(const std::array<const Matrix*, 4>& matrices) {
     Handle made = nullptr;
     accept(api_.cublasLtMatmulPreferenceCreate(&made), "cublasLtMatmulPreferenceCreate");
     const Owned preference(made, api_.cublasLtMatmulPreferenceDestroy);
@@ -106,10 +118,11 @@ class Matmul final : public gpu::LibraryCall {
                                                suggestions.data(), &count),
            "cublasLtMatmulAlgoGetHeuristic");
     for (const Suggestion& suggestion : std::span(suggestions).first(count)) {
-      choice_ = suggestion;
-      if (suggestion.status == 0) return;
+      if (suggestion.status != 0) continue;
+      if (algorithms_.empty()) workspace_bytes_ = suggestion.workspace_bytes;
+      if (suggestion.workspace_bytes <= workspace_bytes_) algorithms_.push_back(suggestion.algorithm);
     }
-    fail(ErrorKind::Unsupported, "cublasLtMatmulAlgoGetHeuristic gave no algorithm");
+    if (algorithms_.empty()) fail(ErrorKind::Unsupported, "cublasLtMatmulAlgoGetHeuristic gave no algorithm");
   }
 
   const Cublas& cublas_;
@@ -117,8 +130,9 @@ class Matmul final : public gpu::LibraryCall {
   bool is_float64_;
   Owned operation_;
   std::vector<Owned> layouts_;
-  Suggestion choice_{};
-  mutable std::mutex mutex_;  // the bias's address is part of the operation
+  size_t workspace_bytes_ = 0;
+  mutable std::vector<Algorithm> algorithms_;  // best first, without those that have refused
+  mutable std::mutex mutex_;                   // the bias's address is part of the operation
 };
 
 }  // namespace

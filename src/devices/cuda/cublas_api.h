@@ -40,6 +40,9 @@ struct Suggestion {
 
 #define WEFT_CUBLAS_CONSTANTS(X) \
   X(kAllocationFailed, CUBLAS_STATUS_ALLOC_FAILED, 3) \
+  X(kInvalidValue, CUBLAS_STATUS_INVALID_VALUE, 7) \
+  X(kWrongArchitecture, CUBLAS_STATUS_ARCH_MISMATCH, 8) \
+  X(kNotSupported, CUBLAS_STATUS_NOT_SUPPORTED, 15) \
   X(kFloat32, CUDA_R_32F, 0) \
   X(kFloat64, CUDA_R_64F, 1) \
   X(kFloat16, CUDA_R_16F, 2) \

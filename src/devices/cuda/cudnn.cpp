@@ -73,6 +73,99 @@ constexpr std::array<ConvAttributes, 3> kConvAttributes{
      {kInputGradOp, kInputGradAlpha, kInputGradBeta, kInputGradConv, {kInputGradX, kInputGradW, kInputGradY}},
      {kWeightGradOp, kWeightGradAlpha, kWeightGradBeta, kWeightGradConv, {kWeightGradX, kWeightGradW, kWeightGradY}}}};
 
+// A graph's engines, in the order that cuDNN suggests. None is timed, so every process makes the same choice.
+class Engines {
+ public:
+  struct Plan {
+    Handle handle = nullptr;
+    int64_t workspace_bytes = 0;
+  };
+
+  Engines(const Cudnn& cudnn, Handle graph, bool may_use_tensor_cores)
+      : cudnn_(cudnn), graph_(graph), may_use_tensor_cores_(may_use_tensor_cores) {}
+  Engines(const Engines&) = delete;
+  Engines& operator=(const Engines&) = delete;
+  ~Engines() {
+    while (!descriptors_.empty()) descriptors_.pop_back();
+  }
+
+  // For the next that will do, or with no handle if none is left. Earlier plans live on, since graphs may hold them.
+  Plan next(int64_t most_workspace_bytes) {
+    while (!untried_.empty() || !modes_.empty()) {
+      try {
+        if (untried_.empty()) {
+          ask_for_more();
+          continue;
+        }
+        const Descriptor& configuration = *untried_.front();
+        untried_.pop_front();
+        expect_acceptable(configuration);
+        if (++plans_tried_ == kMostPlansTried) untried_.clear();
+        return make_plan(configuration, most_workspace_bytes);
+      } catch (const Error& error) {
+        if (error.kind() != ErrorKind::Unsupported) throw;
+        refusal_ = error.what();
+      }
+    }
+    return {};
+  }
+
+  const std::string& last_refusal() const { return refusal_; }
+
+ private:
+  Descriptor& add(int type) { return descriptors_.emplace_back(cudnn_, type); }
+
+  void ask_for_more() {
+    const int mode = modes_.front();
+    modes_.pop_front();
+    plans_tried_ = 0;
+    Descriptor& heuristic = add(kHeuristic).link(kHeuristicGraph, graph_).set(kHeuristicMode, kOfHeuristicMode, mode);
+    heuristic.finalize();
+    std::deque<const Descriptor*> configurations;
+    std::vector<Handle> handles(heuristic.get(kHeuristicResults, kOfDescriptor, 0, nullptr));
+    if (handles.empty()) return;
+    for (Handle& handle : handles) handle = configurations.emplace_back(&add(kConfiguration))->handle();
+    const int64_t count = heuristic.get(kHeuristicResults, kOfDescriptor, std::ssize(handles), handles.data());
+    configurations.resize(std::min<size_t>(count, handles.size()));
+    untried_ = std::move(configurations);
+  }
+
+  void expect_acceptable(const Descriptor& configuration) {
+    const Descriptor& engine = add(kEngine);
+    Handle handle = engine.handle();
+    configuration.get(kConfigurationEngine, kOfDescriptor, 1, &handle);
+    std::vector<int> notes(kMostNotes);
+    notes.resize(std::min(kMostNotes, engine.get(kEngineNotes, kOfNumericalNote, kMostNotes, notes.data())));
+    if (!is_acceptable(notes, may_use_tensor_cores_)) {
+      fail(ErrorKind::Unsupported, "no engine is repeatable and exact enough; the last has the numerical notes ",
+           Dims(notes.begin(), notes.end()));
+    }
+  }
+
+  Plan make_plan(const Descriptor& configuration, int64_t most_workspace_bytes) {
+    Descriptor& made = add(kPlan).link(kPlanConfiguration, configuration.handle());
+    Plan plan{made.set(kPlanHandle, kOfHandle, cudnn_.handle).finalize()};
+    made.get(kPlanWorkspace, kOfInt64, 1, &plan.workspace_bytes);
+    if (plan.workspace_bytes > most_workspace_bytes) {
+      fail(ErrorKind::Unsupported, "its engine needs ", plan.workspace_bytes, " bytes of workspace, expected at most ",
+           most_workspace_bytes);
+    }
+    return plan;
+  }
+
+  const Cudnn& cudnn_;
+  Handle graph_;
+  bool may_use_tensor_cores_;
+  std::deque<int> modes_{kFastEngines, kFallbackEngines};
+  std::deque<const Descriptor*> untried_;
+  int plans_tried_ = 0;  // in this mode
+  std::deque<Descriptor> descriptors_;
+  std::string refusal_ = "it has no engine";
+};
+
+// Then nothing has been queued.
+bool is_refusal(Status status) { return status >= kFirstBadParameter && status < kFirstInternalError; }
+
 // Its operands are those of the operations, and then the workspace.
 class Execution final : public gpu::LibraryCall {
  public:
@@ -83,23 +176,24 @@ class Execution final : public gpu::LibraryCall {
     for (const Operation& operation : operations.list) list.push_back(add_operation(operation, operations));
     Handle graph =
         add(kGraph).set_all(kGraphOps, kOfDescriptor, list).set(kGraphHandle, kOfHandle, cudnn.handle).finalize();
-    std::string refusal = "it has no engine";
-    if (!choose_engine(graph, kFastEngines, operations, refusal) &&
-        !choose_engine(graph, kFallbackEngines, operations, refusal)) {
-      fail(ErrorKind::Unsupported, refusal);
-    }
+    engines_ = std::make_unique<Engines>(cudnn, graph, operations.may_use_tensor_cores);
+    const Engines::Plan first = engines_->next(cudnn.most_workspace_bytes);
+    if (first.handle == nullptr) fail(ErrorKind::Unsupported, engines_->last_refusal());
+    plan_ = first.handle;
+    workspace_bytes_ = first.workspace_bytes;
   }
   Execution(const Execution&) = delete;
   Execution& operator=(const Execution&) = delete;
 
   ~Execution() override {
     const Context::Current current(cudnn_.context);
+    engines_.reset();
     while (!descriptors_.empty()) descriptors_.pop_back();
   }
 
   int64_t workspace_bytes() const { return workspace_bytes_; }
 
-  void run(std::span<const uint64_t> addresses) const override {
+  bool run(std::span<const uint64_t> addresses) const override {
     std::vector<const void*> pointers;
     pointers.reserve(ids_.size());
     for (const int64_t id : ids_) {
@@ -113,8 +207,15 @@ class Execution final : public gpu::LibraryCall {
     const std::lock_guard lock(cudnn_.handle_mutex);
     const Api& api = cudnn_.api;
     cudnn_.expect(api.cudnnSetStream(cudnn_.handle, cudnn_.context.stream()), "cudnnSetStream", ErrorKind::Value);
-    cudnn_.expect(api.cudnnBackendExecute(cudnn_.handle, plan_, pack.handle()), "cudnnBackendExecute",
-                  ErrorKind::Value);
+    for (; plan_ != nullptr; plan_ = engines_->next(workspace_bytes_).handle) {
+      const Status status = api.cudnnBackendExecute(cudnn_.handle, plan_, pack.handle());
+      if (!is_refusal(status)) {
+        cudnn_.expect(status, "cudnnBackendExecute", ErrorKind::Value);
+        return true;
+      }
+      if (cudnn_.context.is_recording()) break;
+    }
+    return false;
   }
 
  private:
@@ -181,72 +282,15 @@ class Execution final : public gpu::LibraryCall {
     return made.set(names.alpha, kOfFloat, 1.0F).set(names.beta, kOfFloat, 0.0F).finalize();
   }
 
-  // Takes the first that will do, without timing any, so that every process makes the same choice.
-  bool choose_engine(Handle graph, int mode, const Operations& operations, std::string& refusal) {
-    const auto attempt = [&](const auto& work) {
-      try {
-        work();
-      } catch (const Error& error) {
-        if (error.kind() != ErrorKind::Unsupported) throw;
-        refusal = error.what();
-      }
-    };
-    std::vector<const Descriptor*> configurations;
-    attempt([&] { configurations = suggestions(graph, mode); });
-    int tried = 0;
-    for (const Descriptor* configuration : configurations) {
-      if (plan_ != nullptr || tried == kMostPlansTried) break;
-      attempt([&] {
-        expect_acceptable(*configuration, operations);
-        ++tried;
-        make_plan(*configuration);
-      });
-    }
-    return plan_ != nullptr;
-  }
-
-  std::vector<const Descriptor*> suggestions(Handle graph, int mode) {
-    Descriptor& heuristic = add(kHeuristic).link(kHeuristicGraph, graph).set(kHeuristicMode, kOfHeuristicMode, mode);
-    heuristic.finalize();
-    std::vector<const Descriptor*> configurations;
-    std::vector<Handle> handles(heuristic.get(kHeuristicResults, kOfDescriptor, 0, nullptr));
-    if (handles.empty()) return {};
-    for (Handle& handle : handles) handle = configurations.emplace_back(&add(kConfiguration))->handle();
-    const int64_t count = heuristic.get(kHeuristicResults, kOfDescriptor, std::ssize(handles), handles.data());
-    configurations.resize(std::min<size_t>(count, handles.size()));
-    return configurations;
-  }
-
-  void expect_acceptable(const Descriptor& configuration, const Operations& operations) {
-    const Descriptor& engine = add(kEngine);
-    Handle handle = engine.handle();
-    configuration.get(kConfigurationEngine, kOfDescriptor, 1, &handle);
-    std::vector<int> notes(kMostNotes);
-    notes.resize(std::min(kMostNotes, engine.get(kEngineNotes, kOfNumericalNote, kMostNotes, notes.data())));
-    if (!is_acceptable(operations, notes)) {
-      fail(ErrorKind::Unsupported, "no engine is repeatable and exact enough; the last has the numerical notes ",
-           Dims(notes.begin(), notes.end()));
-    }
-  }
-
-  void make_plan(const Descriptor& configuration) {
-    Descriptor& plan = add(kPlan).link(kPlanConfiguration, configuration.handle());
-    plan.set(kPlanHandle, kOfHandle, cudnn_.handle).finalize();
-    plan.get(kPlanWorkspace, kOfInt64, 1, &workspace_bytes_);
-    if (workspace_bytes_ > cudnn_.most_workspace_bytes) {
-      fail(ErrorKind::Unsupported, "its engine needs ", workspace_bytes_, " bytes of workspace, expected at most ",
-           cudnn_.most_workspace_bytes);
-    }
-    plan_ = plan.handle();
-  }
-
   const Cudnn& cudnn_;
   const std::vector<Value> values_;
   std::deque<Descriptor> descriptors_;  // cuDNN does not say which a plan still needs
   std::vector<Handle> tensors_;
   Dims ids_;  // of the values that are not virtual
-  Handle plan_ = nullptr;
   int64_t workspace_bytes_ = 0;
+  // These two change under the handle's mutex.
+  std::unique_ptr<Engines> engines_;
+  mutable Handle plan_ = nullptr;
 };
 
 }  // namespace

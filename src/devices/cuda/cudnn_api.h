@@ -21,6 +21,9 @@ namespace weft::cuda::dnn {
 
 // Each kind of descriptor is followed by its attributes, and by the values that they take.
 #define WEFT_CUDNN_CONSTANTS(X) \
+  X(kFirstBadParameter, CUDNN_STATUS_BAD_PARAM, 2000) \
+  X(kNotSupported, CUDNN_STATUS_NOT_SUPPORTED, 3000) \
+  X(kFirstInternalError, CUDNN_STATUS_INTERNAL_ERROR, 4000) \
   X(kOutOfDeviceMemory, CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED, 4004) \
   X(kFloat32, CUDNN_DATA_FLOAT, 0) \
   X(kFloat64, CUDNN_DATA_DOUBLE, 1) \

@@ -12,6 +12,8 @@ constexpr int64_t kWorkspaceShare = 16;
 // Up to this version, cuDNN's own front end works round a fault in attention's gradients for other numbers of keys.
 constexpr size_t kLastWithKeyBlocks = 91500;
 constexpr int64_t kKeyBlock = 128;
+// cuBLASLt does not say what its ReLU makes of NaN, so it is used only at the compute capability where that was seen.
+constexpr int kWhereReluKeepsNan = 90;
 
 template <class Library, class Description>
 gpu::LibraryStep first_accepted(const Library& library, std::vector<Description> choices, Buffers& buffers) {
@@ -44,13 +46,18 @@ class CudaLibraries final : public gpu::Libraries {
         parts_.cudnn != nullptr;
     if (!(for_cublas || for_cudnn) || !is_float(offer.call.inputs[0].dtype)) return std::nullopt;
     try {
-      return for_cublas ? first_accepted(cublas(), lt::describe_products(offer), offer.buffers) : with_cudnn(offer);
+      return for_cublas ? with_cublas(offer) : with_cudnn(offer);
     } catch (const Error& error) {
       fail(error.kind(), for_cublas ? "not cuBLASLt: " : "not cuDNN: ", error.what());
     }
   }
 
  private:
+  gpu::LibraryStep with_cublas(const gpu::Offer& offer) const {
+    return first_accepted(cublas(), lt::describe_products(offer, context_.capability() == kWhereReluKeepsNan),
+                          offer.buffers);
+  }
+
   void expect_attention(const Step& step) const {
     const KernelCall& call = step.call.value();
     dnn::expect_attention(call);

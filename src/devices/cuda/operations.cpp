@@ -31,10 +31,10 @@ int tensor_type(DType dtype) {
   return dtype == DType::F32 ? kFloat32 : kFloat64;
 }
 
-bool is_acceptable(const Operations& operations, std::span<const int> notes) {
+bool is_acceptable(std::span<const int> notes, bool may_use_tensor_cores) {
   return std::ranges::none_of(notes, [&](int note) {
     return note == kIsNondeterministic || note == kNarrowsInputs || note == kNarrowsSums || note == kUsesFft ||
-           note == kUsesWinograd || (note == kUsesTensorCores && !operations.may_use_tensor_cores);
+           note == kUsesWinograd || (note == kUsesTensorCores && !may_use_tensor_cores);
   });
 }
 

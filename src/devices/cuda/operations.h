@@ -45,6 +45,6 @@ void expect_attention(const KernelCall& call);
 Operations describe_attention(const gpu::Offer& offer, NarrowOutputs& outputs);
 
 // Whether an engine with these numerical notes keeps what the docs promise of results.
-bool is_acceptable(const Operations& operations, std::span<const int> notes);
+bool is_acceptable(std::span<const int> notes, bool may_use_tensor_cores);
 
 }  // namespace weft::cuda::dnn

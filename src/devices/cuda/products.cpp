@@ -158,7 +158,7 @@ int compute_type_for(DType dtype, Tf32 tf32) {
 
 }  // namespace
 
-std::vector<Product> describe_products(const gpu::Offer& offer) {
+std::vector<Product> describe_products(const gpu::Offer& offer, bool may_fuse_relu) {
   const std::optional<Operand> left = as_batch(offer.call.inputs[0]);
   const std::optional<Operand> right = as_batch(offer.call.inputs[1]);
   if (!left || !right) fail(ErrorKind::Unsupported, "an axis of a factor has several strides");
@@ -189,6 +189,7 @@ std::vector<Product> describe_products(const gpu::Offer& offer) {
   std::vector<Product> products;
   const std::vector<Fusion> fusions = Matcher(epilogue, left->dtype).fusions();
   for (auto fusion = fusions.rbegin(); fusion != fusions.rend(); ++fusion) {
+    if (fusion->activation == kRelu && !may_fuse_relu) continue;
     for (Epilogue::Cut& cut : epilogue.cuts_at(fusion->value, body[fusion->value].dtype, {0, 1, 2}, offer.buffers)) {
       if (std::optional<Product> product = describe(*fusion, cut)) products.push_back(std::move(*product));
     }

@@ -28,6 +28,6 @@ struct Product {
 };
 
 // Those that leave the least to a loop come first. Raises Unsupported, with the reason, if there are none.
-std::vector<Product> describe_products(const gpu::Offer& offer);
+std::vector<Product> describe_products(const gpu::Offer& offer, bool may_fuse_relu);
 
 }  // namespace weft::cuda::lt

@@ -166,10 +166,7 @@ void GpuDevice::group_for_replay(const Problem& problem, const Works& works, Low
           for (const BufferId id : tensors) key.push_back(reinterpret_cast<uintptr_t>(frame.buffers[id]));
           for (const BufferId id : numbers) key.push_back(*static_cast<const int64_t*>(frame.buffers[id]));
           const auto record = [&] {
-            for (const auto& work : group) {
-              check(!work->route || aligned_addresses(*work->route, frame), "spare buffers are not in the key");
-              run(*work, frame);
-            }
+            for (const auto& work : group) check(run_as_planned(*work, frame), "spare buffers are not in the key");
           };
           if (replays->replay(std::move(key), record)) return;
           for (const auto& work : group) {
@@ -184,12 +181,20 @@ void GpuDevice::group_for_replay(const Problem& problem, const Works& works, Low
 }
 
 void GpuDevice::run(const Work& work, const Frame& frame) const {
-  if (!work.route) return launch(work.own, work.origin, frame);
-  const LibraryRoute& route = *work.route;
-  const std::optional<std::vector<uint64_t>> addresses = aligned_addresses(route, frame);
-  if (!addresses) return run_without_library(work, frame);
-  with_retry([&] { route.call->run(addresses.value()); });
-  launch(work.after, work.origin, frame);
+  if (!run_as_planned(work, frame)) run_without_library(work, frame);
+}
+
+// False, with nothing queued, if the work's library will not take it after all.
+bool GpuDevice::run_as_planned(const Work& work, const Frame& frame) const {
+  if (work.route) {
+    const LibraryRoute& route = *work.route;
+    const std::optional<std::vector<uint64_t>> addresses = aligned_addresses(route, frame);
+    bool is_taken = false;
+    if (addresses) with_retry([&] { is_taken = route.call->run(addresses.value()); });
+    if (!is_taken) return false;
+  }
+  launch(work.route ? work.after : work.own, work.origin, frame);
+  return true;
 }
 
 void GpuDevice::run_without_library(const Work& work, const Frame& frame) const {

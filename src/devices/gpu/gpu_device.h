@@ -67,6 +67,7 @@ class GpuDevice final : public Device {
   int64_t compile(Kernels& kernels) const;
   void group_for_replay(const Problem& problem, const Works& works, Lowering& lowering) const;
   void run(const Work& work, const Frame& frame) const;
+  bool run_as_planned(const Work& work, const Frame& frame) const;
   void run_without_library(const Work& work, const Frame& frame) const;
   std::optional<std::vector<uint64_t>> aligned_addresses(const LibraryRoute& route, const Frame& frame) const;
   MemoryPool::Location locate(const void* address) const;

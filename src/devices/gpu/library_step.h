@@ -14,8 +14,9 @@ class LibraryCall {
  public:
   virtual ~LibraryCall() = default;
 
-  // Queues the work. There is an address for each operand, and 0 for one in no buffer.
-  virtual void run(std::span<const uint64_t> addresses) const = 0;
+  // Queues the work. There is an address for each operand, and 0 for one in no buffer. An engine that refuses is
+  // dropped for the next. False, with nothing queued, if none is left, or if one refuses to be recorded.
+  [[nodiscard]] virtual bool run(std::span<const uint64_t> addresses) const = 0;
 };
 
 // In bytes. A run in which an operand turns out to have less takes the generated kernels.
