@@ -29,8 +29,8 @@ void run_prepared(const PreparedCall& call, Signature& signature, uint64_t seed,
   const int device = signature.device();
   std::vector<RunValue> outputs;
   try {
-    outputs =
-        run(use_device(device), call.graph, std::move(signature.inputs()), {.threads = engine_threads(), .seed = seed});
+    outputs = run(device_for_op(device), call.graph, std::move(signature.inputs()),
+                  {.threads = engine_threads(), .seed = seed});
   } catch (const Error& error) {
     TORCH_CHECK(error.kind() != ErrorKind::Index || !signature.form().op->traits.has(Trait::LacksIndexError),
                 error.what());

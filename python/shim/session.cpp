@@ -1,11 +1,13 @@
 #include "session.h"
 
+#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <c10/core/AutogradState.h>
 #include <c10/util/Exception.h>
 
 #include "core/platform.h"
 #include "devices/devices.h"
+#include "devices/tf32.h"
 #include "openmp.h"
 
 namespace weft::shim {
@@ -34,6 +36,15 @@ const Device& use_device(int index) {
   // that spins against the first.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   return device;
+}
+
+const Device& device_for_op(int index) {
+  const Device& device = use_device(index);
+  if (device.is_host()) return device;
+  const auto allows = [](at::Float32Op op) {
+    return at::globalContext().float32Precision(at::Float32Backend::CUDA, op) == at::Float32Precision::TF32;
+  };
+  return with_tf32(device, {allows(at::Float32Op::MATMUL), allows(at::Float32Op::CONV)});
 }
 
 const Threads* engine_threads() {

@@ -21,6 +21,8 @@ int checked_index(int index);
 
 // For work on a device.
 const Device& use_device(int index);
+// The same, for an op, with TF32 where PyTorch's flags allow it just now.
+const Device& device_for_op(int index);
 // PyTorch's own, as many as torch.get_num_threads(). Null stands for the calling thread.
 const Threads* engine_threads();
 
