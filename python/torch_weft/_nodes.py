@@ -17,6 +17,12 @@ _GUESSED_SIZE = 16
 # Keys of a node's meta. These nodes run as eager ops by design, and so are no fall-backs.
 DRAW = "weft_draw"
 PARTIAL_WRITE = "weft_partial_write"
+# Each with its gradient. Those that are not made the engine's are left to PyTorch's kernels, which use tensor cores.
+CUDA_ATTENTION = {
+    aten._scaled_dot_product_flash_attention.default: aten._scaled_dot_product_flash_attention_backward.default,
+    aten._scaled_dot_product_efficient_attention.default: aten._scaled_dot_product_efficient_attention_backward.default,
+    aten._scaled_dot_product_cudnn_attention.default: aten._scaled_dot_product_cudnn_attention_backward.default,
+}
 
 
 def value_of(node: Node) -> Any:
@@ -90,8 +96,12 @@ def is_random(node: Node) -> bool:
     return named.get("dropout_p") != 0 and not is_off
 
 
+def is_cuda_attention(node: Node) -> bool:
+    return any(node.target in pair for pair in CUDA_ATTENTION.items())
+
+
 def is_eager_by_design(node: Node) -> bool:
-    return bool(node.meta.get(DRAW) or node.meta.get(PARTIAL_WRITE))
+    return bool(node.meta.get(DRAW) or node.meta.get(PARTIAL_WRITE)) or is_cuda_attention(node)
 
 
 def is_tangent(node: Node) -> bool:

@@ -2,6 +2,7 @@
 store every score.
 
 The mask is drawn as the uncompiled program draws it, and is all that is kept of that size, at a byte for each score.
+PyTorch's CUDA kernels draw theirs in place and do not give it out, so there it is a draw of the same distribution.
 """
 
 from typing import Any
@@ -13,6 +14,7 @@ from torch.fx.node import map_arg
 
 from .._compat import without_autocast
 from .calls import example_of, is_plain
+from .cuda import suits_cudnn
 
 _PARAMETERS = "query key value attn_mask dropout_p is_causal scale enable_gqa"
 _SETTINGS = "float dropout_p, bool is_causal, Tensor? attn_mask, float? scale, Tensor kept"
@@ -44,9 +46,15 @@ def _is_suited(node: Node) -> bool:
     )
     if not isinstance(p, float) or not 0 < p < 1 or not isinstance(given.get("scale") or 0.0, (int, float)):
         return False
-    if not all(is_plain(x) and x.device.type in ("cpu", "weft") and x.dim() == 4 and x.numel() > 0 for x in operands):
+    if not all(is_plain(x) and x.dim() == 4 and x.numel() > 0 for x in operands):
         return False
     query, key, value = operands
+    if query.is_cuda:
+        out = example_of(node)  # whose dtype is autocast's
+        if not suits_cudnn(operands, out.dtype, has_mask=mask is not None, has_gradients=out.requires_grad, drops=True):
+            return False
+    elif query.device.type not in ("cpu", "weft"):
+        return False
     is_grouped = query.shape[1] == key.shape[1] or given.get("enable_gqa", False)
     has_plain_mask = mask is None or (is_plain(mask) and not mask.requires_grad and not given.get("is_causal"))
     return bool(has_plain_mask and is_grouped and key.shape[:3] == value.shape[:3] and query.shape[0] == key.shape[0])
@@ -77,9 +85,9 @@ def attention_with_dropout(
 
 
 def _draw_mask(query: _Tensor, sizes: tuple[int, ...], p: float) -> _Tensor:
-    if query.is_cpu:
+    if query.device.type != "weft":
         return query.new_empty(sizes, dtype=torch.bool).bernoulli_(1 - p)
-    # Elsewhere PyTorch's dropout is this op, whose mask depends only on its input's sizes.
+    # There PyTorch's dropout is this op, whose mask depends only on its input's sizes.
     return torch.native_dropout(query.new_zeros(()).expand(sizes), p, True)[1]
 
 

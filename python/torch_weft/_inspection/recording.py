@@ -17,7 +17,7 @@ from .._compile.naming import Source, nodes_behind, op_name, source_in, source_o
 from .._compile.program import EngineStep, Program, PythonStep
 from .._compile.strides import Restride
 from .._native import Cost, Trait
-from .._nodes import devices_of, is_bookkeeping, is_eager_by_design, is_view, tensors_in, value_of
+from .._nodes import devices_of, is_bookkeeping, is_cuda_attention, is_eager_by_design, is_view, tensors_in, value_of
 from .._ops import cost_of, has_trait
 from .trial import watched
 
@@ -305,6 +305,8 @@ def _python_step(
         return None
     elif event.counted["fallbacks"] or (str(node.target), obstacle) in program.fallbacks:
         kind, reason = FALLBACK, obstacle
+    elif is_cuda_attention(node):
+        kind, reason = "kernel", "PyTorch's own, since it does not suit Weft's use of cuDNN"
     elif is_eager_by_design(node):
         kind, reason = "loop", ""
     else:  # the device ran it by itself

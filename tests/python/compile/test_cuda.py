@@ -2,14 +2,18 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from support import in_a_new_process
 from torch_weft import _native
 from torch_weft._compile.cuda import unify_attention
+from torch_weft._compile.draws import separate_draws
+from torch_weft._compile.dropout_attention import attention_with_dropout, tile_dropout_attention
+from torch_weft._compile.lowering import Want, lower
 from torch_weft._compile.schedule import Schedule
-from torch_weft._nodes import aten
+from torch_weft._nodes import DRAW, aten, results
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
 ENGINES = [
@@ -23,10 +27,10 @@ def cuda_is_named(monkeypatch):
     monkeypatch.setattr(_native, "is_cuda_named", lambda: True)
 
 
-def traced_on_cuda(function, *shapes):
+def traced_on_cuda(function, *shapes, dtype=torch.bfloat16):
     with FakeTensorMode():
         return make_fx(lambda *tensors: function(*tensors), tracing_mode="fake")(
-            *(torch.empty(shape, dtype=torch.bfloat16, device="cuda:0") for shape in shapes)
+            *(torch.empty(shape, dtype=dtype, device="cuda:0") for shape in shapes)
         )
 
 
@@ -49,8 +53,8 @@ def cudnn(g, q, k, v, mask):
     return out, *backward(g, q, k, v, out, sums, seed, offset, mask, *places, 0.0, False, scale=0.3)
 
 
-def shapes(keys=5):
-    return (2, 3, 5, 8), (2, 3, 5, 8), (2, 3, keys, 8), (2, 3, keys, 8), (2, 3, 5, keys)
+def shapes(keys=5, width=8, queries=5):
+    return *[(2, 3, queries, width)] * 2, *[(2, 3, keys, width)] * 2, (2, 3, queries, keys)
 
 
 def attention_ops(module):
@@ -106,6 +110,69 @@ def test_other_attention_stays_pytorchs(cuda_is_named, function, keys):
     assert str(module.graph) == before
 
 
+@pytest.mark.parametrize(
+    ("function", "sizes", "dtype"),
+    [
+        pytest.param(efficient, shapes(), torch.float32, id="float32"),
+        pytest.param(efficient, shapes(width=12), torch.float16, id="odd heads"),
+        pytest.param(flash, shapes(width=192), torch.bfloat16, id="too wide for gradients"),
+        pytest.param(cudnn, shapes(keys=1), torch.bfloat16, id="one key"),
+        pytest.param(flash, shapes(keys=8192, queries=8192), torch.bfloat16, id="too long for gradients"),
+        pytest.param(lambda *tensors: flash(*tensors, dropout=0.1), shapes(), torch.bfloat16, id="dropout"),
+    ],
+)
+def test_what_cudnn_would_refuse_is_pytorchs_and_no_fallback(cuda_is_named, function, sizes, dtype):
+    module = traced_on_cuda(function, *sizes, dtype=dtype)
+    before = attention_ops(module)
+    unify_attention(module.graph)
+    assert attention_ops(module) == before
+    assert lower(module, [Want()] * len(results(module.graph))).fallbacks == []
+
+
+def test_wide_and_long_attention_is_the_engines_without_gradients(cuda_is_named):
+    def infer(_, q, k, v, __):
+        return aten._scaled_dot_product_flash_attention(q, k, v)[0]
+
+    module = traced_on_cuda(infer, *shapes(keys=8192, width=192, queries=8192))
+    unify_attention(module.graph)
+    assert attention_ops(module) == ENGINES[:1]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "is_taken"),
+    [
+        (torch.bfloat16, (8, 12, 128, 64), True),
+        (torch.float32, (8, 12, 128, 64), False),
+        (torch.bfloat16, (8, 12, 128, 20), False),
+        (torch.bfloat16, (8, 12, 1024, 64), False),
+    ],
+)
+def test_dropout_is_the_engines_where_cudnn_takes_it(cuda_is_named, dtype, shape, is_taken):
+    targets = []
+
+    def backend(module, _):
+        tile_dropout_attention(module)
+        targets.extend(node.target for node in module.graph.nodes)
+        return lambda q: (q,)
+
+    attend = torch.compile(lambda q: F.scaled_dot_product_attention(q, q, q, None, 0.1), backend=backend, dynamic=False)
+    with FakeTensorMode():
+        attend(torch.empty(shape, dtype=dtype, device="cuda:0"))
+    assert (attention_with_dropout in targets) == is_taken
+
+
+def test_only_the_draw_of_dropouts_mask_is_left_to_pytorch(cuda_is_named):
+    def attend(_, q, k, v, mask):
+        return attention_with_dropout(q, k, v, mask > 0, 0.1)
+
+    module = traced_on_cuda(torch.func.functionalize(attend), *shapes())
+    separate_draws(module.graph)
+    schedule = Schedule(module.graph)
+    assert all(node.meta[DRAW] for node in schedule.obstacles)
+    _, in_engine = schedule.stages.values()
+    assert torch.ops.weft.dropout_attention.default in [node.target for node in in_engine]
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a CUDA GPU")
 def test_a_missing_gpu_is_explained():
     script = """
@@ -153,6 +220,20 @@ on_gpu = statistics.cuda()
 got = compiled(norms)(x.cuda(), weight.cuda(), on_gpu[:, 0], torch.ones(8, device="cuda"))
 torch.testing.assert_close(got.cpu(), norms(x, weight, statistics[:, 0], torch.ones(8)))
 torch.testing.assert_close(on_gpu.cpu(), statistics)
+
+def attend(q, mask, p):
+    return nn.functional.scaled_dot_product_attention(q, q, q, mask, p)
+
+q = torch.randn(2, 4, 64, 32, device="cuda", requires_grad=True)
+mask = torch.ones(64, 64, dtype=torch.bool, device="cuda").tril()
+for x, tolerance in ((q, 1e-4), (q.bfloat16(), 0.1)):
+    outs = [function(x, mask, 0.0) for function in (compiled(attend), attend)]
+    got, wanted = ((out, *torch.autograd.grad(out.sum(), x)) for out in outs)
+    torch.testing.assert_close(got, wanted, rtol=tolerance, atol=tolerance)
+    # The first query has one key, whose weight is dropped or doubled.
+    first = compiled(attend)(x, mask, 0.5)[:, :, 0]
+    torch.testing.assert_close(first, torch.where(first == 0, 0, 2 * x[:, :, 0]), rtol=tolerance, atol=tolerance)
+    assert torch.autograd.grad(first.sum(), x)[0].isfinite().all()
 
 product, a = compiled(lambda a: a @ a), torch.randn(512, 512, device="cuda")
 exact = product(a)
