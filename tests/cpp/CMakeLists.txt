@@ -38,6 +38,12 @@ find_path(WEFT_CUDA_INCLUDE_DIR nvrtc.h PATHS ENV CUDA_HOME /usr/local/cuda PATH
 if(WEFT_CUDA_INCLUDE_DIR AND NOT CMAKE_CROSSCOMPILING)
   set_property(SOURCE gpu/gpu_api_test.cpp PROPERTY COMPILE_OPTIONS -idirafter${WEFT_CUDA_INCLUDE_DIR})
 endif()
+# In a folder of its own, so that only the tests that ask for it find it.
+add_library(weft_idle_driver SHARED tools/idle_driver.cpp)
+set_target_properties(weft_idle_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY idle_driver)
+add_dependencies(weft_tests weft_idle_driver)
+set_property(SOURCE gpu/cuda_installed_test.cpp
+             PROPERTY COMPILE_DEFINITIONS WEFT_IDLE_DRIVER="$<TARGET_FILE:weft_idle_driver>")
 add_test(NAME weft_tests COMMAND weft_tests)
 
 set_property(SOURCE serialize/model_files.cpp api/module_test.cpp
