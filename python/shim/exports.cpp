@@ -38,6 +38,7 @@ void register_all() {
   register_copies(aten);
   register_counting_ops(aten);
   register_attention(aten);
+  register_call_groups(aten);
   register_table_ops(aten);
   register_sparse();
   register_autocast();

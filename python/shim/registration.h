@@ -15,6 +15,7 @@ void register_storage_ops(torch::Library& aten);
 void register_copies(torch::Library& aten);
 void register_counting_ops(torch::Library& aten);
 void register_attention(torch::Library& aten);
+void register_call_groups(torch::Library& aten);
 // Last, since it leaves out the ops that already have a kernel.
 void register_table_ops(torch::Library& aten);
 

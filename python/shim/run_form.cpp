@@ -2,6 +2,7 @@
 
 #include <ATen/native/Resize.h>
 
+#include "call_groups.h"
 #include "conversions.h"
 #include "generator.h"
 #include "prepared_calls.h"
@@ -53,7 +54,11 @@ Refusal run_call(const Form& form, std::span<const c10::IValue> arguments, Fresh
   const std::shared_ptr<const PreparedCall> call = prepare(signature);
   switch (call->status) {
     case PreparedCall::Status::Ready:
-      run_prepared(*call, signature, seed_for(form, arguments, signature.device()), results);
+      if (join_group(*call, signature, arguments)) {
+        results.resize(call->results.size());
+      } else {
+        run_prepared(*call, signature, seed_for(form, arguments, signature.device()), results);
+      }
       return std::nullopt;
     case PreparedCall::Status::NeedsResize:
       TORCH_CHECK(!was_resized, form.name,

@@ -5,6 +5,7 @@
 #include <c10/core/AutogradState.h>
 #include <c10/util/Exception.h>
 
+#include "call_groups.h"
 #include "core/platform.h"
 #include "devices/devices.h"
 #include "devices/tf32.h"
@@ -31,6 +32,7 @@ int checked_index(int index) {
 }
 
 const Device& use_device(int index) {
+  run_grouped_calls();
   const Device& device = *offered_devices()[checked_index(index)];
   // Autograd would run this device's backward passes on a thread of its own, where OpenMP would start a second team
   // that spins against the first.

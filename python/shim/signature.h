@@ -42,6 +42,7 @@ class Signature {
   std::span<const int64_t> words() const { return {words_.data(), words_.size()}; }
   // They are valid as long as this and the arguments live.
   std::vector<RunValue>& inputs() { return inputs_; }
+  bool has_uploads() const { return !uploaded_.empty(); }
   // Why the engine cannot take these arguments, or null.
   const char* obstacle() const { return obstacle_; }
 

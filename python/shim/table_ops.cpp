@@ -1,4 +1,5 @@
 // The one kernel behind every op of the engine's table, in all its forms.
+#include "call_groups.h"
 #include "counting_ops.h"
 #include "fallback.h"
 #include "overlaps.h"
@@ -35,10 +36,12 @@ class TableKernel final : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, c10::Stack* stack) const {
     if (!forms_[0].writes_lists) return call(op, *stack);
     const std::span<const c10::IValue> arguments = arguments_of(forms_[0], *stack);
-    for (size_t item = 0; item < arguments[0].toListRef().size(); ++item) {
-      c10::Stack single = one_item(forms_[0], arguments, item);
-      call(op, single);
-    }
+    with_calls_grouped([&] {
+      for (size_t item = 0; item < arguments[0].toListRef().size(); ++item) {
+        c10::Stack single = one_item(forms_[0], arguments, item);
+        call(op, single);
+      }
+    });
     stack->resize(stack->size() - arguments.size());
   }
 
