@@ -1,12 +1,12 @@
 #include "devices/gpu/codegen/generate.h"
 
 #include <algorithm>
-#include <set>
 #include <utility>
 
 #include "core/error.h"
 #include "devices/gpu/codegen/batches.h"
-#include "passes/coverage.h"
+#include "devices/gpu/codegen/make_tasks.h"
+#include "passes/optimisations.h"
 #include "passes/schedule.h"
 
 namespace weft::gpu {
@@ -15,8 +15,6 @@ namespace {
 constexpr int64_t kBytesPerLaunch = 512;
 constexpr int64_t kBytesPerWord = 96;
 constexpr int64_t kBytesPerLibraryCall = 8192;
-// How many tasks a loop, or the reduction that it joins, may pass. It bounds how much longer their buffers live.
-constexpr int64_t kFurthestMove = 48;
 
 // Float64 that only comes from numbers, positions or random bits, as inside arange, is not the user's, and may be run
 // as float32.
@@ -41,184 +39,6 @@ void refuse_float64_tensors(const Problem& problem) {
   }
   for (const ProblemOutput& output : problem.outputs) refuse_if_float64(output.value);
 }
-
-template <class Work>
-void naming_errors(std::string op, const Work& work) {
-  try {
-    work();
-  } catch (const Error& error) {
-    fail(error.kind(), std::move(op), ": ", error.what());
-  }
-}
-
-Loop narrowing_loop(const Narrowing& narrowing) {
-  Loop loop = copy_step(narrowing.wide, narrowing.narrow, {}).loop.value();
-  loop.body.push_back({.kind = Instruction::Kind::Cast, .dtype = narrowing.narrow.dtype, .args = {0}});
-  loop.stores[0].value = 1;
-  return loop;
-}
-
-// Adds to what a task with a route runs when it cannot call its library.
-void add_without_library(PendingTask& pending, StepCode& code) {
-  write_last_reduction(code);
-  std::ranges::move(code.launches, std::back_inserter(pending.without_library));
-  for (const BufferId buffer : code.scratch_buffers) {
-    pending.route.value().spare_buffers.emplace_back(buffer, code.buffers[buffer].bytes);
-  }
-}
-
-class TaskMaker {
- public:
-  TaskMaker(const Target& target, const HostValues& host, Lowering& lowering, bool joins_rows)
-      : target_(target), host_(host), lowering_(lowering), joins_rows_(joins_rows) {}
-
-  // A library may rewrite the loops of the later steps.
-  void add(const Step& step, std::span<Step> later, const Libraries* libraries, Tf32 tf32) {
-    PendingTask pending = task_for(step);
-    if (!step.call && joins_rows_ && join_rows(step, pending.task)) return;
-    StepCode own = new_code();
-    step.call ? add_call(own, *step.call, step.loop) : add_last_loop(own, step.loop.value());
-    const BufferId first_new = lowering_.buffers.count();
-    std::optional<LibraryStep> taken;
-    const auto is_number = [&](const Operand& input) { return host_.find(input.buffer) != nullptr; };
-    try {
-      if (libraries != nullptr && step.call && std::ranges::none_of(step.call->inputs, is_number)) {
-        taken = libraries->take({*step.call, step, later, lowering_.buffers, tf32});
-      }
-    } catch (const Error& error) {
-      if (error.kind() != ErrorKind::Unsupported) throw;
-      pending.refusal = text("; ", error.what());
-    }
-    taken ? route_through(std::move(*taken), first_new, own, pending) : pending.take(own);
-    order_.append(std::move(pending));
-  }
-
-  std::vector<PendingTask> finish() && {
-    std::vector<PendingTask> tasks;
-    for (PendingTask& pending : std::move(order_).finish()) {
-      naming_errors(pending.task.origin, [&] { write_rows(std::move(pending), tasks); });
-    }
-    return tasks;
-  }
-
- private:
-  StepCode new_code() const { return {target_, host_, lowering_.buffers}; }
-
-  PendingTask task_for(const Step& step) {
-    PendingTask pending{.task = {.donation = step.donation, .constant = step.constant, .origin = step.origin},
-                        .may_fail = step.may_fail};
-    lowering_.account(step, pending.task);
-    const BufferUse use = step.use();
-    for (const BufferId buffer : use.reads) {
-      const HostValue* number = host_.find(buffer);
-      for (const BufferId read : number != nullptr ? number->inputs() : std::vector{buffer})
-        pending.task.use.read(read);
-    }
-    pending.task.use.writes = use.writes;
-    return pending;
-  }
-
-  // `own` holds the step's generated kernels, which must leave their results where the library does.
-  void route_through(LibraryStep taken, BufferId first_new, StepCode& own, PendingTask& pending) {
-    BufferUse& use = pending.task.use;
-    write_last_reduction(own);
-    for (const Narrowing& narrowing : taken.narrowings) {
-      add_loop(own, narrowing_loop(narrowing));
-      own.scratch_buffers.push_back(narrowing.wide.buffer);
-      std::erase(use.writes, narrowing.wide.buffer);
-      use.write(narrowing.narrow.buffer);
-    }
-    for (const Operand& operand : taken.operands) {
-      if (operand.buffer >= first_new) use.write(operand.buffer);
-    }
-    pending.route = {.call = std::move(taken.call), .operands = std::move(taken.operands)};
-    add_without_library(pending, own);
-
-    StepCode after = new_code();
-    after.kernel_names.push_back(std::move(taken.name));
-    if (taken.after) add_last_loop(after, std::move(*taken.after));
-    pending.take(after);
-  }
-
-  // Tries the reductions whose results the loop reads, from the latest. One that may fail keeps its own name.
-  bool join_rows(const Step& step, const Task& task) {
-    if (step.may_fail) return false;
-    std::set<int64_t, std::greater<>> writers;
-    for (const BufferId buffer : task.use.reads) writers.insert(order_.last_writer(buffer));
-    for (int64_t place : writers) {
-      if (place < std::max<int64_t>(order_.end() - kFurthestMove, 0)) break;
-      std::optional<Rows>& rows = order_[place].rows;
-      const bool must_wait = order_.last_before(task.use) > place;
-      if (!rows || order_[place].task.constant != task.constant || (must_wait && !order_.can_move_to_end(place)) ||
-          !rows->add(new_code(), step.loop.value())) {
-        continue;
-      }
-      const bool can_donate = task.donation && rows->can_donate(*task.donation);
-      if (must_wait) place = order_.move_to_end(place);
-      PendingTask& joined = order_[place];
-      joined.absorb(task);
-      if (can_donate && !joined.task.donation && !joined.route) joined.task.donation = task.donation;
-      order_.note_use(place);
-      if (joined.route) {
-        StepCode alone = new_code();
-        add_loop(alone, step.loop.value());
-        add_without_library(joined, alone);
-      }
-      cover(Optimisation::Rows);
-      return true;
-    }
-    return false;
-  }
-
-  // The kernel that joins a reduction's parts is small, so it becomes a task of its own, which a batch can take.
-  void write_rows(PendingTask pending, std::vector<PendingTask>& tasks) {
-    StepCode code = new_code();
-    if (pending.rows) add_rows(code, *pending.rows, pending.sums);
-    const bool splits = code.launches.size() == 2 && !pending.route && !pending.task.constant;
-    pending.take(code);
-    std::optional<PendingTask> join =
-        splits ? std::optional(split_last_launch(pending, code.scratch_buffers)) : std::nullopt;
-    tasks.push_back(std::move(pending));
-    if (join) tasks.push_back(std::move(*join));
-  }
-
-  // Only that launch and the one before use `partials`.
-  static PendingTask split_last_launch(PendingTask& whole, const std::vector<BufferId>& partials) {
-    const Task& task = whole.task;
-    PendingTask last{.task = {.constant = task.constant,
-                              .origin = task.origin,
-                              .description = task.description,
-                              .graph_nodes = task.graph_nodes},
-                     .launches = {std::move(whole.launches.back())},
-                     .kernel_names = {std::move(whole.kernel_names.back())}};
-    whole.launches.pop_back();
-    whole.kernel_names.pop_back();
-    const auto has = [](const std::vector<BufferId>& all, BufferId one) { return std::ranges::count(all, one) > 0; };
-    const auto is_used_before = [&](BufferId id) {
-      return std::ranges::any_of(whole.launches, [&](const Launch& launch) { return has(launch.parameters, id); });
-    };
-    for (const Word& word : last.launches[0].words) {
-      const auto* number = std::get_if<word::Number>(&word);
-      for (const BufferId id : number != nullptr ? number->value.inputs() : std::vector<BufferId>{})
-        last.task.use.read(id);
-    }
-    for (const BufferId id : last.launches[0].parameters) {
-      if (has(partials, id) || has(task.use.reads, id)) last.task.use.read(id);
-      if (!has(partials, id) && has(task.use.writes, id)) last.task.use.write(id);
-      if (is_used_before(id)) continue;
-      std::erase(whole.task.use.reads, id);
-      std::erase(whole.task.use.writes, id);
-    }
-    if (task.donation && has(last.task.use.reads, task.donation->from)) whole.task.donation.reset();
-    return last;
-  }
-
-  const Target& target_;
-  const HostValues& host_;
-  Lowering& lowering_;
-  bool joins_rows_;
-  TaskOrder order_;
-};
 
 void keep(PendingTask pending, PassControl& control, Generated& generated) {
   Task& task = pending.task;
@@ -250,13 +70,8 @@ Generated generate(Problem& problem, const Target& target, const Libraries* libr
   const HostValues host(problem, schedule.buffers, schedule.steps);
   if (libraries != nullptr) libraries->adapt(schedule.steps, schedule.buffers);
   Generated generated{{std::move(schedule.buffers)}};
-  TaskMaker maker(target, host, generated.lowering, problem.control.allows(Optimisation::Rows));
-  for (std::span<Step> steps = schedule.steps; !steps.empty(); steps = steps.subspan(1)) {
-    const Step& step = steps[0];
-    if (step.loop && step.loop->stores.empty()) continue;
-    naming_errors(step.origin, [&] { maker.add(step, steps.subspan(1), libraries, tf32); });
-  }
-  std::vector<PendingTask> tasks = std::move(maker).finish();
+  const TaskSettings settings{target, host, libraries, tf32, problem.control.allows(Optimisation::Rows)};
+  std::vector<PendingTask> tasks = make_tasks(schedule.steps, settings, generated.lowering);
   if (problem.control.allows(Optimisation::Batches)) {
     tasks = batch_launches(std::move(tasks), generated.lowering.buffers, target);
   }
