@@ -69,6 +69,18 @@ int64_t stores_to(const Loop& loop, BufferId buffer) {
   return std::ranges::count_if(loop.stores, [&](const Store& store) { return store.place.buffer == buffer; });
 }
 
+// False where it fills another part of the same shape, as the loops of a cat do.
+bool may_write_over(const Step& step, const Loop& loop, const Place& place) {
+  if (std::ranges::count(step.use().writes, place.buffer) == 0) return false;
+  if (step.call || step.donation || step.loop.value().sizes != loop.sizes) return true;
+  return std::ranges::any_of(step.loop.value().stores, [&](const Store& store) {
+    Layout both{loop.sizes, place.strides};
+    both.sizes.push_back(2);
+    both.strides.push_back(std::abs(store.place.offset - place.offset));
+    return store.place.buffer == place.buffer && (store.place.strides != place.strides || may_overlap_itself(both));
+  });
+}
+
 Layout result_positions(const KernelCall& call) {
   const ResultShape shape = result_shape(call);
   if (is_any_of<prim::MatMul>(call.primitive)) {
@@ -228,7 +240,7 @@ std::optional<Operand> NarrowOutputs::only_rounding(const Operand& wide, const s
     return std::nullopt;
   }
   const Place& to = loop.stores[0].place;
-  const auto writes_it = [&](const Step& step) { return std::ranges::count(step.use().writes, to.buffer) > 0; };
+  const auto writes_it = [&](const Step& step) { return may_write_over(step, loop, to); };
   if (offer_.buffers[to.buffer].role == BufferRole::Input ||
       std::ranges::any_of(offer_.later.first(readers[0]), writes_it)) {
     return std::nullopt;

@@ -101,6 +101,17 @@ TEST_P(Cuda, LayersShareTheWorkOnTheirMask) {
   EXPECT_LE(occurrences(taken, "("), 2 + 3 * 2) << taken;
 }
 
+TEST_P(Cuda, GradientsAreWrittenStraightIntoTheirCat) {
+  Case c(DType::BF16);
+  const NodeRef x = c.op("transpose.int", {c.tensor({2, 8, 4, 16}), 1, 2});
+  const NodeRef forward = c.op("_scaled_dot_product_flash_attention_for_cpu", {x, x, x, 0.0, true, {}, {}});
+  const NodeRef gradients = c.op("_scaled_dot_product_flash_attention_for_cpu_backward",
+                                 {x, x, x, x, c.item(forward, 0), c.item(forward, 1), 0.0, true, {}, {}});
+  const auto rows = [&](int i) { return c.op("transpose.int", {c.item(gradients, i), 1, 2}); };
+  c.output(c.op("cat", {std::vector{rows(0), rows(1), rows(2)}, 2}), identity_order(4));
+  EXPECT_EQ(checked_routes(c), "(cuDNN)(cuDNN)");
+}
+
 TEST_F(MockCuda, OtherAttentionIsGenerated) {
   const Planner planner({.cudnn = emulator::cudnn});
   const auto refusals = [&](const AttentionShape& shape, std::string_view reason) {

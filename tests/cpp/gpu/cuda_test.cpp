@@ -237,7 +237,7 @@ TEST_F(MockCuda, ErrorsNameTheOpTheCallAndTheStatus) {
 }
 
 // The emulator's libraries, but they refuse a launch where `refuses` says so of its engine's number.
-class RefusingLibraries : public MockCuda {
+class RefusingCudaLibraries : public MockCuda {
  protected:
   static inline std::function<bool(int64_t engine)> refuses;
   static inline Dims tried;
@@ -267,7 +267,7 @@ class RefusingLibraries : public MockCuda {
   }
 };
 
-TEST_F(RefusingLibraries, TheNextEngineTakesOverForGood) {
+TEST_F(RefusingCudaLibraries, TheNextEngineTakesOverForGood) {
   refuses = [](int64_t engine) { return engine == 0; };
   for (const Case& c : cases()) {
     Resident resident(device(), c);
@@ -279,7 +279,7 @@ TEST_F(RefusingLibraries, TheNextEngineTakesOverForGood) {
   }
 }
 
-TEST_F(RefusingLibraries, WithNoEngineLeftTheGeneratedKernelsRun) {
+TEST_F(RefusingCudaLibraries, WithNoEngineLeftTheGeneratedKernelsRun) {
   refuses = [](int64_t) { return true; };
   for (const Case& c : cases()) {
     Resident resident(device(), c);
@@ -292,7 +292,7 @@ TEST_F(RefusingLibraries, WithNoEngineLeftTheGeneratedKernelsRun) {
   EXPECT_EQ(state().library_calls, 0);
 }
 
-TEST_F(RefusingLibraries, ARefusalToBeRecordedCostsOnlyTheGraph) {
+TEST_F(RefusingCudaLibraries, ARefusalToBeRecordedCostsOnlyTheGraph) {
   const gpu::GpuDevice& gpu = device();
   Resident resident(gpu, chain());
   // While work is recorded, the emulator lets nothing wait.
