@@ -234,13 +234,12 @@ void add_products(Registry& table) {
   table.add("bmm(self, mat2)", kProduct, multiply<3, 3>);
   table.add("_int_mm(self, mat2)", Multiplying, integer_product);
   table.add("_weight_int8pack_mm(self, mat2, scales)", Multiplying, int8_linear);
-  table.add("weft.int4_linear(self, mat2, group, tables, block, by_halves)", {Multiplying, OnlyOnCpu}, int4_linear);
+  table.add("weft.int4_linear(self, mat2, group, tables, block, by_halves)", Multiplying, int4_linear);
   // These three are for inference, on tensors that may have room to spare: see LiveAttention and MatMul.
-  table.add("weft.mm(self, mat2, bias, rows)", {Multiplying, OnlyOnCpu}, live_product);
-  table.add("weft.quantized_linear(self, codes, scales, columns, bias, rows)", {Multiplying, OnlyOnCpu},
-            quantized_linear);
+  table.add("weft.mm(self, mat2, bias, rows)", Multiplying, live_product);
+  table.add("weft.quantized_linear(self, codes, scales, columns, bias, rows)", Multiplying, quantized_linear);
   table.add("weft.attention(query, key, value, dropout_p, is_causal, attn_mask, scale, queries, keys)",
-            {Preserved, Multiplying, OnlyOnCpu}, live_attention);
+            {Preserved, Multiplying}, live_attention);
   table.add("addmv(self, mat1, mat2, beta, alpha)", kProduct, multiply_add<2, 1>);
   table.add("addmm(self, mat1, mat2, beta, alpha)", kProduct, multiply_add<2, 2>);
   table.add("baddbmm addbmm[sums_batch](self, mat1, mat2, beta, alpha)", kProduct, multiply_add<3, 3>);

@@ -1,6 +1,8 @@
 // Attention without its score matrix. A group owns a block of rows of one output and goes through the blocks of the
 // other sequence. For each it works out a tile of scores, turns them into weights in local memory, and multiplies.
 #include "devices/gpu/kernels/kernels.h"
+#include "devices/gpu/kernels/live_count.h"
+#include "devices/gpu/kernels/split_attention.h"
 #include "devices/gpu/kernels/tile.h"
 #include "ops/reference.h"
 
@@ -16,15 +18,14 @@ struct Sequence {
 
 class AttentionWriter {
  public:
-  // `inputs` are q, k and v, and `masks` the primitive's optional ones. The group's own rows are those of `output`.
-  AttentionWriter(StepCode& step, const prim::AttentionRule& rule, std::span<const Operand> inputs,
-                  std::span<const Operand> masks, const Operand& output, bool owns_keys)
+  // The group's own rows are those of `output`.
+  AttentionWriter(StepCode& step, const AttentionCall& call, const Operand& output, bool owns_keys)
       : w(step),
-        rule_(rule),
-        q_(inputs[0]),
-        k_(inputs[1]),
-        mask_(masks.size() > rule.extra_inputs() ? &masks.front() : nullptr),
-        kept_(rule.dropout != 0 ? &masks.back() : nullptr),
+        rule_(call.rule),
+        q_(call.q),
+        k_(call.k),
+        mask_(call.mask),
+        kept_(call.kept),
         output_(output),
         owns_keys_(owns_keys),
         side_(step.target.side()) {
@@ -34,10 +35,10 @@ class AttentionWriter {
     const Names at = w.split(w.groups(element_count(grid)), grid);
     w.add("const I batch = $0, $1 = $2, $3 = $4 * $5, first_column = $6 * $7;",
           {at[0], own().head, at[1], own().first, at[2], block(), at[3], results.columns * side_});
-    w.name("queries", size(q_, 2));
-    w.name("keys", size(k_, 2));
+    declare_live_count(w, "queries", call.query_count, size(q_, 2));
+    declare_live_count(w, "keys", call.key_count, size(k_, 2));
     w.name("columns", sizes[3]);
-    w.name("causal", rule.causal ? 1 : 0);
+    w.name("causal", rule_.causal ? 1 : 0);
     Tile::declare_threads(w, false);
     results.declare_zeros(w, "results");
     w.share("weights", type(), size_of(w.compute(output.dtype)), block() * (block() + 1));
@@ -69,7 +70,8 @@ class AttentionWriter {
 for (I first_query = causal != 0 ? first_key : 0; first_query < queries; first_query += $1) {)",
             {w.size(heads_per_key_head), block()});
     } else {
-      w.add(R"(const I key_head = $0, end_key = causal != 0 ? lesser(keys, first_query + $1) : keys;
+      w.add(R"(const I key_head = $0;
+const I end_key = first_query >= queries ? 0 : causal != 0 ? lesser(keys, first_query + $1) : keys;
 for (I first_key = 0; first_key < end_key; first_key += $1) {)",
             {w.quotient("head", heads_per_key_head), block()});
     }
@@ -117,7 +119,7 @@ for (I first_key = 0; first_key < end_key; first_key += $1) {)",
 
   void store_results(Name value) {
     results.for_each(w, own().first, "first_column", [&](Name row, Name column) {
-      w.add("if ($0 < $1 && $2 < columns) {", {row, own().length, column});
+      w.add("if ($0 < $1 && $2 < columns) {", {row, w.size(size(output_, 2)), column});
       w.store(output_, {"batch", own().head, row, column}, value);
       w.add("}");
     });
@@ -193,10 +195,21 @@ Operand add_expected_weights(StepCode& step, const Operand& dout, const Operand&
   return sums;
 }
 
-}  // namespace
+// `masks` are the primitive's last, optional inputs.
+AttentionCall attention_call(const prim::AttentionRule& rule, std::span<const Operand> qkv,
+                             std::span<const Operand> masks) {
+  return {rule,
+          qkv[0],
+          qkv[1],
+          qkv[2],
+          masks.size() > rule.extra_inputs() ? &masks.front() : nullptr,
+          rule.dropout != 0 ? &masks.back() : nullptr};
+}
 
-void add_kernel(StepCode& step, const KernelCall& call, const prim::Attention& attention) {
-  AttentionWriter a(step, attention.rule, call.inputs, std::span(call.inputs).subspan(3), call.outputs[0], false);
+// The outputs are the result and perhaps the log-sum-exp.
+void add_attention(StepCode& step, const AttentionCall& call, std::span<const Operand> outputs) {
+  if (add_split_attention(step, call, outputs)) return;
+  AttentionWriter a(step, call, outputs[0], false);
   Writer& w = a.w;
   const int64_t rows = a.scores.rows;
   // Weights are taken relative to the top score so far. Each thread sums only its own, until the end.
@@ -220,29 +233,43 @@ own_total[i] *= fade;)",
   w.repeat("j", rows);
   w.add("scores[i][j] = exp(scores[i][j] - base);\nown_total[i] += scores[i][j];\n}\n}");
   a.drop_weights();
-  a.close_blocks(call.inputs[2]);
+  a.close_blocks(call.v);
 
   combine_across(a, "own_total", "total", "$0 + $1");
   a.store_results("total[i] == 0 ? 0 : results[i][j] / total[i]");
+  if (outputs.size() == 1) return w.finish("attention");
   w.repeat("i", rows);
   const std::string query = w.let("I", "first_query + down + i * $0", {step.target.side()});
   w.add("if ($0 < queries && across == 0 && first_column == 0) {", {query});
-  w.store(call.outputs[1], {"batch", "head", query}, "total[i] == 0 ? 0 : top[i] + log(total[i])");
+  w.store(outputs[1], {"batch", "head", query}, "total[i] == 0 ? 0 : top[i] + log(total[i])");
   w.add("}\n}");
   w.finish("attention");
+}
+
+}  // namespace
+
+void add_kernel(StepCode& step, const KernelCall& call, const prim::Attention& attention) {
+  add_attention(step, attention_call(attention.rule, call.inputs, std::span(call.inputs).subspan(3)), call.outputs);
+}
+
+void add_kernel(StepCode& step, const KernelCall& call, const prim::LiveAttention& attention) {
+  AttentionCall live = attention_call(attention.rule, call.inputs, std::span(call.inputs).subspan(5));
+  live.query_count = &call.inputs[3];
+  live.key_count = &call.inputs[4];
+  add_attention(step, live, call.outputs);
 }
 
 // A kernel for each gradient, so that every element has one owner and no sum needs atomics.
 void add_kernel(StepCode& step, const KernelCall& call, const prim::AttentionBackward& attention) {
   const Operand& dout = call.inputs[0];
   const std::span<const Operand> qkv = std::span(call.inputs).subspan(1, 3);
-  const std::span<const Operand> masks = std::span(call.inputs).subspan(6);
+  const AttentionCall forward = attention_call(attention.rule, qkv, std::span(call.inputs).subspan(6));
   const bool needs_expected = call.outputs[0].buffer != kNoBuffer || call.outputs[1].buffer != kNoBuffer;
   const Operand expected = needs_expected ? add_expected_weights(step, dout, call.inputs[4]) : Operand{};
   for (size_t which = 0; which < 3; ++which) {
     if (call.outputs[which].buffer == kNoBuffer) continue;
     const bool of_values = which == 2;
-    AttentionWriter a(step, attention.rule, qkv, masks, call.outputs[which], which != 0);
+    AttentionWriter a(step, forward, call.outputs[which], which != 0);
     a.open_blocks();
     if (!of_values) a.multiply_rows("slopes", dout, qkv[2]);
     a.map_scores("0", [&](Name score, Name query, Name key) {

@@ -8,8 +8,9 @@ void add_call(StepCode& step, const KernelCall& call, const std::optional<Loop>&
   std::visit(
       [&]<class P>(const P& primitive) {
         if constexpr (std::is_same_v<P, prim::MatMul>) {
-          if (call.inputs.size() > 2) fail(ErrorKind::Unsupported, "there is no GPU kernel for a row count");
           add_matmul(step, call, epilogue);
+        } else if constexpr (std::is_same_v<P, prim::QuantizedMatMul>) {
+          add_quantized_matmul(step, call, primitive.activations, epilogue);
         } else if constexpr (std::is_same_v<P, prim::Conv>) {
           add_conv(step, call, primitive.geometry, epilogue);
         } else if constexpr (std::is_same_v<P, prim::ConvInputGrad>) {

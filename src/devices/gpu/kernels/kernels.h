@@ -20,6 +20,8 @@ void add_call(StepCode& step, const KernelCall& call, const std::optional<Loop>&
 
 // Products without an epilogue store to their output.
 void add_matmul(StepCode& step, const KernelCall& call, const std::optional<Loop>& epilogue);
+void add_quantized_matmul(StepCode& step, const KernelCall& call, prim::Activations activations,
+                          const std::optional<Loop>& epilogue);
 void add_conv(StepCode& step, const KernelCall& call, const prim::ConvGeometry& geometry,
               const std::optional<Loop>& epilogue);
 void add_conv_input_grad(StepCode& step, const KernelCall& call, const prim::ConvGeometry& geometry,
@@ -27,6 +29,7 @@ void add_conv_input_grad(StepCode& step, const KernelCall& call, const prim::Con
 void add_conv_weight_grad(StepCode& step, const KernelCall& call, const prim::ConvGeometry& geometry);
 
 void add_kernel(StepCode& step, const KernelCall& call, const prim::Attention& attention);
+void add_kernel(StepCode& step, const KernelCall& call, const prim::LiveAttention& attention);
 void add_kernel(StepCode& step, const KernelCall& call, const prim::AttentionBackward& attention);
 void add_kernel(StepCode& step, const KernelCall& call, const prim::MaxPool& pool);
 void add_kernel(StepCode& step, const KernelCall& call, const prim::MaxPoolBackward& pool);

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "devices/gpu/kernels/live_count.h"
 #include "devices/gpu/kernels/loop_body.h"
+#include "devices/gpu/kernels/thin_product.h"
 #include "devices/gpu/kernels/tile.h"
 
 namespace weft::gpu {
@@ -38,6 +40,10 @@ class ProductWriter {
             ? std::min(target.busy_groups() * target.group_size() / count, product.depth / kShortestDirectDepth)
             : std::min(target.busy_groups() / tile_count(tile_), product.depth / kShortestTiledDepth);
     parts_ = std::max(to_fill_device, product.depth / kLongestDepth);
+    if (product.thin) {
+      const ThinProduct& thin = thin_.emplace(target, product, *product.thin);
+      parts_ = std::max(thin.parts(), product.depth / (thin.lanes() * kLongestDepth));
+    }
     parts_ = std::max<int64_t>(1, std::min({parts_, kMostParts, kMostPartialSums / count}));
   }
 
@@ -116,13 +122,21 @@ class ProductWriter {
   void add_sums(bool rows_are_adjacent, const Finisher& finisher) {
     Writer w(step_);
     w.name("depth", product_.depth);
+    w.name("rows", product_.rows);
+    w.name("columns", product_.columns);
+    declare_live_count(w, "live_rows", product_.row_count, product_.rows);
     w.reach(product_.depth, 2);
     const auto finish = [&](const std::string& row, const std::string& column, const std::string& sum) {
       const ResultPlace place = product_.place(w, "batch", row, column);
       w.add("if ($0) {", {place.is_wanted});
-      finisher(w, place, sum);
+      const bool has_dead_rows = product_.row_count != nullptr;
+      finisher(w, place, has_dead_rows ? w.let(w.type(product_.dtype), "$0 < live_rows ? $1 : 0", {row, sum}) : sum);
       w.add("}");
     };
+    if (thin_) {
+      thin_->write(w, parts_, finish);
+      return w.finish("thin product");
+    }
     if (product_.direct) {
       write_direct(w, *product_.direct);
       finish("row", "column", "sum");
@@ -146,7 +160,8 @@ class ProductWriter {
     if (neighbours == Product::Neighbours::Rows) w.declare_split(thread, {part, column, batch, row});
     if (neighbours == Product::Neighbours::Columns) w.declare_split(thread, {part, row, batch, column});
     if (neighbours == Product::Neighbours::Depth) w.declare_split(thread, {batch, row, column, part});
-    w.add("$0 sum = 0;\nfor (I k = part; k < depth; k += $1) {", {w.type(product_.dtype), w.size(parts_)});
+    w.add("$0 sum = 0;\nfor (I k = row < live_rows ? part : depth; k < depth; k += $1) {",
+          {w.type(product_.dtype), w.size(parts_)});
     w.add("sum = $0;\n}", {w.apply("fma", product_.dtype,
                                    {product_.left.element(w, "batch", "row", "k"),
                                     product_.right.element(w, "batch", "column", "k"), "sum"})});
@@ -159,10 +174,8 @@ class ProductWriter {
                                                            {"batch", product_.batch},
                                                            {"tile_row", ceil_div(product_.rows, height)},
                                                            {"tile_column", ceil_div(product_.columns, width)}});
-    w.name("rows", product_.rows);
-    w.name("columns", product_.columns);
     w.add(R"(const I first_row = tile_row * $0, first_column = tile_column * $1;
-const I first_depth = part * $2, end_depth = lesser(first_depth + $2, depth);)",
+const I first_depth = part * $2, end_depth = first_row < live_rows ? lesser(first_depth + $2, depth) : 0;)",
           {height, width, w.size(round_up(ceil_div(product_.depth, parts_), side_))});
     Tile::declare_threads(w, rows_are_adjacent);
     tile_.declare_zeros(w, "sums");
@@ -171,7 +184,7 @@ const I first_depth = part * $2, end_depth = lesser(first_depth + $2, depth);)",
                           return factor.element(w, "batch", line, k);
                         }};
     };
-    tile_.multiply(w, "sums", in_tiles(product_.left, "first_row", "rows"),
+    tile_.multiply(w, "sums", in_tiles(product_.left, "first_row", "live_rows"),
                    in_tiles(product_.right, "first_column", "columns"), "first_depth", "end_depth");
   }
 
@@ -179,6 +192,7 @@ const I first_depth = part * $2, end_depth = lesser(first_depth + $2, depth);)",
   const Product& product_;
   int64_t side_;
   Tile tile_;
+  std::optional<ThinProduct> thin_;
   int64_t parts_ = 1;  // of the depth
 };
 

@@ -21,6 +21,14 @@ struct Product {
     std::function<std::string(Writer&, const std::string& batch, const std::string& line, const std::string& depth)>
         element;
   };
+  // How a thread of a ThinProduct takes one step: `depth` terms from `k` on, of `columns` from `first_column` on.
+  struct Thin {
+    int64_t columns;
+    int64_t depth;
+    int64_t neighbours;  // so many adjacent threads have adjacent columns, and the next ones the next step
+    std::function<void(Writer&)> load;
+    std::function<void(Writer&, const std::string& row)> add_terms;  // to sums[i][j], for each j
+  };
   enum class Neighbours : uint8_t { Rows, Columns, Depth };
 
   DType dtype = DType::F32;  // the compute type
@@ -30,6 +38,9 @@ struct Product {
   int64_t depth = 1;
   Factor left;
   Factor right;
+  // If set, the rows from this count on are not read, and their sums are zeros.
+  const Operand* row_count = nullptr;
+  std::optional<Thin> thin;
   // If set, the matrices are too thin for tiles. Each thread then takes one element, with this between neighbours.
   std::optional<Neighbours> direct;
   ResultShape shape;
