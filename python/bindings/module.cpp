@@ -151,6 +151,11 @@ void bind_graph(nb::module_& module) {
       .def("__str__", [](const Graph& graph) { return to_text(graph); });
 }
 
+Place place_of(std::optional<int> weft_index, std::optional<int> cuda_index) {
+  if (cuda_index) return {Place::kCuda, *cuda_index};
+  return weft_index ? Place{Place::kWeft, *weft_index} : Place{};
+}
+
 void bind_runs(nb::module_& module) {
   nb::class_<Constants>(module, "FrozenConstants").def(nb::init<>());
   nb::class_<Slots>(module, "Slots").def(nb::init<std::vector<size_t>>());
@@ -161,11 +166,8 @@ void bind_runs(nb::module_& module) {
   const auto make = [](Segment* segment, Graph graph, std::vector<size_t> inputs, std::vector<size_t> outputs,
                        nb::callable allocate, std::optional<int> weft_index, std::optional<int> cuda_index,
                        std::vector<Append> appends) {
-    Place place;
-    if (weft_index) place = {Place::kWeft, *weft_index};
-    if (cuda_index) place = {Place::kCuda, *cuda_index};
-    new (segment) Segment(std::move(graph), std::move(inputs), std::move(outputs), std::move(allocate), place,
-                          std::move(appends));
+    new (segment) Segment(std::move(graph), std::move(inputs), std::move(outputs), std::move(allocate),
+                          place_of(weft_index, cuda_index), std::move(appends));
   };
   nb::class_<Append>(module, "Append").def(nb::init<size_t, int64_t, size_t, size_t>());
   nb::class_<Segment>(module, "Segment")
@@ -226,7 +228,13 @@ void bind_capture(nb::module_& module) {
       .def("first_change", &Watch::first_change)
       .def("add_object", &Watch::add_object)
       .def("has_an_object_changed", &Watch::has_an_object_changed);
-  nb::class_<TensorPattern>(module, "TensorPattern").def(nb::init<DType, Dims, Dims, bool>());
+  const auto make_pattern = [](TensorPattern* pattern, DType dtype, Dims sizes, Dims order, bool is_dense,
+                               std::optional<int> weft_index, std::optional<int> cuda_index) {
+    new (pattern) TensorPattern{dtype, std::move(sizes), std::move(order), is_dense, place_of(weft_index, cuda_index)};
+  };
+  nb::class_<TensorPattern>(module, "TensorPattern")
+      .def("__init__", make_pattern, "dtype"_a, "sizes"_a, "order"_a, "is_dense"_a, "weft_index"_a.none(),
+           "cuda_index"_a.none());
   nb::class_<TensorPatterns>(module, "TensorPatterns")
       .def(nb::init<std::vector<TensorPattern>, size_t>())
       .def("match", &TensorPatterns::match);

@@ -23,7 +23,7 @@ bool lies_as(const dlpack::View& view, const TensorPattern& pattern) {
 }
 
 bool fits(const dlpack::View& view, const TensorPattern& pattern, Dims& symbols) {
-  if (view.device_type != Place::kCpu || view.dtype.dtype() != pattern.dtype || view.rank != std::ssize(pattern.sizes))
+  if (Place::of(view) != pattern.place || view.dtype.dtype() != pattern.dtype || view.rank != std::ssize(pattern.sizes))
     return false;
   for (int d = 0; d < view.rank; ++d) {
     int64_t expected = pattern.sizes[d];

@@ -13,13 +13,14 @@ struct TensorPattern {
   Dims sizes;  // a negative one is the symbol ~size, which is at least 2
   Dims order;  // of its axes in memory, outermost first
   bool is_dense;
+  Place place;
 };
 
 struct TensorPatterns {
   std::vector<TensorPattern> patterns;
   size_t symbols;
 
-  // The symbols' values, if each tensor is on the CPU and fits. One with room to grow counts as contiguous but not
+  // The symbols' values, if each tensor fits. One with room to grow counts as contiguous but not
   // dense.
   std::optional<Dims> match(const nb::list& tensors) const;
 };

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "devices/transfer.h"
 #include "ops/reference/dense.h"
 
 namespace weft::python {
@@ -33,7 +34,7 @@ void copy_rows(const Tensor& from, const Tensor& to) {
 
 }  // namespace
 
-Tensor with_room(const Tensor& tensor, int64_t axis, int64_t length, int64_t capacity) {
+Tensor with_room(const Device& device, const Tensor& tensor, int64_t axis, int64_t length, int64_t capacity) {
   Dims order = identity_order(tensor.sizes().size());
   std::rotate(order.begin(), order.begin() + axis, order.begin() + axis + 1);
   Dims sizes = tensor.sizes();
@@ -46,11 +47,12 @@ Tensor with_room(const Tensor& tensor, int64_t axis, int64_t length, int64_t cap
   for (size_t d = 0; fits && d < sizes.size(); ++d)
     fits = tensor.sizes()[d] == 1 || tensor.strides()[d] == whole.strides()[d];
   if (!fits) {
-    const Storage buffer = allocate(bytes);
+    const Storage buffer = device.allocate(bytes);
     whole.data = buffer.get();
     whole.storage = Storage(whole.data, Room{buffer, bytes, 0});
     room = std::get_deleter<Room>(whole.storage);
-    copy_rows(tensor, {tensor.dtype, {tensor.sizes(), whole.strides()}, whole.data});
+    const Tensor beginning{tensor.dtype, {tensor.sizes(), whole.strides()}, whole.data};
+    device.is_host() ? copy_rows(tensor, beginning) : transfer(device, beginning, device, tensor);
   }
   room->used = bytes / capacity * length;
   return whole;

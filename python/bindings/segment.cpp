@@ -90,7 +90,7 @@ void Segment::run(const nb::list& slots, const std::vector<size_t>& spent, uint6
   for (const Append& append : appends_) {
     auto& input = std::get<Tensor>(inputs[graph_->outputs().at(append.output).overwrites_input.value()]);
     const auto length = nb::cast<int64_t>(at(slots, append.length_slot));
-    input = with_room(input, append.axis, length, nb::cast<int64_t>(at(slots, append.capacity_slot)));
+    input = with_room(*device_, input, append.axis, length, nb::cast<int64_t>(at(slots, append.capacity_slot)));
     grown.emplace_back(input).layout.sizes[append.axis] = length;
   }
   for (const size_t slot : spent) slots[slot] = nb::none();

@@ -32,7 +32,7 @@ bool is_on_host(const dlpack::View& view) {
 
 uint64_t fingerprint_if_on_host(const dlpack::View& view) { return is_on_host(view) ? fingerprint(view) : 0; }
 
-// The engine's own memory that PyTorch's tensors on the CPU hold, by address.
+// The engine's own memory that PyTorch's tensors hold, by address.
 class Exports {
  public:
   static Exports& get() {
@@ -115,7 +115,7 @@ Tensor borrow_tensor(nb::handle object) {
 
 Place borrow_into(Tensor& tensor, nb::handle object) {
   const dlpack::View view = view_of(object);
-  Place place = view.device_type == Place::kCpu ? Place{} : Place{view.device_type, view.device_index};
+  Place place = Place::of(view);
   const std::optional<DType> dtype = view.dtype.dtype();
   if (!dtype) {
     fail(ErrorKind::Unsupported, "got a tensor of ", nb::str(object.attr("dtype")).c_str(), ", which Weft lacks");
@@ -159,7 +159,7 @@ nb::object to_python(Tensor tensor, Place place) {
     const std::unique_ptr<Exported> owner(static_cast<Exported*>(self->owner));
     Exports::get().remove(owner->tensor);
   };
-  if (place.type == Place::kCpu) Exports::get().add(exported->tensor);
+  Exports::get().add(exported->tensor);
   exported->managed.view = {.data = exported->tensor.data,
                             .device_type = place.type,
                             .device_index = place.index,

@@ -42,6 +42,9 @@ struct Place {
   int32_t type = kCpu;
   int32_t index = 0;
 
+  static Place of(const dlpack::View& view) {
+    return view.device_type == kCpu ? Place{} : Place{view.device_type, view.device_index};
+  }
   bool operator==(const Place&) const = default;
 };
 const Device& device_at(Place place);
@@ -54,7 +57,7 @@ Place borrow_into(Tensor& tensor, nb::handle object);
 Storage hold(nb::object object, const Tensor& tensor, Place place);
 // A PyTorch tensor on the same memory.
 nb::object to_python(Tensor tensor, Place place);
-// Of the latest such tensor on the CPU that starts there, if it lives.
+// Of the latest such tensor that starts there, if it lives.
 Storage exported_storage(const void* data);
 
 // A hash of samples of its bytes, or 0 if they are not in the host's memory.

@@ -6,6 +6,7 @@ import torch
 
 from . import _native
 from ._compat import NO_TORCH_FUNCTION, is_mutable, tree_map_only, wrapper_subclass
+from ._compile.importer import runs_on
 from ._compile.single_op import run_op
 from ._nodes import aten
 
@@ -18,7 +19,7 @@ _library.define(
 )
 
 
-@torch.library.impl(_library, "quantized_linear", "CPU")  # type: ignore[arg-type,untyped-decorator]
+@torch.library.impl(_library, "quantized_linear", "CompositeExplicitAutograd")  # type: ignore[arg-type,untyped-decorator]
 def _linear(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, columns: int, bias: Any, rows: None) -> Any:
     """For a call that is in no graph."""
     return run_op("weft.quantized_linear", [x, codes, scales, columns, bias], (0, 1))
@@ -56,7 +57,7 @@ class QuantizedWeight(torch.Tensor):
         spatial: int = 0,
     ) -> "QuantizedWeight":
         sizes, strides = ((depth, columns), (1, depth)) if is_transposed else ((columns, depth), (depth, 1))
-        made: Any = wrapper_subclass(cls, sizes + (1,) * spatial, strides + (1,) * spatial, dtype=dtype, device="cpu")
+        made: Any = wrapper_subclass(cls, sizes + (1,) * spatial, strides + (1,) * spatial, dtype=dtype, device=codes.device)
         made.codes, made.scales, made.is_transposed = codes, scales, is_transposed
         made.settings = (columns, depth, dtype, is_transposed, spatial)
         return made  # type: ignore[no-any-return]
@@ -67,7 +68,8 @@ class QuantizedWeight(torch.Tensor):
     @classmethod
     def of(cls, weight: torch.Tensor, bits: int, is_transposed: bool) -> "QuantizedWeight":
         rows = weight.detach().t() if is_transposed else weight.detach().flatten(1)
-        codes, scales, error = _native.quantize(rows, bits)
+        codes, scales, error = _native.quantize(rows.cpu(), bits)
+        codes, scales = codes.to(weight.device), scales.to(weight.device)
         made = cls(codes, scales, rows.shape[0], rows.shape[1], weight.dtype, is_transposed, weight.dim() - 2)
         made.error = error
         return made
@@ -88,7 +90,7 @@ class QuantizedWeight(torch.Tensor):
     def rows_at(self, indices: torch.Tensor) -> torch.Tensor:
         columns, depth, dtype, *_ = self.settings
         # Through a table of their own, so that an index into the padding raises.
-        checked = aten.embedding.default(torch.arange(columns, device="cpu")[:, None], indices)[..., 0]
+        checked = aten.embedding.default(torch.arange(columns, device=self.device)[:, None], indices)[..., 0]
         panels, places = checked // _PANEL, checked % _PANEL
         rows = _decoded(self.codes.transpose(1, 2)[panels, places], self.scales.transpose(1, 2)[panels, places])
         return rows[..., :depth].to(dtype).contiguous()
@@ -144,7 +146,7 @@ def _product(x: Any, weight: Any, bias: Any = None, beta: Any = 1, alpha: Any = 
     fits = isinstance(weight, QuantizedWeight) and weight.is_transposed and not isinstance(x, QuantizedWeight)
     if not fits or beta != 1 or alpha != 1 or isinstance(bias, QuantizedWeight):
         return None
-    if x.dim() != 2 or x.shape[1] != weight.shape[0] or x.dtype != weight.dtype:
+    if x.dim() != 2 or x.shape[1] != weight.shape[0] or x.dtype != weight.dtype or x.device != weight.device:
         return None  # PyTorch says what is wrong
     return torch.ops.weft.quantized_linear.default(x, weight.codes, weight.scales, weight.settings[0], bias, None)
 
@@ -173,10 +175,12 @@ def _transposed(weight: QuantizedWeight, first: int = 0, second: int = 1) -> Any
 
 
 def _converted(weight: QuantizedWeight, dtype: torch.dtype | None = None, device: Any = None, **_: Any) -> Any:
-    if not (dtype or weight.dtype).is_floating_point or torch.device(device or "cpu").type != "cpu":
+    device = weight.device if device is None else torch.device(device)
+    if not (dtype or weight.dtype).is_floating_point or not runs_on(device):
         return None
     codes, scales, columns, depth, own, *arrangement = weight.parts()
-    return QuantizedWeight(codes.clone(), scales.clone(), columns, depth, dtype or own, *arrangement)
+    codes, scales = codes.to(device, copy=True), scales.to(device, copy=True)
+    return QuantizedWeight(codes, scales, columns, depth, dtype or own, *arrangement)
 
 
 def _looked_up(weight: Any, indices: Any, *_: Any) -> Any:

@@ -70,6 +70,15 @@ def attention_with_dropout(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> _Tensor:
+    query, key, value, attn_mask = attention_operands(query, key, value, attn_mask)
+    kept = _draw_mask(query, (*query.shape[:3], key.shape[2]), dropout_p)
+    return torch.ops.weft.dropout_attention.default(query, key, value, dropout_p, is_causal, attn_mask, scale, kept)[0]  # type: ignore[no-any-return]
+
+
+def attention_operands(
+    query: _Tensor, key: _Tensor, value: _Tensor, attn_mask: _Tensor | None
+) -> tuple[_Tensor, _Tensor, _Tensor, _Tensor | None]:
+    """As PyTorch's attention hands them to a fused op: after autocast, and with a mask to add."""
     kind = query.device.type
 
     def as_autocast_would(x: _Tensor) -> _Tensor:
@@ -80,8 +89,7 @@ def attention_with_dropout(
     if attn_mask is not None:
         is_bool = attn_mask.dtype == torch.bool
         attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype) if is_bool else as_autocast_would(attn_mask)
-    kept = _draw_mask(query, (*query.shape[:3], key.shape[2]), dropout_p)
-    return torch.ops.weft.dropout_attention.default(query, key, value, dropout_p, is_causal, attn_mask, scale, kept)[0]  # type: ignore[no-any-return]
+    return query, key, value, attn_mask
 
 
 def _draw_mask(query: _Tensor, sizes: tuple[int, ...], p: float) -> _Tensor:

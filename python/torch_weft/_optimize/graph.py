@@ -17,6 +17,7 @@ class Meta(NamedTuple):
     dtype: torch.dtype
     sizes: tuple[Size, ...]
     strides: tuple[Size, ...] = ()
+    device: str = "cpu"
 
 
 class Node:
@@ -73,12 +74,12 @@ def rewritten(roots: Sequence[Node], rewrite: Callable[[Node, Node], Node]) -> l
 
 
 @functools.lru_cache(4096)
-def dense_meta(dtype: torch.dtype, sizes: tuple[Size, ...], order: tuple[int, ...]) -> Meta:
+def dense_meta(dtype: torch.dtype, sizes: tuple[Size, ...], order: tuple[int, ...], device: str = "cpu") -> Meta:
     strides: list[Size] = [0] * len(sizes)
     step: Size = 1
     for axis in reversed(order):
         strides[axis], step = step, step * (sizes[axis] or 1)
-    return Meta(dtype, sizes, tuple(strides))
+    return Meta(dtype, sizes, tuple(strides), device)
 
 
 def order_of(sizes: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .._compat import weight_tables
+from .._compile.importer import runs_on
 from .._quantized import QuantizedWeight
 
 _BITS = {"int8": 8, "int4": 4}
@@ -25,8 +26,9 @@ def read_bits(quantize: Any) -> int | None:
 def quantize_layers(model: torch.nn.Module, bits: int) -> None:
     """Those of linear layers, convolutions of one tap and embeddings, whose rows are known to be their outputs."""
     for name, parameter in model.named_parameters():
-        if parameter.device.type != "cpu":
-            raise ValueError(f"optimize: got {name!r} on {parameter.device}, expected a model on the CPU to quantise")
+        if not runs_on(parameter.device):
+            raise ValueError(f"optimize: got {name!r} on {parameter.device} to quantise, "
+ "expected it on the CPU, on a weft device, or on CUDA if WEFT_DEVICES names that")
     known = [each.weight for each in model.modules() if _is_linear(each)]
     done = {weight.bits for weight in known if isinstance(weight, QuantizedWeight)}
     if done and min(done) != bits:

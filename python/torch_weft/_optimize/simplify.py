@@ -7,7 +7,7 @@ from typing import Any
 from .graph import Meta, Node, mapped, rewritten
 from .sizes import Polynomial, Size, evaluated
 
-_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _KEEP_VALUES = ("alias", "detach", "clone", "lift_fresh", "lift_fresh_copy")
 _KEEP_VALUES_IF_SIZES = ("slice.Tensor", "view", "_unsafe_view", "expand")
 
@@ -42,7 +42,7 @@ def _simplest(node: Node) -> Node:
         parts = [part for part in arguments["tensors"] if 0 not in part.sizes or part.meta.dtype != node.meta.dtype]
         arguments["tensors"] = parts or arguments["tensors"]
         return parts[0] if [part.meta for part in parts] == [node.meta] else _as_swap(node) or node
-    if node.op == "getitem" and arguments["self"].op == _ATTENTION and arguments["index"] == 0:
+    if node.op == "getitem" and arguments["self"].op == ATTENTION and arguments["index"] == 0:
         return Node("weft.attention", arguments["self"].arguments | {"queries": None, "keys": None}, node.meta)
     return node
 

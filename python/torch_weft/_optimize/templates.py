@@ -1,4 +1,4 @@
-"""What one call of a PyTorch function does, in the engine's ops, for operands of given dtypes, sizes and strides.
+"""What one call of a PyTorch function does, in the engine's ops, for operands of given dtypes, sizes, strides and devices.
 
 PyTorch works that out on fake tensors, in milliseconds. A model makes the same few calls over and over, so each is
 worked out once, and kept on disk. A template depends on nothing but its key, and the model's own Python always runs,
@@ -24,7 +24,7 @@ from .._compat import (
     size_symbol,
     without_dispatch_modes,
 )
-from .._compile.importer import DTYPES, engine_arguments, engine_name
+from .._compile.importer import DTYPES, engine_arguments, engine_name, runs_on
 from .._compile.whole_ops import keeping_ops_whole
 from .._native import Trait
 from .._nodes import aten, by_name, tensors_in
@@ -81,8 +81,8 @@ def make_template(call: Callable[[Any, Any], Any], operands: Sequence[Meta], val
         FakeTensorMode(shape_env=environment),
     ):
         fakes = [
-            torch.empty_strided([*map(symbols.given, sizes)], [*map(symbols.given, strides)], dtype=dtype, device="cpu")
-            for dtype, sizes, strides in operands
+            torch.empty_strided([*map(symbols.given, sizes)], [*map(symbols.given, strides)], dtype=dtype, device=at)
+            for dtype, sizes, strides, at in operands
         ]
         recorder = _Recorder(fakes, symbols)
         with recorder:
@@ -213,10 +213,11 @@ class _Recorder(TorchDispatchMode):
         return value
 
     def _meta(self, tensor: torch.Tensor) -> Meta:
-        is_plain = tensor.device.type == "cpu" and tensor.layout == torch.strided and not tensor.is_neg()
+        is_plain = runs_on(tensor.device) and tensor.layout == torch.strided and not tensor.is_neg()
         if not is_plain or tensor.dtype not in DTYPES or tensor.is_complex() or tensor.requires_grad:
             raise Uncapturable(f"it makes a {tensor.dtype} tensor on {tensor.device}")
-        return Meta(tensor.dtype, *(tuple(map(self._symbols.number, each)) for each in (tensor.shape, tensor.stride())))
+        sizes, strides = (tuple(map(self._symbols.number, each)) for each in (tensor.shape, tensor.stride()))
+        return Meta(tensor.dtype, sizes, strides, str(tensor.device))
 
     def _add(self, step: Step, result: Any = None) -> Ref:
         self.steps.append(step)

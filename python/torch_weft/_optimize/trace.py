@@ -11,7 +11,9 @@ import torch
 from .. import _native
 from .._compat import call_with_hooks, formal_arguments
 from .._compile.importer import DTYPES
+from .._compile.program import segment_place
 from .._ops import aten_op
+from .devices import autocasts, device_for
 from .graph import Node, Uncapturable, in_order, mapped, order_of
 from .lengths import Unpaddable, appends_in
 from .objects import Arguments, Path, Results
@@ -51,8 +53,7 @@ def without_collection() -> Iterator[None]:
 
 
 def modes_now() -> tuple[Any, ...]:
-    autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, torch.get_default_dtype()
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocasts(), torch.get_default_dtype()
 
 
 class Trace:
@@ -109,8 +110,10 @@ class Trace:
         exposed = self._place_outputs(values)
         written = [number for number, operand in enumerate(operands) if operand.value.storage.writes]
         roots = [value.read() for value in (*exposed, *(operands[number].value for number in written))]
-        roots = simplified(roots, solved)
         now = tracer.symbols.value
+        device = device_for(roots, now)
+        operands = tracer.operands_on(device)
+        roots = simplified(roots, solved)
         orders = [order_of([*map(now, value.meta.sizes)], [*map(now, value.meta.strides)]) for value in exposed]
         viewed = {output.number for output in self._outputs if output.views and not output.is_root}
         relied_on = set(range(len(operands))) if tracer.reads_layouts else viewed.union(written)
@@ -144,7 +147,7 @@ class Trace:
         }
         names = {number: self._shared.name_of(operands[number].tensor) for number in frozen} if self._shared else {}
         self.computation = Computation(
-            roots, orders, written, appends, count, self._weights, names, tracer.pointwise_ops
+            roots, orders, written, appends, count, self._weights, names, tracer.pointwise_ops, device
         )
         self._free = symbols_in(solved) - unsolved
         self._growing = self._free & self._cache_symbols(operands[:count], values, solved)
@@ -264,4 +267,4 @@ class Trace:
 
 def _pattern(operand: Operand, is_dense: bool) -> _native.TensorPattern:
     sizes = [~min(size.symbols) if isinstance(size, Polynomial) else size for size in operand.value.meta.sizes]
-    return _native.TensorPattern(DTYPES[operand.tensor.dtype], sizes, operand.order, is_dense)
+    return _native.TensorPattern(DTYPES[operand.tensor.dtype], sizes, operand.order, is_dense, *segment_place(operand.tensor.device))

@@ -12,9 +12,10 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _native
 from .._compat import OpOverload, OpOverloadPacket, TorchDispatchMode, without_dispatch_modes, wrapper_subclass
-from .._compile.importer import DTYPES
+from .._compile.importer import DTYPES, runs_on
 from .._nodes import tensors_in
 from .._quantized import QuantizedWeight
+from .devices import attention_on_any_device, autocasts
 from .graph import Meta, Node, Uncapturable, dense_meta, order_of
 from .integers import Integer, Symbols
 from .sizes import Polynomial, Size
@@ -145,7 +146,7 @@ class Tracer(TorchFunctionMode):
 
     def add_operand(self, tensor: torch.Tensor, may_vary: bool = False) -> Value:
         """If it `may_vary` its sizes are symbols, shared with equal sizes on the same axis of other operands."""
-        is_plain = type(tensor) in PLAIN_TENSORS and tensor.is_cpu and tensor.layout == torch.strided
+        is_plain = type(tensor) in PLAIN_TENSORS and runs_on(tensor.device) and tensor.layout == torch.strided
         if not is_plain or tensor.is_nested or tensor.is_neg() or tensor.is_complex() or tensor.dtype not in DTYPES:
             raise Uncapturable(f"it reads a {type(tensor).__name__} of {tensor.dtype} on {tensor.device}")
         if tensor.requires_grad and self._state.needs_gradients:
@@ -156,10 +157,19 @@ class Tracer(TorchFunctionMode):
         )
         has_room = may_vary and _native.has_room(tensor)
         order = tuple(range(tensor.dim())) if has_room else order_of(tensor.shape, tensor.stride())
-        value = Value(Node("input", {"number": len(self.operands)}, dense_meta(tensor.dtype, sizes, order)))
+        meta = dense_meta(tensor.dtype, sizes, order, str(tensor.device))
+        value = Value(Node("input", {"number": len(self.operands)}, meta))
         is_dense = not has_room and (tensor.is_contiguous() or _is_dense(tensor, order))
         self.operands[id(tensor)] = Operand(tensor, value, order, is_dense)
         return value
+
+    def operands_on(self, device: torch.device) -> list[Operand]:
+        """With the constants that it made moved there."""
+        own = set(self._constants.values())
+        return [
+            each._replace(tensor=each.tensor.to(device)) if each.value.storage.base in own else each
+            for each in self.operands.values()
+        ]
 
     def value_of(self, tensor: torch.Tensor) -> Value:
         if type(tensor) is StandIn and tensor.tracer is self:
@@ -250,8 +260,7 @@ class Tracer(TorchFunctionMode):
 
     def _template(self, call: Call) -> Template:
         function, metas = call.function, tuple(value.meta for value in call.operands)
-        autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-        settings = (call.arguments, metas, autocast)
+        settings = (call.arguments, metas, autocasts())
 
         def name() -> str:
             if not _name_of(function):
@@ -260,7 +269,8 @@ class Tracer(TorchFunctionMode):
 
         def on_fakes(fakes: list[torch.Tensor], size: Callable[[Size], Any]) -> Any:
             args, named = rebuilt(call.arguments, fakes.__getitem__, size)
-            return function(*args, **dict(named))
+            is_attention = function is torch.nn.functional.scaled_dot_product_attention
+            return (attention_on_any_device if is_attention else function)(*args, **dict(named))
 
         values = self.symbols.values
         return self.templates.find((function, settings), name, values, lambda: make_template(on_fakes, metas, values))
@@ -312,7 +322,8 @@ class Tracer(TorchFunctionMode):
             return given[result.number]
         value = values[result.number]
         value.call = call, len(made) - 1
-        tensor: Any = wrapper_subclass(StandIn, (0,) * len(value.meta.sizes), dtype=value.meta.dtype, device="cpu")
+        meta = value.meta
+        tensor: Any = wrapper_subclass(StandIn, (0,) * len(meta.sizes), dtype=meta.dtype, device=meta.device)
         tensor.value, tensor.tracer = value, self
         return tensor
 

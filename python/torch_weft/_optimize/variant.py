@@ -11,8 +11,9 @@ from .. import _native
 from .._compat import is_profiling
 from .._compile.importer import DTYPES
 from .._compile.naming import profiler_event
-from .._compile.program import allocate_output
+from .._compile.program import allocate_output, is_cpu_engine, segment_place
 from .._native import InputKind
+from .devices import for_libraries, has_libraries
 from .graph import Node, Uncapturable, in_order
 from .lengths import Append, Number, Padding, Unpaddable
 from .sizes import Polynomial, Size, compiled, evaluated, symbols_in
@@ -51,6 +52,7 @@ class Computation:
     # The names of the frozen operands, by their numbers.
     frozen: dict[int, int]
     pointwise_ops: Collection[str]
+    device: torch.device
 
 
 class Variant:
@@ -61,6 +63,8 @@ class Variant:
         old_roots, count = computation.roots, len(computation.orders)
         appends = {node: at for node, at in computation.appends.items() if padding.is_length(node.sizes[at.axis])}
         roots = padding.padded(old_roots, appends) if lengths else old_roots
+        if has_libraries(computation.device):
+            roots = for_libraries(roots)
         if clashing := lengths & symbols_in(size for root in old_roots[count:] for size in root.sizes):
             raise Unpaddable(clashing)
 
@@ -157,9 +161,10 @@ class Variant:
 
         self._plan_capacities(len(values))
         self._probe(graph, bindings, self._extended(values))
-        allocate = functools.partial(allocate_output, torch.device("cpu"), {})
+        allocate = functools.partial(allocate_output, computation.device, {})
         writes = range(self._first_output, self._first_size)
-        self._segment = _native.Segment(graph, reads, list(writes), allocate, appends=native_appends)
+        place = segment_place(computation.device)
+        self._segment = _native.Segment(graph, reads, list(writes), allocate, *place, appends=native_appends)
         self._spent, self._blanks = _native.Slots([]), [None] * len(roots)
         self._size_values = compiled(repr(list(self._sizes)))
         self.grown = [index for index, append in enumerate(appends) if append is not None]
@@ -179,7 +184,8 @@ class Variant:
     def _probe(self, graph: _native.Graph, bindings: list[Any], values: list[int]) -> None:
         value = functools.cache(lambda size: evaluated(size, values))
         failure = graph.probe(
-            [(each[0], list(map(value, each[1]))) if type(each) is tuple else value(each) for each in bindings]
+            [(each[0], list(map(value, each[1]))) if type(each) is tuple else value(each) for each in bindings],
+            is_cpu_engine(self._computation.device),
         )
         if failure is not None and self._padding.lengths:
             raise Unpaddable(symbols_in(self._padding.lengths))
