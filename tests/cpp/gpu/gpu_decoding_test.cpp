@@ -163,7 +163,7 @@ constexpr Form kForms[] = {
     {"ALongDepthOfInt4", "thin product, ", [](Decoding& c) { multiply_quantized(c, kF32, 4, {2, 2, 16500, 9}); }},
     {"Int8InTiles", kRoundedTiled, [](Decoding& c) { multiply_quantized(c, kF32, 8, {70, 66, 75, 90}); }},
     {"Int4InLargeTiles", kRoundedTiled, [](Decoding& c) { multiply_quantized(c, kF32, 4, {1500, 40, 40, 1500}); }},
-    {"PermutedCodes", kRoundedTiled, [](Decoding& c) { multiply_quantized(c, kF32, 4, {1, 1, 70, 40}, {3, 0, 2, 1}); }},
+    {"PermutedCodes", kRoundedThin, [](Decoding& c) { multiply_quantized(c, kF32, 8, {1, 1, 70, 40}, {3, 0, 2, 1}); }},
     {"RowsWithOffsets", "(thin product)", [](Decoding& c) { multiply_packed(c, 3); }},
     {"TilesWithOffsets", "(tiled product)", [](Decoding& c) { multiply_packed(c, 40); }},
     {"RowsThatAreNotFinite", kRoundedThin, [](Decoding& c) { multiply_what_is_not_finite(c, 4); }},

@@ -82,20 +82,20 @@ class PanelReader {
     return fill("fma((float)$0, $1, $2)", {code, w.load(scales_, at), offset(w, at)});
   }
 
-  // A thread takes a block of four columns. Absent unless the codes lie in whole vectors.
-  std::optional<Product::Thin> thin_form(const StepCode& step, const Product::Factor& x,
-                                         const std::optional<RoundedRows>& rounded) const {
+  // A thread takes a block of four columns.
+  Product::Thin thin_form(const StepCode& step, const Product::Factor& x,
+                          const std::optional<RoundedRows>& rounded) const {
     const Dims sizes = codes_.access.sizes();
     const std::optional<Access> rows = codes_.access.reshaped({sizes[0], sizes[1], kPanelColumns * kQuad});
-    if (!rows || !WideReader::fits(step, {codes_.buffer, codes_.dtype, *rows}, 2)) return std::nullopt;
-    return Product::Thin{.columns = kColumnsInVector,
-                         .depth = kBlockDepth,
-                         .neighbours = kPanelColumns / kColumnsInVector,
-                         .load = [this](Writer& w) { load_block(w); },
-                         .add_terms =
-                             [this, x, rounded](Writer& w, Name row) {
-                               rounded ? add_integer_terms(w, *rounded, row) : add_float_terms(w, x, row);
-                             }};
+    const bool is_wide = rows && WideReader::fits(step, {codes_.buffer, codes_.dtype, *rows}, 2);
+    const auto add_terms = [this, x, rounded](Writer& w, Name row) {
+      rounded ? add_integer_terms(w, *rounded, row) : add_float_terms(w, x, row);
+    };
+    return {.columns = kColumnsInVector,
+            .depth = kBlockDepth,
+            .neighbours = kPanelColumns / kColumnsInVector,
+            .load = [this, is_wide](Writer& w) { load_block(w, is_wide); },
+            .add_terms = add_terms};
   }
 
  private:
@@ -107,13 +107,28 @@ class PanelReader {
             w.let("I", "($0) % $1", {column, kPanelColumns})};
   }
 
+  // Declares the words packed[number][j]. Codes that a plan has made may lie in any order, and are then read singly.
+  void load_words(Writer& w, Name panel, Name column, bool is_wide) const {
+    const int64_t count = kBlockDepth / span_;
+    const auto quad = [&](Name number) { return fill("(k / $0 + $1)", {span_, number}); };
+    if (is_wide) {
+      return WideReader(w, codes_).load("packed", count, [&](Name number) {
+        return w.offset({panel, quad(number), column, "0"}, codes_.access.layout().strides);
+      });
+    }
+    w.add("u32 packed[$0][$1] = {{0}};", {count, kColumnsInVector});
+    w.repeat("number", count);
+    w.repeat("j", kColumnsInVector);
+    w.repeat("place", kQuad);
+    w.add("packed[number][j] |= ((u32)$0 & 0xffu) << 8 * place;\n}\n}\n}",
+          {w.load(codes_, {panel, quad("number"), fill("($0 + j)", {column}), "place"})});
+  }
+
   // Declares codes[quad][j], as words of signed bytes, and scales[j] and offsets[j].
-  void load_block(Writer& w) const {
+  void load_block(Writer& w, bool is_wide) const {
     w.define(kByteFunctions);
     const Names at = table_place(w, "first_column", "k");
-    WideReader(w, codes_).load("packed", kBlockDepth / span_, [&](Name number) {
-      return w.offset({at[0], fill("(k / $0 + $1)", {span_, number}), at[2], "0"}, codes_.access.layout().strides);
-    });
+    load_words(w, at[0], at[2], is_wide);
     w.add("u32 codes[$0][$1];\nfloat scales[$1], offsets[$1];", {kQuadsInBlock, kColumnsInVector});
     w.repeat("j", kColumnsInVector);
     const Names own{at[0], at[1], fill("($0 + j)", {at[2]})};
