@@ -55,14 +55,6 @@ class AttentionWriter {
                                             w.value(HostValue::constant(1 / (1 - rule_.dropout), output_.dtype))});
   }
 
-  void drop_weights() {
-    if (kept_ == nullptr) return;
-    scores.for_each(w, "first_query", "first_key", [&](Name query, Name key) {
-      w.add("if ($0 < queries && $1 < keys) scores[i][j] = $2;",
-            {query, key, after_dropout("scores[i][j]", query, key)});
-    });
-  }
-
   void open_blocks() {
     const int64_t heads_per_key_head = size(q_, 1) / size(k_, 1);
     if (owns_keys_) {
@@ -99,14 +91,17 @@ for (I first_key = 0; first_key < end_key; first_key += $1) {)",
     });
   }
 
-  // Adds the rows of `values`, weighted by scores[i][j], to the results.
-  void close_blocks(const Operand& values) {
+  // Adds the rows of `values`, weighted by scores[i][j], to the results. A group of queries may leave its dropout
+  // until here, where the scores hold no registers.
+  void close_blocks(const Operand& values, bool drops = false) {
     scores.for_each(w, "0", "0", [&](Name row, Name column) {
       w.add("weights[$0 * $1 + $2] = scores[i][j];", {row, block() + 1, column});
     });
     w.add("BARRIER;");
-    const TileFactor weights{"0", std::to_string(block()), true, [&](Name row, Name k) {
-                               return fill("weights[$0 * $1 + $2 - $3]", {row, block() + 1, k, other().first});
+    const TileFactor weights{own().first, own().length, true, [&](Name row, Name k) {
+                               const std::string weight = fill("weights[($0 - $1) * $2 + $3 - $4]",
+                                                               {row, own().first, block() + 1, k, other().first});
+                               return drops ? after_dropout(weight, row, k) : weight;
                              }};
     const TileFactor rows{"first_column", "columns", lies_closer(values.access.axes[2], values.access.axes[3]),
                           [&](Name column, Name k) {
@@ -232,8 +227,7 @@ own_total[i] *= fade;)",
   w.add("results[i][j] *= fade;\n}");
   w.repeat("j", rows);
   w.add("scores[i][j] = exp(scores[i][j] - base);\nown_total[i] += scores[i][j];\n}\n}");
-  a.drop_weights();
-  a.close_blocks(call.v);
+  a.close_blocks(call.v, true);
 
   combine_across(a, "own_total", "total", "$0 + $1");
   a.store_results("total[i] == 0 ? 0 : results[i][j] / total[i]");

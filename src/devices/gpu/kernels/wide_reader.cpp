@@ -3,12 +3,8 @@
 namespace weft::gpu {
 namespace {
 
-// A loop, so that the rare operand that is not aligned costs the others no registers.
 constexpr const char* kUnalignedWord = R"(FUNCTION u32 unaligned_word(GLOBAL const u8* at) {
-  u32 word = 0;
-#pragma unroll 1
-  for (int i = 3; i >= 0; --i) word = word << 8 | at[i];
-  return word;
+  return at[0] | (u32)at[1] << 8 | (u32)at[2] << 16 | (u32)at[3] << 24;
 }
 )";
 
