@@ -261,7 +261,8 @@ constexpr ElementEntry kEntries[] = {
     complex_too(with(InFloat32, real("log2", 18, OF_A(log2(a)), SLOPES(log2e / a)))),
     complex_too(with(InFloat32, real("log10", 18, OF_A(log10(a)), SLOPES(log10e / a)))),
     complex_too(with(InFloat32, real("log1p", 22, OF_A(log1p(a)), SLOPES(1 / (a + 1))))),
-    real("lgamma", 200, OF_A(lgamma(a)), SLOPES(apply("digamma", {a}))),
+    // Mesa's lgamma gives -inf back.
+    real("lgamma", 200, OF_A(isinf(a) ? fabs(a) : lgamma(a)), SLOPES(apply("digamma", {a}))),
     complex_too(real("sin", 22, OF_A(sin(a)), SLOPES(apply("cos", {a})))),
     complex_too(real("cos", 22, OF_A(cos(a)), SLOPES(-apply("sin", {a})))),
     complex_too(with(InFloat32, real("tan", 30, OF_A(tan(a)), SLOPES(1 + y * y)))),

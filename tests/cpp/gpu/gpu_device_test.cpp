@@ -2,6 +2,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <cmath>
 #include <filesystem>
 #include <fstream>
 #include <thread>
@@ -87,6 +88,13 @@ TEST_F(OpenCl, SaturatesTanhExactly) {
   const NodeRef x = call.input(tensor_of(DType::F32, {3}, {25, -1e6, 1e38}));
   call.graph->add_output({call.op("tanh", {x})});
   EXPECT_EQ(values_of(call.run(device())[0]), (std::vector<double>{1, -1, 1}));
+}
+
+TEST_F(OpenCl, GivesLgammaOfInfinitiesAndPolesAsInfinity) {
+  GraphCase call;
+  const NodeRef x = call.input(tensor_of(DType::F32, {6}, {-INFINITY, INFINITY, -0.0, 0, -3, -1e30}));
+  call.graph->add_output({call.op("lgamma", {x})});
+  EXPECT_EQ(values_of(call.run(device())[0]), std::vector<double>(6, INFINITY));
 }
 
 TEST_F(OpenCl, RaisesABadIndexAtTheNextWaitAndGoesOn) {
