@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 export WEFT_TEST_FULL=1
 tests=build/dev/tests/cpp
-stages=(engine python every-kernel caches oclgrind sanitized threaded emulated install cpp-install examples)
+stages=(engine python every-kernel cuda-emulated caches oclgrind rusticl sanitized threaded emulated install cpp-install examples)
 
 run_stage() {
   case $1 in
@@ -15,13 +15,13 @@ run_stage() {
       WEFT_DEVICES=opencl,cpu $tests/weft_api_tests --gtest_brief=1 --gtest_filter='*EveryDevice*'
       ;;
     python) .venv/bin/python -m pytest -q ;;
-    every-kernel) make test-every-kernel ;;
+    every-kernel | cuda-emulated) make "test-$1" ;;
     caches)
       for sizes in "32 256 2048" "128 2048 32768"; do
         WEFT_TEST_CACHES=$sizes env -u WEFT_TEST_FULL scripts/run-shards.sh $tests/weft_tests --gtest_brief=1
       done
       ;;
-    oclgrind) scripts/test-oclgrind.sh $tests/weft_tests ;;
+    oclgrind | rusticl) "scripts/test-$1.sh" $tests/weft_tests ;;
     sanitized | threaded | emulated) scripts/test-engine-full.sh "$1" ;;
     install | cpp-install) "scripts/test-$1.sh" ;;
     examples) build/dev/examples/weft_example_fashion_mnist ;;

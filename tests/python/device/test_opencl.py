@@ -20,7 +20,7 @@ losses, waits = [], [_native.launches_and_waits(0)[1]]
 for _ in range({steps}):
     losses.append(float(step()))
     waits.append(_native.launches_and_waits(0)[1])
-print(json.dumps({{"losses": losses, "waits": waits, **torch_weft.stats()}}))
+print(json.dumps({{"device": _native.offered_devices()[0][1], "losses": losses, "waits": waits, **torch_weft.stats()}}))
 """
 
 
@@ -36,8 +36,11 @@ def test_a_compiled_training_step_copies_nothing_and_waits_only_to_be_read(name,
         PYTHONPATH=os.pathsep.join([str(ROOT / "python"), str(ROOT / "bench")]),
     )
     got = json.loads(printed)
+    wanted = os.environ.get("WEFT_TEST_GPU_NAME", "")
     if "missing" in got:
+        assert not wanted, f"expected the device {wanted}, but {got['missing']}"
         pytest.skip(got["missing"])
+    assert wanted in got["device"]
     assert got["layout_copies"] == got["fallbacks"] == 0
     # The one wait of a step is the read of its loss, which follows the update.
     assert got["waits"] == list(range(STEPS + 1))
