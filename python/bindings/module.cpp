@@ -20,6 +20,7 @@
 #include "passes/coverage.h"
 #include "passes/decompose.h"
 #include "patterns.h"
+#include "pytorch_cuda.h"
 #include "room.h"
 #include "runtime/fallbacks.h"
 #include "runtime/plan_cache.h"
@@ -215,6 +216,11 @@ void bind_runs(nb::module_& module) {
     const auto* device = dynamic_cast<const gpu::GpuDevice*>(offered_devices().at(index));
     check(device != nullptr, "got weft:", index, ", expected a device that queues its work");
     return std::pair(device->counts().launches, device->counts().waits);
+  });
+  module.def("replays", [](size_t index, bool is_pytorchs) {
+    const auto* device = dynamic_cast<const gpu::GpuDevice*>(is_pytorchs ? &pytorch_cuda_device(static_cast<int>(index))
+                                                                         : offered_devices().at(index));
+    return device != nullptr ? device->counts().replays : 0;
   });
   module.def("missing_devices", [] { return device_choice().missing; });
   module.def("is_cuda_named", is_cuda_named);

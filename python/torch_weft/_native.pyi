@@ -260,6 +260,9 @@ def coverage() -> dict[str, int]:
 def memory_in_use() -> int: ...
 def cpu_targets() -> list[str]: ...
 def launches_and_waits(index: int, /) -> tuple[int, int]: ...
+def replays(index: int, is_pytorchs: bool, /) -> int:
+    """How many CUDA graphs have been launched for a weft device, or else for the tensors of one of PyTorch's GPUs."""
+
 def missing_devices() -> list[str]:
     """For each kind of device that is not offered, a line that says why."""
 
