@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 IMAGE_SIZE = 224
 SEQUENCE_LENGTH = 128
+PADDING = 0
 
 # The batch size of each.
 WORKLOADS = {
@@ -33,12 +34,22 @@ class Workload:
     has_own_loss: bool = False
 
 
-def is_text(name: str) -> bool:
-    return name.startswith(("distilgpt2/", "minilm/"))
+class _Padded(torch.nn.Module):
+    """Gives a language model the mask of its padding, as a tokenizer would."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: torch.Tensor) -> Any:
+        return self.model(tokens, attention_mask=tokens != PADDING)
 
 
 def load(name: str, batch: int | None = None) -> Workload:
-    """`name` is MODEL/train or MODEL/infer. MODEL is distilgpt2, minilm, small_resnet or a torchvision classifier."""
+    """`name` is MODEL/train or MODEL/infer.
+
+    MODEL is distilgpt2, minilm, small_gpt2, small_resnet or a torchvision classifier.
+    """
     model_name, _, mode = name.partition("/")
     if mode not in ("train", "infer"):
         raise SystemExit(f"got {name!r}, expected MODEL/train or MODEL/infer, such as {', '.join(WORKLOADS)}")
@@ -46,7 +57,10 @@ def load(name: str, batch: int | None = None) -> Workload:
     torch.manual_seed(0)
     if name == LORA:
         return _lora()
-    workload = _text(model_name, batch) if is_text(name) else _vision(model_name, batch)
+    if model_name == "small_gpt2":
+        workload = _small_gpt2(batch)
+    else:
+        workload = (_text if model_name in ("distilgpt2", "minilm") else _vision)(model_name, batch)
     workload.model.train(mode == "train")
     return workload
 
@@ -81,6 +95,18 @@ def _text(name: str, batch: int) -> Workload:
         model = transformers.BertForSequenceClassification(config)
     tokens = torch.randint(model.config.vocab_size, (batch, SEQUENCE_LENGTH))
     return Workload(model, tokens, tokens.flatten() if name == "distilgpt2" else tokens[:, 0] % 2)
+
+
+def _small_gpt2(batch: int) -> Workload:
+    """Each kind of layer that DistilGPT-2 has, with its dropout, on padded texts of several lengths."""
+    import transformers
+
+    words, length = 64, 16
+    sizes = {"vocab_size": words, "n_positions": length, "n_embd": 32, "n_layer": 2, "n_head": 2}
+    config = transformers.GPT2Config(**sizes, bos_token_id=None, eos_token_id=None, use_cache=False)
+    is_padding = torch.arange(length) >= torch.linspace(length, length // 2, batch)[:, None]
+    tokens = torch.randint(PADDING + 1, words, (batch, length)).masked_fill(is_padding, PADDING)
+    return Workload(_Padded(transformers.GPT2LMHeadModel(config)), tokens, tokens.flatten())
 
 
 def _lora() -> Workload:
