@@ -14,8 +14,7 @@ import worker
 import workloads
 
 NO_FALLBACKS = {"WEFT_FALLBACK": "error"}
-KEEPS_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
-PEERS = {"eager": {}, "eager-channels-last": KEEPS_MEMORY, "inductor": KEEPS_MEMORY}
+PEERS = {"eager": {}, "eager-channels-last": worker.KEEPS_MEMORY, "inductor": worker.KEEPS_MEMORY}
 TURN_SECONDS = 0.1
 
 Entries = dict[str, tuple[str, dict[str, str]]]  # a contender and its settings, by the name to show

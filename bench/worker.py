@@ -12,6 +12,8 @@ import timing
 
 WARM_UP_STEPS = 2
 IS_WARM = "Warm, and waiting for its turn"
+# An allocator that never gives memory back spares PyTorch page faults.
+KEEPS_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
 
 
 @dataclasses.dataclass
@@ -25,6 +27,8 @@ class Request:
     shows_progress: bool = False
     batch: int | None = None
     device: str | None = None
+    threads: int | None = None
+    warm_up_steps: int = WARM_UP_STEPS
 
     def command(self) -> list[str]:
         return [sys.executable, __file__, json.dumps(dataclasses.asdict(self))]
@@ -39,6 +43,7 @@ class Result:
     megabytes_at_start: int
     peak_megabytes: int
     counters: dict[str, int]
+    warm_up_steps: int
 
     @staticmethod
     def printed_in(output: str) -> "Result":
@@ -46,7 +51,7 @@ class Result:
 
     @property
     def warm_seconds(self) -> float:
-        return statistics.median(self.seconds[WARM_UP_STEPS:])
+        return statistics.median(self.seconds[self.warm_up_steps :])
 
 
 @contextlib.contextmanager
@@ -60,11 +65,15 @@ def started(request: Request, settings: dict[str, str] | None = None) -> Iterato
 
 
 def _serve(request: Request) -> None:
+    import torch
+
     import workloads
 
+    if request.threads is not None:
+        torch.set_num_threads(request.threads)
     workload = workloads.load(request.workload, request.batch)
     step = workloads.make_step(workload, request.contender, request.learning_rate, request.device)
-    result = Result([], [], workloads.peak_megabytes(), 0, {})
+    result = Result([], [], workloads.peak_megabytes(), 0, {}, request.warm_up_steps)
 
     def noted_step() -> None:
         output = step()
@@ -73,7 +82,7 @@ def _serve(request: Request) -> None:
         if request.shows_progress:
             print(f"  step {len(result.losses):2}  loss {result.losses[-1]:.4f}", file=sys.stderr)
 
-    result.seconds += timing.repeated(noted_step, WARM_UP_STEPS)
+    result.seconds += timing.repeated(noted_step, request.warm_up_steps)
     print(IS_WARM, flush=True)
     for _ in sys.stdin:
         result.seconds += timing.repeated(noted_step, request.steps, request.seconds)

@@ -1,1 +1,1 @@
-"""`make gpu-check`: builds Weft, tests it on each GPU, and races it against PyTorch, within a time limit."""
+"""`make gpu-check`: builds Weft, tests it on each GPU, and races it against PyTorch, in parts with a time limit."""

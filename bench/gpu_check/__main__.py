@@ -1,77 +1,111 @@
 """Builds Weft, tests it on each GPU and races it against PyTorch. It uses no network, and always writes its report."""
 
 import argparse
+import dataclasses
 import os
 import signal
 import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
-from .answers import check_kernels, check_models
-from .build import ROOT, Build
+from .build import EMULATOR, ROOT, Build, Need
+from .context import Context
+from .cores import time_cores
 from .jobs import run_all
-from .machine import examine
+from .kernels import check_kernels
+from .machine import Machine, examine
+from .models import check_models, check_modes
 from .race import RIVALS, race
 from .report import Report
 
+
+@dataclasses.dataclass
+class Part:
+    title: str
+    run: Callable[[Context, float], None]
+    needs: set[Need]
+
+
+# The most informative first.
+PARTS = {
+    "kernels": Part("The libraries, each family of kernels, and every op", check_kernels, {"GPU", "C++ tests"}),
+    "models": Part("Whole models against float64", check_models, {"GPU", "weft device"}),
+    "modes": Part("Graph replay, bfloat16, TF32, side streams and dropout", check_modes, {"GPU", "weft device"}),
+    "race": Part("Race", race, {"GPU", "weft device"}),
+    "cores": Part("The CPU engine on 1 to 16 cores", time_cores, set()),
+}
 # The batch size of each. All of their routes lie on the GPU at once.
 BATCHES = {"resnet18/train": 32, "distilgpt2/train": 8, "resnet50/infer": 32, "minilm/infer": 32}
 OTHER_BATCH = 4
-# The share of the time by which each part must have ended. What one leaves goes to the next.
-ENDS = {"build": 0.4, "kernels": 0.55, "models": 0.68, "race": 1.0}
-PARTS = list(ENDS)[1:]
+
+_DEFAULTS = {"workloads": list(BATCHES), "seconds": 570, "build": ROOT / "build/gpu-check"}
+_DEFAULTS_OF_REHEARSAL = {
+    "kind": "cuda",
+    "workloads": ["small_resnet/train", "small_gpt2/train", "small_resnet/infer"],
+    "seconds": 3000,
+    "build": ROOT / "build/dev",
+}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make gpu-check ARGS=", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"some of {', '.join(PARTS)}; by default all")
+    parser.add_argument("--emulator", action="store_true", help="rehearse on the CUDA emulator, with small models")
+    parser.add_argument("--library", type=Path, help="with --emulator, one to load in its place")
     parser.add_argument("--kind", choices=["cuda", "opencl"], help="check each device of this kind, even a CPU")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="those to run after the build")
-    parser.add_argument("--workloads", nargs="+", default=list(BATCHES), help="such as small_resnet/train")
+    parser.add_argument("--workloads", nargs="+", help="such as small_resnet/train")
     parser.add_argument("--rivals", nargs="+", choices=RIVALS, default=RIVALS)
-    parser.add_argument("--seconds", type=float, default=570, help="the limit for it all")
+    parser.add_argument("--seconds", type=float, help="the limit for each part; the first one's includes the build")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many cores to use")
-    parser.add_argument("--build", type=Path, default=ROOT / "build/gpu-check", help="a new or a configured folder")
-    parser.add_argument("--report", type=Path, default=ROOT / "build/gpu-report", help="the folder to write to")
+    parser.add_argument("--build", type=Path, help="a new or a configured folder")
+    parser.add_argument("--report", type=Path, help="the folder to write to")
+    parser.set_defaults(**_DEFAULTS_OF_REHEARSAL if parser.parse_args().emulator else _DEFAULTS)
     arguments = parser.parse_args()
     if arguments.jobs < 1:
         parser.error(f"got {arguments.jobs} jobs, expected at least 1")
+    if unknown := [name for name in arguments.parts if name not in PARTS]:
+        parser.error(f"got the part {unknown[0]!r}, expected some of {', '.join(PARTS)}")
+    if arguments.library and not arguments.emulator:
+        parser.error("got --library, expected --emulator with it")
+    if arguments.emulator:
+        arguments.library = (arguments.library or arguments.build / EMULATOR).resolve()
+    # Parts that are run one by one keep each other's reports.
+    arguments.report = arguments.report or ROOT / "build/gpu-report" / "-".join(arguments.parts)
     return arguments
 
 
 def check(arguments: argparse.Namespace, scratch: Path, report: Report) -> None:
-    start, cores = time.monotonic(), arguments.jobs
-    ends = {part: start + share * arguments.seconds for part, share in ENDS.items()}
-    build = Build(arguments.build.resolve(), scratch)
+    deadline = time.monotonic() + arguments.seconds
+    parts = [PARTS[name] for name in arguments.parts or PARTS]
+    needs = {need for part in parts for need in part.needs}
+    build = Build(arguments.build.resolve(), scratch, arguments.library)
     report.heading("Build")
-    for job in build.jobs(cores):
-        run_all([job], 1, ends["build"])
+    for job in build.jobs(needs, arguments.jobs):
+        run_all([job], 1, deadline)
         report.outcome(job.name, [job])
         if report.has_failed:
             return
 
-    report.heading("Devices")
-    machine = examine(build, arguments.kind, ends["kernels"], report)
-    if not machine.gpus:
-        return
-    if "kernels" in arguments.parts:
-        report.heading("Every op, and each family of kernels")
-        # This only gets ahead: if it fails, so do the parts that need the device, and they say why.
-        shim = build.job("build the weft device", [sys.executable, "-m", "torch_weft", "build-device"])
-        check_kernels(build, machine.gpus, [shim], cores, ends["kernels"], report)
-    if "models" in arguments.parts:
-        report.heading("Whole models against float64")
-        check_models(build, machine.gpus, arguments.workloads, cores, ends["models"], report)
-    if "race" in arguments.parts:
-        report.heading("Race")
-        batches = {name: BATCHES.get(name, OTHER_BATCH) for name in arguments.workloads}
-        race(build, machine, batches, arguments.rivals, cores, ends["race"], report)
+    machine = Machine([], "cpu")
+    if "GPU" in needs:
+        report.heading("Devices")
+        machine = examine(build, arguments.kind, deadline, report)
+        if not machine.gpus:
+            return
+    batches = {name: BATCHES.get(name, OTHER_BATCH) for name in arguments.workloads}
+    context = Context(build, machine, report, arguments.jobs, batches, arguments.rivals)
+    for part in parts:
+        report.heading(part.title)
+        part.run(context, deadline)
+        deadline = time.monotonic() + arguments.seconds
 
 
 def main() -> bool:
     arguments = parse_arguments()
-    report = Report(arguments.report)
+    report = Report("Rehearsal of the GPU check" if arguments.emulator else "GPU check", arguments.report)
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)
     try:

@@ -9,11 +9,12 @@ import pytest
 import torch
 
 import worker
-from agreement import lasting_disagreements
-from gpu_check.answers import summary_of
+from agreement import BFLOAT16, TF32, lasting_disagreements
+from gpu_check import cores, dropout, race
 from gpu_check.jobs import Job, run_all
+from gpu_check.kernels import summary_of
 from gpu_check.machine import Route
-from gpu_check.race import table_of, time_in_turns
+from gpu_check.turns import time_in_turns
 from support import ROOT
 
 
@@ -47,7 +48,15 @@ def test_a_ratio_needs_every_workload():
     routes.append(Route("weft", "cuda:0", "cuda"))
     times = {"a": [0.004, 0.002, 0.001, 0.001], "b": [0.016, 0.032, None, 0.002]}
     seconds = {(name, route): t for name in times for route, t in zip(routes, times[name], strict=True) if t}
-    assert table_of(seconds, list(times), routes)[-1] == "| cuda, compiled on cuda:0 | 1.00 | 2.00 | 4.00x |  |"
+    assert race.table_of(seconds, list(times), routes)[-1] == ["cuda, compiled on cuda:0", "1.00", "2.00", "4.00x", ""]
+
+
+def test_cores_are_compared_with_one_and_with_eager():
+    seconds = {("a", "weft", 1): 0.008, ("a", "weft", 4): 0.002, ("a", "eager-channels-last", 4): 0.003}
+    assert cores.table_of(seconds, ["a"], [1, 4])[1:] == [
+        ["a", "1", "8.00", "1.00x", "", "", ""],
+        ["a", "4", "2.00", "4.00x", "3.00", "", "1.50x"],
+    ]
 
 
 def test_a_test_that_crashes_is_named():
@@ -60,6 +69,56 @@ def test_a_test_that_crashes_is_named():
 def test_a_wrong_model_is_caught(factor):
     lines = lasting_disagreements(torch.nn.Linear(4, 3), torch.randn(5, 4), lambda model: lambda x: model(x) * factor)
     assert [line.split()[0] for line in lines] == ["logits", "weight", "bias"]
+
+
+@pytest.mark.parametrize(("spoils_value", "names"), [(True, ["logits", "weight", "bias"]), (False, [])])
+def test_only_gradients_get_a_second_chance(spoils_value, names):
+    factors = iter([1.5, 1])
+
+    def route(model):
+        def run(x):
+            y = model(x)
+            wrong = y * next(factors)
+            return wrong if spoils_value else y.detach() + (wrong - wrong.detach())
+
+        return run
+
+    lines = lasting_disagreements(torch.nn.Linear(4, 3), torch.randn(5, 4), route)
+    assert [line.split()[0] for line in lines] == names
+
+
+def test_each_precision_has_its_own_bound():
+    model, x = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU(), torch.nn.Linear(64, 8)), torch.randn(9, 64)
+    narrowed = torch.autocast("cpu", torch.bfloat16)
+    assert not lasting_disagreements(model, x, narrowed, precision=BFLOAT16)
+    assert lasting_disagreements(model, x, narrowed)
+    for precision, factor in ((BFLOAT16, 1.05), (TF32, 1.01)):
+        assert lasting_disagreements(model, x, lambda m, by=factor: lambda x: m(x) * by, precision=precision)
+
+
+def with_another_mask_for_the_gradient(*operands):
+    first, second = dropout.layers(*operands), dropout.layers(*operands)
+    return first[0].detach() + (second[0] - second[0].detach()), first[1]
+
+
+def with_one_mask_for_ever(*operands):
+    torch.manual_seed(1)
+    return dropout.layers(*operands)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("layers", "words"),
+    [
+        (dropout.layers, None),
+        (with_another_mask_for_the_gradient, "the gradient of query is off"),
+        (with_one_mask_for_ever, "1.000 of attention is as in the next step"),
+        (lambda *operands: tuple(0.75 * each for each in dropout.layers(*operands)), "attention is off"),
+    ],
+)
+def test_wrong_dropout_is_caught(layers, words, dtype):
+    faults = "\n".join(dropout.faults_of(layers, torch.device("cpu"), dtype, is_causal=False))
+    assert words in faults if words else not faults
 
 
 @pytest.mark.parametrize(("cmake", "words"), [("exit 1", "failed"), ("sleep 60", "out of time")])
