@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 export WEFT_TEST_FULL=1
 tests=build/dev/tests/cpp
-stages=(engine python every-kernel cuda-emulated caches oclgrind rusticl sanitized threaded emulated install cpp-install examples)
+stages=(engine python every-kernel cuda-emulated gpu-check caches oclgrind rusticl sanitized threaded emulated install cpp-install examples)
 
 run_stage() {
   case $1 in
@@ -16,6 +16,7 @@ run_stage() {
       ;;
     python) .venv/bin/python -m pytest -q ;;
     every-kernel | cuda-emulated) make "test-$1" ;;
+    gpu-check) make gpu-check ARGS=--emulator ;;
     caches)
       for sizes in "32 256 2048" "128 2048 32768"; do
         WEFT_TEST_CACHES=$sizes env -u WEFT_TEST_FULL scripts/run-shards.sh $tests/weft_tests --gtest_brief=1

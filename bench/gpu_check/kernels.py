@@ -11,22 +11,29 @@ from .context import Context
 from .jobs import Job, run_all
 from .machine import Gpu
 
-# For WEFT_TEST_GPU_OPS. OpenCL's compilers are too slow for more than one call of each op.
-_SHARE_OF_OPS = {"cuda": "all", "opencl": "1"}
-_SHARE_ON_THE_EMULATOR = "24"
+# WEFT_TEST_GPU_OPS and WEFT_TEST_GPU_PROGRAMS. OpenCL's compilers are too slow for more than one call of each op.
+_AMOUNTS = {"cuda": ("all", "500"), "opencl": ("1", "32"), "emulator": ("24", "32")}
 _MOST_NAMED = 20
 
 
-def _filters(context: Context, gpu: Gpu) -> dict[str, dict[str, str]]:
-    """The settings of each group of C++ tests, by its title. The quickest come first."""
-    usual = _SHARE_ON_THE_EMULATOR if context.build.is_emulated else _SHARE_OF_OPS[gpu.kind]
-    share = os.environ.get("WEFT_TEST_GPU_OPS", usual)
-    groups = {
-        "the device and each family of kernels": {"GTEST_FILTER": "*OpenClKernels*:OpenCl.*"},
-        f"every op with WEFT_TEST_GPU_OPS={share}": {"GTEST_FILTER": "*EveryOpOnGpu*", "WEFT_TEST_GPU_OPS": share},
+def _groups(context: Context, gpu: Gpu) -> dict[str, dict[str, str]]:
+    """The settings of each group of C++ tests, by its title. The most informative come first."""
+
+    def amount(variable: str, usual: str) -> dict[str, str]:
+        return {variable: os.environ.get(variable, usual)}
+
+    ops, programs = _AMOUNTS["emulator" if context.build.is_emulated else gpu.kind]
+    groups: list[tuple[str, str, dict[str, str]]] = [
+        ("the device and each family of kernels", "*OpenClKernels*:OpenCl.*", {}),
+        ("every op", "*EveryOpOnGpu*", amount("WEFT_TEST_GPU_OPS", ops)),
+        ("random programs", "*RandomProgramsOnGpu*", amount("WEFT_TEST_GPU_PROGRAMS", programs)),
+    ]
+    if gpu == context.machine.first_of("cuda"):
+        groups.insert(0, ("cuBLASLt, cuDNN and graphs", "On/Cuda.*/Gpu", {}))
+    return {
+        " with ".join([title, *map("=".join, settings.items())]): {"GTEST_FILTER": pattern, **settings}
+        for title, pattern, settings in groups
     }
-    libraries = {"cuBLASLt, cuDNN and graphs": {"GTEST_FILTER": "On/Cuda.*/Gpu"}}
-    return libraries | groups if gpu == context.machine.first_of("cuda") else groups
 
 
 def _shards(context: Context, gpu: Gpu, settings: dict[str, str]) -> list[Job]:
@@ -52,7 +59,7 @@ def summary_of(shards: Sequence[Job]) -> str:
 def check_kernels(context: Context, deadline: float) -> None:
     report, first = context.report, context.machine.first_of("cuda")
     groups = [
-        {f"{gpu}, {title}": _shards(context, gpu, settings) for title, settings in _filters(context, gpu).items()}
+        {f"{gpu}, {title}": _shards(context, gpu, settings) for title, settings in _groups(context, gpu).items()}
         for gpu in context.machine.gpus
     ]
     # It names its own devices, and expects no GPU where PyTorch sees none.
