@@ -1,15 +1,8 @@
 """What the weft device hands to cuBLASLt and cuDNN, on the CUDA emulator."""
 
-import pytest
+from support.emulator import needs_emulator, on_the_emulator
 
-from support import BUILD, in_a_new_process
-
-EMULATOR = BUILD / "tests" / "cpp" / "libweft_cuda_emulator.so"
-pytestmark = pytest.mark.skipif(not EMULATOR.exists(), reason="make test builds the emulator")
-
-
-def on_the_emulator(script):
-    in_a_new_process(script, WEFT_DEVICES="cuda", WEFT_CUDA_LIBRARY=str(EMULATOR), WEFT_FALLBACK="error")
+pytestmark = needs_emulator
 
 
 def test_each_op_follows_the_tf32_flags_of_the_moment():
