@@ -1,6 +1,7 @@
 // The CUDA driver, cuBLASLt, cuDNN and graphs: on the emulator, and on a GPU where there is one.
 #include <cmath>
 
+#include "devices/cuda/context.h"
 #include "emulator/descriptor.h"
 #include "gpu/cuda_case.h"
 
@@ -15,6 +16,11 @@ Case chain() {
   for (int i = 0; i < 5; ++i) x = c.op("mm", {x, weight});
   c.output(c.op("mul.Tensor", {x, c.input(Scalar(0.5), InputKind::Number)}));
   return c;
+}
+
+std::string relu_route(bool is_real) {
+  const cuda::Context context(is_real ? cuda::installed_driver() : emulator::driver(), 0, {});
+  return context.capability() == 90 ? "(cuBLASLt + bias + ReLU)" : "(cuBLASLt + bias, map)";
 }
 
 INSTANTIATE_TEST_SUITE_P(On, Cuda, testing::Bool(),
@@ -57,7 +63,7 @@ TEST_P(Cuda, EpiloguesAreTheLibrarysWhereItHasThem) {
     EXPECT_EQ(route_of([](Case& c) { return c.linear(c.tensor({24})); }), "(cuBLASLt + bias)");
     EXPECT_EQ(route_of([](Case& c) { return c.linear(c.tensor({16, 24})); }), "(cuBLASLt + matrix)");
     EXPECT_EQ(route_of([](Case& c) { return c.linear(c.tensor({16, 1})); }), "(cuBLASLt, map)");
-    EXPECT_EQ(route_of([](Case& c) { return c.op("relu", {c.linear(c.tensor({24}))}); }), "(cuBLASLt + bias + ReLU)");
+    EXPECT_EQ(route_of([](Case& c) { return c.op("relu", {c.linear(c.tensor({24}))}); }), relu_route(GetParam()));
     EXPECT_EQ(route_of([](Case& c) {
                 return c.op("gelu", {c.linear(c.tensor({24})), "tanh"});
               }),
@@ -96,7 +102,7 @@ TEST_P(Cuda, TheFusedReluKeepsNan) {
   for (const DType dtype : {DType::F32, DType::BF16}) {
     Case c(dtype);
     c.output(c.op("relu", {c.linear(c.input(tensor_of(dtype, {24}, std::vector<double>(24, NAN))))}));
-    EXPECT_EQ(checked_routes(c), "(cuBLASLt + bias + ReLU)");
+    EXPECT_EQ(checked_routes(c), relu_route(GetParam()));
   }
 }
 
