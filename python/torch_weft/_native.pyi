@@ -104,7 +104,15 @@ class Watch:
 class TensorPattern:
     """python/bindings/patterns.h describes these two."""
 
-    def __init__(self, dtype: DType, sizes: Sequence[int], order: Sequence[int], is_dense: bool, weft_index: int | None, cuda_index: int | None) -> None: ...
+    def __init__(
+        self,
+        dtype: DType,
+        sizes: Sequence[int],
+        order: Sequence[int],
+        is_dense: bool,
+        weft_index: int | None,
+        cuda_index: int | None,
+    ) -> None: ...
 
 class TensorPatterns:
     def __init__(self, patterns: Sequence[TensorPattern], symbols: int, /) -> None: ...

@@ -8,6 +8,8 @@ namespace weft::gpu {
 namespace {
 
 constexpr int64_t kLeastTiledElements = 32;
+// A smaller right matrix is read in no time, and tiles need fewer distinct kernels.
+constexpr int64_t kLeastThinElements = 512;
 // That a thread of a thin product has in flight.
 constexpr int64_t kVectorsInStep = 4;
 // Their vectors make a cache line.
@@ -89,7 +91,8 @@ void add_matmul(StepCode& step, const KernelCall& call, const std::optional<Loop
   product.right = matrix_factor(call.inputs[1], false);
   if (product.rows * product.columns < kLeastTiledElements) {
     product.direct = Product::Neighbours::Depth;
-  } else if (product.rows <= kMostThinRows && product.dtype == DType::F32) {
+  } else if (product.rows <= kMostThinRows && product.dtype == DType::F32 &&
+             product.depth * product.columns >= kLeastThinElements) {
     product.thin = thin_matrix_form(step, product.left, call.inputs[1]);
   }
   add_matrix_product(step, call, product, epilogue);
