@@ -38,7 +38,7 @@ BFLOAT16 = Precision(3, 2**-5, 2**-5, lambda x: x.bfloat16().float(), 0.9)
 def values_and_gradients(model: torch.nn.Module, run: Run, x: torch.Tensor) -> tuple[Tensors, Tensors]:
     with torch.set_grad_enabled(model.training):
         output = run(x)
-    logits = getattr(output, "logits", output)
+    logits: Any = getattr(output, "logits", output)
     if not model.training:
         return {"logits": logits}, {}
     logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)[..., 0].mean().backward()

@@ -67,6 +67,7 @@ def faults_of(run: Layers, device: torch.device, dtype: torch.dtype, is_causal: 
     mask = None if is_causal else visible.expand(_BATCH, 1, -1, -1).contiguous().to(device)
     on_device = ([operand.to(device) for operand in operands], mask, tangent.to(device))
 
+    torch.manual_seed(1)
     steps = [_results(run, *on_device) for _ in range(_STEPS)]
     for step, got in enumerate(steps):
         exact = _with_masks(got[0] != 0, got[1] != 0)
@@ -77,7 +78,7 @@ def faults_of(run: Layers, device: torch.device, dtype: torch.dtype, is_causal: 
                 yield f"in step {step}, {name} is off by {error:.3g}, expected at most {allowed:.3g}"
     for index, drawn in enumerate((visible, everywhere)):
         yield from _faults_of_draws(_NAMES[index], torch.stack([got[index] != 0 for got in steps]), drawn)
-    torch.manual_seed(0)
+    torch.manual_seed(1)
     if not all(map(torch.equal, _results(run, *on_device)[:2], steps[0][:2])):
         yield "the same seed gave other results"
 

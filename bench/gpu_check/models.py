@@ -30,8 +30,6 @@ def _run(context: Context, jobs: Sequence[Job], deadline: float) -> None:
 def _modes_of(gpu: Gpu, route: Route) -> list[str]:
     if gpu.kind != "cuda":
         return ["bfloat16"]
-    if route.contender != "weft":
-        return ["bfloat16", "tf32"]
     # Only PyTorch's tensors have streams of their own. Without those, the weft device goes through the motions.
     return ["replay", "bfloat16", "tf32", *["side-stream"] * (route == gpu.routes()[0])]
 

@@ -37,9 +37,11 @@ MODES = {
 class _Step:
     """A step in a mode."""
 
-    def __init__(self, mode: Mode, device: torch.device, has_graphs: bool) -> None:
+    def __init__(self, mode: Mode, device: torch.device, is_compiled: bool) -> None:
         self._mode, self._device = mode, device
-        self._is_replayed = has_graphs and mode.comes_late
+        self._comes_late = mode.comes_late and _native.is_cuda_named()
+        # Few single ops have enough steps for a graph.
+        self._must_replay = is_compiled
         self.faults: list[str] = []
 
     def __call__(self, model: torch.nn.Module, run: Run, x: torch.Tensor) -> tuple[Tensors, Tensors]:
@@ -60,13 +62,13 @@ class _Step:
                 self._hold_up_stream()
             return agreement.values_and_gradients(model, in_its_dtype, place.copy_(data))
 
-        if not self._is_replayed:
+        if not self._comes_late:
             return step(x)
         for _ in range(_EARLIER_STEPS):
             step(other)
         before = self._replays()
         results = step(x)
-        if self._replays() == before:
+        if self._must_replay and self._replays() == before:
             self.faults.append(f"no CUDA graph was replayed after {_EARLIER_STEPS} steps")
         return results
 
@@ -92,7 +94,7 @@ def faults_in(mode: Mode, name: str, contender: str, device: torch.device) -> li
         torch.compiler.reset()  # past its limit of compilations, Dynamo would run the model eagerly
         return workloads.as_run_by(contender, model)
 
-    step = _Step(mode, device, contender == "weft" and _native.is_cuda_named())
+    step = _Step(mode, device, contender == "weft")
     streams = torch.get_device_module(device)
     with streams.stream(streams.Stream(device)) if mode.has_side_stream else contextlib.nullcontext():
         lines = agreement.lasting_disagreements(workload.model, workload.inputs, route, device, mode.precision, step)

@@ -57,7 +57,9 @@ class QuantizedWeight(torch.Tensor):
         spatial: int = 0,
     ) -> "QuantizedWeight":
         sizes, strides = ((depth, columns), (1, depth)) if is_transposed else ((columns, depth), (depth, 1))
-        made: Any = wrapper_subclass(cls, sizes + (1,) * spatial, strides + (1,) * spatial, dtype=dtype, device=codes.device)
+        made: Any = wrapper_subclass(
+            cls, sizes + (1,) * spatial, strides + (1,) * spatial, dtype=dtype, device=codes.device
+        )
         made.codes, made.scales, made.is_transposed = codes, scales, is_transposed
         made.settings = (columns, depth, dtype, is_transposed, spatial)
         return made  # type: ignore[no-any-return]

@@ -27,8 +27,10 @@ def quantize_layers(model: torch.nn.Module, bits: int) -> None:
     """Those of linear layers, convolutions of one tap and embeddings, whose rows are known to be their outputs."""
     for name, parameter in model.named_parameters():
         if not runs_on(parameter.device):
-            raise ValueError(f"optimize: got {name!r} on {parameter.device} to quantise, "
- "expected it on the CPU, on a weft device, or on CUDA if WEFT_DEVICES names that")
+            raise ValueError(
+                f"optimize: got {name!r} on {parameter.device} to quantise, "
+                "expected it on the CPU, on a weft device, or on CUDA if WEFT_DEVICES names that"
+            )
     known = [each.weight for each in model.modules() if _is_linear(each)]
     done = {weight.bits for weight in known if isinstance(weight, QuantizedWeight)}
     if done and min(done) != bits:

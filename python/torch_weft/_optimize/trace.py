@@ -267,4 +267,6 @@ class Trace:
 
 def _pattern(operand: Operand, is_dense: bool) -> _native.TensorPattern:
     sizes = [~min(size.symbols) if isinstance(size, Polynomial) else size for size in operand.value.meta.sizes]
-    return _native.TensorPattern(DTYPES[operand.tensor.dtype], sizes, operand.order, is_dense, *segment_place(operand.tensor.device))
+    return _native.TensorPattern(
+        DTYPES[operand.tensor.dtype], sizes, operand.order, is_dense, *segment_place(operand.tensor.device)
+    )
