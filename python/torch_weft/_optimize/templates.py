@@ -1,4 +1,4 @@
-"""What one call of a PyTorch function does, in the engine's ops, for operands of given dtypes, sizes, strides and devices.
+"""What one call of a PyTorch function does, in the engine's ops, for operands of given dtypes, layouts and devices.
 
 PyTorch works that out on fake tensors, in milliseconds. A model makes the same few calls over and over, so each is
 worked out once, and kept on disk. A template depends on nothing but its key, and the model's own Python always runs,
