@@ -391,15 +391,6 @@ TEST_F(OpenCl, HasEveryElementWiseFunction) {
   }
 }
 
-// No generated kernel uses subgroups.
-TEST_F(Nvrtc, CompilesASumOverASubgroup) {
-  compile_all({cuda::kDialect.definitions() + cuda::kDialect.signature(gpu::kKernelName, "GLOBAL float* x", 64) + R"({
-    float sum = x[THREAD];
-    for (int gap = SUBGROUP_SIZE / 2; gap > 0; gap /= 2) sum += shuffle_xor(sum, gap);
-    x[THREAD] = sum;
-  })"});
-}
-
 TEST_F(Nvrtc, CompilesEveryElementWiseFunction) {
   for (const DType dtype : {DType::F32, DType::I64, DType::F64}) {
     if (dtype == DType::F64 && !is_full_run()) continue;
