@@ -13,6 +13,7 @@ from .._compat import call_with_hooks, formal_arguments
 from .._compile.importer import DTYPES
 from .._compile.program import segment_place
 from .._ops import aten_op
+from .._quantized import QuantizedWeight
 from .devices import autocasts, device_for
 from .graph import Node, Uncapturable, in_order, mapped, order_of
 from .lengths import Unpaddable, appends_in
@@ -72,7 +73,7 @@ class Trace:
         if torch.get_default_dtype() != torch.float32:
             raise Uncapturable(f"the default dtype is {torch.get_default_dtype()}")
         state = State(opaque)
-        tracer = Tracer(state)
+        tracer = Tracer(state, any(isinstance(weight, QuantizedWeight) for weight in module.parameters()))
         arguments = Arguments(tracer, state, varying)
         changed = None
         try:
