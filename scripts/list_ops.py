@@ -60,7 +60,7 @@ def page() -> str:
             "## Weft's own ops",
             "These have the prefix `weft.`. They stand for the ATen ops whose results depend on strides, or have a\n"
             "size that one op must count before another can be planned. The products and attention take\n"
-            "quantised weights, run-time lengths or dropout's mask, and run only on the CPU.",
+            "quantised weights, run-time lengths or dropout's mask.",
             _listing(own["weft."]),
             "Python's arithmetic on sizes has the prefix `sym.`.",
             _listing(own["sym."]),
