@@ -50,7 +50,7 @@ TEST_P(Cuda, ProductsAreReadAndWrittenWhereTheyLie) {
 TEST_P(Cuda, OddFactorsGoToTheGeneratedProduct) {
   Case c(DType::F32);
   c.output(c.op("mm", {c.op("slice.Tensor", {c.tensor({8, 16}), 1, 0, 16, 2}), c.tensor({8, 8})}));
-  EXPECT_EQ(checked_routes(c), "(thin product; not cuBLASLt: a factor has the strides [0, 2, 16])");
+  EXPECT_EQ(checked_routes(c), "(tiled product; not cuBLASLt: a factor has the strides [0, 2, 16])");
 }
 
 TEST_P(Cuda, EpiloguesAreTheLibrarysWhereItHasThem) {
