@@ -22,6 +22,7 @@ typedef int i32; typedef unsigned u32; typedef long long i64; typedef unsigned l
     .double_of_bits = "__longlong_as_double($0)",
     .bits_of_double = "__double_as_longlong($0)",
     .high_product = "__umulhi($0, $1)",
+    .dot_bytes = "__dp4a((int)($0), (int)($1), $2)",
     .compare_and_swap = "atomicCAS($0, $1, $2)",
     .widen_half = R"(asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));)",
     .narrow_half = R"(asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));)"};

@@ -27,6 +27,9 @@ typedef int i32; typedef uint u32; typedef long i64; typedef ulong u64;
     .double_of_bits = "as_double($0)",
     .bits_of_double = "as_long($0)",
     .high_product = "mul_hi($0, $1)",
+    .dot_bytes =
+        "(($2) + (i8)($0) * (i8)($1) + (i8)(($0) >> 8) * (i8)(($1) >> 8) + (i8)(($0) >> 16) * (i8)(($1) >> 16) + "
+        "(i8)(($0) >> 24) * (i8)(($1) >> 24))",
     .compare_and_swap = "atomic_cmpxchg($0, $1, $2)",
     // These need no extension.
     .widen_half = "value = vload_half(0, (const __private half*)&bits);",

@@ -70,6 +70,10 @@ inline unsigned __float_as_uint(float x) { return as<unsigned>(x); }
 inline double __longlong_as_double(long long x) { return as<double>(x); }
 inline long long __double_as_longlong(double x) { return as<long long>(x); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
+inline int __dp4a(int a, int b, int sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += (signed char)(a >> shift) * (signed char)(b >> shift);
+  return sum;
+}
 inline int atomicCAS(int* at, int expected, int value) { return __sync_val_compare_and_swap(at, expected, value); }
 
 #define FOR_BOTH(DEFINE, name) DEFINE(float, name, name##f) DEFINE(double, name, name)

@@ -7,7 +7,7 @@ namespace weft::gpu {
 std::string Dialect::definitions() const {
   std::string source(header);
   const auto define = [&](std::string_view name, std::string_view spelling) {
-    source += fill("#define $0 $1\n", {name, fill(spelling, {"a", "b"})});
+    source += fill("#define $0 $1\n", {name, fill(spelling, {"a", "b", "c"})});
   };
   define("FUNCTION", function_qualifier);
   define("GLOBAL", global_qualifier);
@@ -23,6 +23,7 @@ std::string Dialect::definitions() const {
   define("double_of_bits(a)", double_of_bits);
   define("bits_of_double(a)", bits_of_double);
   define("high_product(a, b)", high_product);
+  define("dot_bytes(a, b, c)", dot_bytes);
   define("claim(a, b)", fill("($0 == 0)", {fill(compare_and_swap, {"a", "0", "b"})}));
   return source + fill(
                       "FUNCTION float widen_half(u16 bits) { float value; $0 return value; }\n"

@@ -36,6 +36,7 @@ struct Dialect {
   std::string_view double_of_bits;
   std::string_view bits_of_double;
   std::string_view high_product;      // the upper half of two u32's product
+  std::string_view dot_bytes;         // the int $2, plus the products of the signed bytes of the u32's $0 and $1
   std::string_view compare_and_swap;  // sets the int at $0 to $2 if it is $1, and gives what it was
   // Statements that set `float value` from `u16 bits`, and the reverse.
   std::string_view widen_half;

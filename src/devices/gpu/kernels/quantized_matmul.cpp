@@ -12,16 +12,8 @@ constexpr int64_t kQuadsInBlock = kBlockDepth / kQuad;
 // A vector of codes holds a word for each of so many columns.
 constexpr int64_t kColumnsInVector = 4;
 
-// dot_bytes adds the products of two words' signed bytes to a sum. float_of_byte avoids the slow conversion unit.
-constexpr const char* kByteFunctions = R"(FUNCTION int dot_bytes(u32 a, u32 b, int sum) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 610
-  return __dp4a((int)a, (int)b, sum);
-#else
-  for (int shift = 0; shift < 32; shift += 8) sum += (i8)(a >> shift) * (i8)(b >> shift);
-  return sum;
-#endif
-}
-FUNCTION float float_of_byte(u32 word, int place) {
+// It avoids the slow conversion unit.
+constexpr const char* kByteFunctions = R"(FUNCTION float float_of_byte(u32 word, int place) {
   return float_of_bits((word >> 8 * place & 0xffu) ^ 0x4b000080u) - 8388736.0f;
 }
 )";
