@@ -134,7 +134,6 @@ def test_a_bfloat16_step_has_few_launches_and_no_spills(name, most_launches, tak
     source.write_text("".join(f"namespace space_{i} {{\n{kernel}}}\n" for i, kernel in enumerate(renamed)))
     command = [NVCC, "-arch=sm_90", "--fmad=false", "-w", "-cubin", "-Xptxas", "-v", source]
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
-    spills = re.findall(r"(\d+) bytes spill stores, (\d+) bytes spill loads", report)
-    print(f"{len(kernels)} kernels, with stack frames of {set(re.findall(r'([0-9]+) bytes stack', report))} bytes")
-    assert len(spills) >= len(kernels) > 10
-    assert set(spills) == {("0", "0")}, report
+    in_memory = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", report)
+    assert len(in_memory) >= len(kernels) > 10
+    assert set(in_memory) == {("0", "0", "0")}, report

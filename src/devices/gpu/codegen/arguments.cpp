@@ -24,11 +24,27 @@ Dims as_words(const Dims& sizes, bool wide_indices) {
   return words;
 }
 
-// Finds the group's entry by bisection, and takes its buffers.
+// NVIDIA's compiler copies a small structure to each thread's stack if a variable indexes it.
+constexpr int64_t kMostEntriesToCompare = 4;
+
+std::string own_entry(Name field, int64_t entries) {
+  if (entries > kMostEntriesToCompare) return fill("arguments.$0[entry]", {field});
+  std::string choice = "(";
+  for (int64_t e = 1; e < entries; ++e) choice += fill("entry == $1 ? arguments.$0[$1] : ", {field, e});
+  return choice + fill("arguments.$0[0])", {field});
+}
+
+// Finds the group's entry, by bisection if there are many, and takes its buffers.
 std::string choose_entry(int64_t entries, int64_t buffers) {
   std::string statements = "int entry = 0;\n";
-  for (int64_t step = entries / 2; step > 0; step /= 2) {
-    statements += fill("if (GROUP_INDEX >= arguments.first_group[entry + $0]) entry += $0;\n", {step});
+  if (entries > kMostEntriesToCompare) {
+    for (int64_t step = entries / 2; step > 0; step /= 2) {
+      statements += fill("if (GROUP_INDEX >= arguments.first_group[entry + $0]) entry += $0;\n", {step});
+    }
+  } else {
+    for (int64_t e = 1; e < entries; ++e) {
+      statements += fill("if (GROUP_INDEX >= arguments.first_group[$0]) entry = $0;\n", {e});
+    }
   }
   for (int64_t b = 0; b < buffers; ++b) {
     statements += fill("GLOBAL u8* b$0 = b0_$0;\n", {b});
@@ -122,7 +138,7 @@ Arguments::Declarations Arguments::pass(std::span<const Entry> entries, const Ta
   std::string fields;
   const auto pass_as = [&](std::string_view type, const std::string& name) {
     fields += fill(is_batch ? "$0 $1[$2]; " : "$0 $1; ", {type, name, std::ssize(entries)});
-    return fill(is_batch ? "arguments.$0[entry]" : "arguments.$0", {name});
+    return is_batch ? own_entry(name, std::ssize(entries)) : "arguments." + name;
   };
   const auto declare = [&](std::string_view type, std::string_view stem, size_t count, const Dims* in_text) {
     for (size_t i = 0; i < count; ++i) {
