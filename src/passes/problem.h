@@ -29,6 +29,8 @@ struct Problem {
   std::vector<ProblemInput> inputs;  // one for each of the graph's
   std::vector<ProblemOutput> outputs;
   PassControl control{};
+  // As on GPUs, where a loop that reads a narrow float many times loses nothing by widening it each time.
+  bool widens_for_free = false;
 };
 
 template <class... Primitives>

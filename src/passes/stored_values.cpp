@@ -37,6 +37,7 @@ class StorageChooser {
       : program_(problem.program),
         constant_(constant),
         inlines_(problem.control.allows(Optimisation::Inline)),
+        widens_for_free_(problem.widens_for_free),
         stored_(program_.value_count()),
         reader_(program_.value_count(), kNoReader) {
     int output_reader = program_.value_count();
@@ -80,7 +81,12 @@ class StorageChooser {
   // Stores what `value` is a view of, unless a loop gets that for nothing.
   void compute_once(ValueId value) {
     const ValueId base = base_of(program_, value);
-    if (!is_any_of<prim::Constant, prim::Iota>(program_.producer(base))) stored_[base] = true;
+    const Node& producer = program_.producer(base);
+    if (widens_for_free_ && is_any_of<prim::Cast>(producer) && program_.type(base).dtype == DType::F32 &&
+        is_short_float(program_.type(producer.inputs[0]).dtype)) {
+      return compute_once(producer.inputs[0]);
+    }
+    if (!is_any_of<prim::Constant, prim::Iota>(producer)) stored_[base] = true;
   }
 
   void find_readers(const Node& node) {
@@ -135,6 +141,7 @@ class StorageChooser {
   const Program& program_;
   const std::vector<bool>& constant_;
   bool inlines_;
+  bool widens_for_free_;
   std::vector<bool> stored_;
   std::vector<int> reader_;
 };

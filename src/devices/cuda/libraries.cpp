@@ -32,7 +32,6 @@ class CudaLibraries final : public gpu::Libraries {
       : context_(context), parts_(parts), memory_bytes_(memory_bytes) {}
 
   void adapt(std::vector<Step>& steps, Buffers& buffers) const override {
-    keep_biases_narrow(steps, buffers);
     if (parts_.cudnn != nullptr) rewrite_masks(steps, buffers, [&](const Step& step) { return suits_cudnn(step); });
   }
 

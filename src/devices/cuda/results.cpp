@@ -95,60 +95,7 @@ Layout result_positions(const KernelCall& call) {
   return positions;
 }
 
-// If `maker` only widens values of `dtype` into the buffer, has it store them as they are. Gives where they then lie.
-std::optional<Place> store_narrow(Step& maker, BufferId wide, DType dtype, const std::vector<Dims>& writers,
-                                  Buffers& buffers) {
-  if (maker.call || !maker.loop || stores_to(*maker.loop, wide) != 1) return std::nullopt;
-  Loop& loop = *maker.loop;
-  Store& store = *std::ranges::find_if(loop.stores, [&](const Store& s) { return s.place.buffer == wide; });
-  const Instruction& cast = loop.body[store.value];
-  if (store.reduction || cast.kind != Kind::Cast || loop.body[cast.args[0]].dtype != dtype) return std::nullopt;
-  store.value = cast.args[0];
-  simplify(loop);
-  maker.donation.reset();
-  const Place from = loop.body[0].place;
-  if (loop.is_copy() && buffers[from.buffer].role == BufferRole::Input && writers[from.buffer].empty() &&
-      from.strides == store.place.strides) {
-    const int64_t offset = from.offset - store.place.offset;
-    loop = {};
-    return Place{from.buffer, offset};
-  }
-  Buffer narrow = buffers[wide];
-  narrow.bytes = narrow.bytes / size_of(narrow.dtype) * size_of(dtype);
-  narrow.dtype = dtype;
-  narrow.format += to_text(dtype);
-  store.place.buffer = buffers.add(std::move(narrow));
-  return Place{store.place.buffer};
-}
-
 }  // namespace
-
-void keep_biases_narrow(std::span<Step> steps, Buffers& buffers) {
-  std::vector<Dims> writers(buffers.count());
-  Dims reader_counts(buffers.count());
-  for (int64_t i = 0; i < std::ssize(steps); ++i) {
-    const BufferUse use = steps[i].use();
-    for (const BufferId buffer : use.writes) writers[buffer].push_back(i);
-    for (const BufferId buffer : use.reads) ++reader_counts[buffer];
-  }
-  for (Step& step : steps) {
-    if (!step.call || !step.loop || !is_short_float(step.call->inputs[0].dtype)) continue;
-    const DType dtype = step.call->inputs[0].dtype;
-    Loop& loop = *step.loop;
-    for (const BufferId wide : step.use().reads) {
-      if (buffers[wide].role != BufferRole::Temporary || buffers[wide].dtype != DType::F32 ||
-          writers[wide].size() != 1 || reader_counts[wide] != 1) {
-        continue;
-      }
-      const std::optional<Place> narrow = store_narrow(steps[writers[wide][0]], wide, dtype, writers, buffers);
-      if (!narrow) continue;
-      while (const std::optional<int> load = find_load(loop, wide)) {
-        const Place& place = loop.body[*load].place;
-        load_in_place_of(loop, *load, dtype, {narrow->buffer, narrow->offset + place.offset, place.strides});
-      }
-    }
-  }
-}
 
 Epilogue::Epilogue(const KernelCall& call, const Loop& loop)
     : loop_(loop),

@@ -9,9 +9,6 @@
 
 namespace weft::cuda {
 
-// The planner widens a short bias ahead of its product, but cuBLASLt wants it in the result's dtype. This undoes that.
-void keep_biases_narrow(std::span<Step> steps, Buffers& buffers);
-
 // A product with its loop. Its result is [batch, rows, columns] for matrices, and an image for a convolution.
 class Epilogue {
  public:

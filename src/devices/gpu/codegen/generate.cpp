@@ -64,6 +64,7 @@ void keep(PendingTask pending, PassControl& control, Generated& generated) {
 }  // namespace
 
 Generated generate(Problem& problem, const Target& target, const Libraries* libraries, Tf32 tf32) {
+  problem.widens_for_free = true;
   Schedule schedule = order_steps(problem);
   finish_schedule(problem, schedule);
   if (!target.has_float64) refuse_float64_tensors(problem);
