@@ -13,11 +13,11 @@ namespace {
 constexpr int64_t kFurthestMove = 48;
 
 template <class Work>
-void naming_errors(std::string op, const Work& work) {
+void naming_errors(const std::string& op, const Work& work) {
   try {
     work();
   } catch (const Error& error) {
-    fail(error.kind(), std::move(op), ": ", error.what());
+    fail(error.kind(), op, ": ", error.what());
   }
 }
 
@@ -65,7 +65,8 @@ class TaskMaker {
   std::vector<PendingTask> finish() && {
     std::vector<PendingTask> tasks;
     for (PendingTask& pending : std::move(order_).finish()) {
-      naming_errors(pending.task.origin, [&] { write_rows(std::move(pending), tasks); });
+      const std::string op = pending.task.origin;
+      naming_errors(op, [&] { write_rows(std::move(pending), tasks); });
     }
     return tasks;
   }
