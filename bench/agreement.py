@@ -13,8 +13,6 @@ Run = Callable[..., Any]
 Route = Callable[[torch.nn.Module], Run]
 Step = Callable[[torch.nn.Module, Run, torch.Tensor], tuple[Tensors, Tensors]]
 
-_MOST_INPUTS = 6
-
 
 @dataclasses.dataclass(frozen=True)
 class Precision:
@@ -103,13 +101,14 @@ def lasting_disagreements(
     device: torch.device | str = "cpu",
     precision: Precision = FLOAT32,
     step: Step = values_and_gradients,
+    most_inputs: int = 6,
 ) -> list[str]:
     """As above, on a device. While only gradients miss, it tries other images like `x`.
 
     One ReLU near its kink can move every gradient before it, which befalls eager too, on about one input in four. It
     cannot move a value, so a wrong value gets no second chance.
     """
-    for _ in range(_MOST_INPUTS):
+    for _ in range(most_inputs):
         values, gradients = _wrong_values_and_gradients(copy.deepcopy(model), x, route, device, precision, step)
         if values or not gradients or not x.is_floating_point():
             break

@@ -39,7 +39,8 @@ def build(name, settings):
 
 
 def assert_agrees(model, sizes, route, device="cpu"):
-    assert lasting_disagreements(model, torch.randn(sizes), route, device) == []
+    # Of DenseNet's inputs at these sizes, four in five put some ReLU on the other side of its kink from float64.
+    assert lasting_disagreements(model, torch.randn(sizes), route, device, most_inputs=24) == []
 
 
 def test_mobilenet_trains_on_small_images():
