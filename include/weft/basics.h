@@ -20,7 +20,8 @@ enum class ErrorKind : uint8_t {
   Singular,     // a matrix that cannot be factorised
 };
 
-class Error : public std::runtime_error {
+// Visible even under -fvisibility=hidden, or on macOS a handler outside the library would take it for another type.
+class [[gnu::visibility("default")]] Error : public std::runtime_error {
  public:
   Error(ErrorKind kind, const std::string& message, int node = -1)
       : std::runtime_error(message), kind_(kind), node_(node) {}

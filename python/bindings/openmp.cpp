@@ -9,6 +9,13 @@
 namespace weft::python {
 namespace {
 
+// The name that it is already loaded under.
+#ifdef __APPLE__
+constexpr const char* kTorchLibrary = "@rpath/libtorch_cpu.dylib";
+#else
+constexpr const char* kTorchLibrary = "libtorch_cpu.so";
+#endif
+
 const int64_t kForksAtLoad = platform::fork_count();
 
 // GNU's entry points, which LLVM's and Intel's runtimes also export.
@@ -22,7 +29,7 @@ struct OpenMp {
 const std::optional<OpenMp>& openmp() {
   static const std::optional<OpenMp> runtime = []() -> std::optional<OpenMp> {
     try {
-      const platform::Library torch(std::array{"libtorch_cpu.so"});
+      const platform::Library torch(std::array{kTorchLibrary});
       OpenMp found;
       torch.bind(found.parallel_start, "GOMP_parallel_start");
       torch.bind(found.parallel_end, "GOMP_parallel_end");

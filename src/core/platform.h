@@ -12,7 +12,7 @@ namespace weft::platform {
 
 // How many cores' time the process's cgroups allow it, rounded up, if they set a limit. `root` is for tests.
 std::optional<int> cpu_quota(const std::filesystem::path& root = "/");
-// The cores that the calling thread may run on, or the quota if that is less.
+// The cores that the calling thread may run on, or the quota if that is less. On a Mac, the performance cores.
 int usable_cores();
 
 // Of the data cache at level 1, 2 or 3. It is 0 if the system does not say.
@@ -33,11 +33,13 @@ inline constexpr int64_t kHugePage = int64_t{2} << 20;
 // Zeroed pages, which take no memory until they are touched. Null if there is no address space for them.
 void* map_pages(int64_t bytes);
 bool unmap_pages(void* first, int64_t bytes);
+std::span<char> whole_huge_pages(void* first, int64_t bytes);
 // These two act on the whole huge pages within the range. Dropped pages stay mapped, and lose their contents.
 void prefer_huge_pages(void* first, int64_t bytes);
 void drop_pages(void* first, int64_t bytes);
 // Gives up the range's pages if all are a mapped file's own. Nothing is lost: a read brings them back.
 void drop_file_pages(const void* first, int64_t bytes);
+bool is_overcommit_strict();
 // Whether mapped pages count against a limit before they are touched: ulimit -v or -d, or strict overcommit.
 bool is_address_space_limited();
 

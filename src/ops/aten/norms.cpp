@@ -1,6 +1,6 @@
 // Batch, layer, RMS and group norm. All that is per channel or per row is computed at that size, so that a full-size
 // pass is one or two multiply-adds.
-#include <cfloat>
+#include <limits>
 
 #include "ops/aten/families.h"
 #include "ops/builder/reduce.h"
@@ -200,7 +200,8 @@ Vals rms_norm(const Call& c) {
   const Normalised n(c, 1);
   const Val x = n.x();
   const Rows rows(c, x);
-  const double smallest = x.dtype() == DType::F32 ? FLT_EPSILON : DBL_EPSILON;
+  const double smallest =
+      x.dtype() == DType::F32 ? std::numeric_limits<float>::epsilon() : std::numeric_limits<double>::epsilon();
   const Val scale = rsqrt(mean(x * x, rows.inner) + (c.has("eps") ? Operand(c.number("eps")) : smallest));
   return {n.as_input(scaled(x * scale, expect_sizes(c.optional_tensor("weight"), "weight", rows.shape))), scale};
 }

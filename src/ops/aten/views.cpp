@@ -119,7 +119,7 @@ Val reshaped(const Call& c) {
 Val expanded(const Call& c) {
   const Val x = c.self();
   Dims sizes = c.integers("size");
-  for (int64_t back = 1; back <= std::min(x.rank(), std::ssize(sizes)); ++back) {
+  for (int64_t back = 1; back <= std::min<int64_t>(x.rank(), std::ssize(sizes)); ++back) {
     if (sizes.end()[-back] == -1) sizes.end()[-back] = x.size(-back);
   }
   return expand(x, sizes);

@@ -84,7 +84,9 @@ class PlanarPool {
     }
     for (int64_t i = 0, most = is_max_ && !has_positions() ? count : 0; i < most; ++i) {
       const T best = results[i * kTargetStep];
-      results[i * kTargetStep] = (values_[i] > best) | std::isnan(values_[i]) ? values_[i] : best;
+      const bool is_greater = values_[i] > best;
+      const bool is_nan = std::isnan(values_[i]);
+      results[i * kTargetStep] = (is_greater | is_nan) ? values_[i] : best;
     }
     auto position = static_cast<std::make_unsigned_t<Position>>(first);
     for (int64_t i = 0, most = has_positions() ? count : 0; i < most;

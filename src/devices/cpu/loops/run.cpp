@@ -7,17 +7,6 @@
 #include "devices/cpu/loops/accumulator_memory.h"
 
 namespace weft::cpu {
-namespace {
-
-using Kind = TileOp::Kind;
-
-// Threads cut a row at its multiples.
-constexpr int64_t kShareQuantum = 32;
-
-double operations_in(const LoopProgram& program, int64_t elements) {
-  const size_t passes = program.ops.size() + program.stores.size() + 2 * program.reductions.size();
-  return static_cast<double>(elements) * static_cast<double>(passes);
-}
 
 // What a thread knows about an op's value.
 struct ValueState {
@@ -38,6 +27,18 @@ struct alignas(kAlignment) PartHeader {
   int64_t running_offset = 0;
   TileShape running{};
 };
+
+namespace {
+
+using Kind = TileOp::Kind;
+
+// Threads cut a row at its multiples.
+constexpr int64_t kShareQuantum = 32;
+
+double operations_in(const LoopProgram& program, int64_t elements) {
+  const size_t passes = program.ops.size() + program.stores.size() + 2 * program.reductions.size();
+  return static_cast<double>(elements) * static_cast<double>(passes);
+}
 
 int64_t running_floats(const LoopProgram& program) { return kRunningPlanes * program.running_plane; }
 

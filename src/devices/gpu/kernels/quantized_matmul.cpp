@@ -80,7 +80,7 @@ class PanelReader {
     const Dims sizes = codes_.access.sizes();
     const std::optional<Access> rows = codes_.access.reshaped({sizes[0], sizes[1], kPanelColumns * kQuad});
     const bool is_wide = rows && WideReader::fits(step, {codes_.buffer, codes_.dtype, *rows}, 2);
-    const auto add_terms = [this, x, rounded](Writer& w, Name row) {
+    const auto add_terms = [x, rounded](Writer& w, Name row) {
       rounded ? add_integer_terms(w, *rounded, row) : add_float_terms(w, x, row);
     };
     return {.columns = kColumnsInVector,

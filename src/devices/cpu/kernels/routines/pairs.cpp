@@ -1,5 +1,6 @@
 // Work on all pairs of rows: their distances, and the overlaps of boxes.
 #include <array>
+#include <cmath>
 
 #include "devices/cpu/kernels/routines/routines.h"
 #include "devices/cpu/matrix_product.h"

@@ -113,7 +113,7 @@ void TermWalk::open(int64_t box, std::span<const int64_t> channels) {
       open_window(pairing_.listed, pairing_.listed_data, kEachPixel, box_, span, WindowOrder::ChannelsLast,
                   listed_room_.reserve(window_size(kEachPixel, largest_, span.size())));
   list_offsets(box_.sizes, window.strides, -span.begin, offsets_.data());
-  terms_.resize(std::max(terms_.size(), channels.size() * list_pitch_));
+  terms_.resize(std::max<size_t>(terms_.size(), channels.size() * list_pitch_));
   counts_.assign(channels.size(), 0);
   // A few pixels at a time, since they may all fall in one set of the cache.
   constexpr int32_t kRun = 8;
