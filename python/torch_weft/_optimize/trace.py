@@ -73,7 +73,7 @@ class Trace:
         if torch.get_default_dtype() != torch.float32:
             raise Uncapturable(f"the default dtype is {torch.get_default_dtype()}")
         state = State(opaque)
-        tracer = Tracer(state, any(isinstance(weight, QuantizedWeight) for weight in module.parameters()))
+        tracer = Tracer(state, lambda: any(isinstance(weight, QuantizedWeight) for weight in module.parameters()))
         arguments = Arguments(tracer, state, varying)
         changed = None
         try:

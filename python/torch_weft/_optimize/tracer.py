@@ -130,9 +130,9 @@ def _name_of(function: Any) -> str:
 
 
 class Tracer(TorchFunctionMode):
-    def __init__(self, state: State, is_quantized: bool) -> None:
+    def __init__(self, state: State, is_quantized: Callable[[], bool]) -> None:
         super().__init__()
-        self._is_quantized = is_quantized
+        self._is_quantized = functools.cache(is_quantized)
         self.symbols = Symbols()
         self.operands: dict[int, Operand] = {}
         # Calls that read a tensor's values, with their answers.
@@ -150,7 +150,7 @@ class Tracer(TorchFunctionMode):
         is_plain = type(tensor) in PLAIN_TENSORS and runs_on(tensor.device) and tensor.layout == torch.strided
         if not is_plain or tensor.is_nested or tensor.is_neg() or tensor.is_complex() or tensor.dtype not in DTYPES:
             raise Uncapturable(f"it reads a {type(tensor).__name__} of {tensor.dtype} on {tensor.device}")
-        if tensor.is_cuda and not self._is_quantized:
+        if tensor.is_cuda and not self._is_quantized():
             raise Uncapturable("no GPU has run a trace on CUDA tensors, so only a quantised model gets one")
         if tensor.requires_grad and self._state.needs_gradients:
             raise Uncapturable("it needs gradients")

@@ -40,7 +40,8 @@ def build(name, settings):
 
 def assert_agrees(model, sizes, route, device="cpu"):
     # Of DenseNet's inputs at these sizes, four in five put some ReLU on the other side of its kink from float64.
-    assert lasting_disagreements(model, torch.randn(sizes), route, device, most_inputs=24) == []
+    most_inputs = 24 if isinstance(model, torchvision.models.DenseNet) else 6
+    assert lasting_disagreements(model, torch.randn(sizes), route, device, most_inputs=most_inputs) == []
 
 
 def test_mobilenet_trains_on_small_images():

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from support import BUILD, ROOT, output_of, slow
+from support import ROOT, output_of, slow
+from support.emulator import EMULATOR
 
-EMULATOR = BUILD / "tests/cpp/libweft_cuda_emulator.so"
 PREAMBLE = """
 #include <dlfcn.h>
 #define SOUND(name) ((decltype(&name))dlsym(dlopen(EMULATOR, RTLD_NOW), #name))
