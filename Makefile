@@ -3,17 +3,20 @@
 # JOBS     how many files to compile at once
 # ARGS     passed on to the demo, to pytest, to the whole-model benchmark or to the GPU check
 # STAGES   those of test-full to run; by default all that have not yet passed on these files
+# FOR      the Python that the wheel is for; by default .venv's. From 3.12 on, the wheel serves later ones too
 VENV ?=
 TARGETS ?=
-JOBS ?= $(shell nproc)
+JOBS ?= $(shell nproc 2>/dev/null || sysctl -n hw.ncpu)
 ARGS ?=
 STAGES ?=
+FOR ?= .venv/bin/python
 
 BUILD := build/dev
 PYTHON := $(CURDIR)/.venv/bin/python
 export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: setup environment configure build device demo test-programs test test-full test-every-kernel test-cuda-emulated gpu-kit gpu-check bench lint
+.PHONY: setup environment configure build device demo test-programs test test-full test-every-kernel test-cuda-emulated gpu-kit gpu-check
+.PHONY: wheel cross-macos cross-macos-quick check-macos bench lint
 .NOTPARALLEL:
 
 setup: environment build device
@@ -60,6 +63,19 @@ gpu-kit: environment
 # It installs nothing, so where there is no .venv it takes the Python that is there.
 gpu-check:
 	@PYTHONPATH=bench $(or $(wildcard $(PYTHON)),python3) -m gpu_check --jobs $(JOBS) $(ARGS)
+
+wheel: environment
+	rm -f dist/torch_weft-*.whl
+	scripts/build-wheel.sh "$(FOR)" dist
+
+cross-macos: environment
+	JOBS=$(JOBS) scripts/cross-macos.sh
+
+cross-macos-quick: environment
+	JOBS=$(JOBS) scripts/cross-macos.sh quick
+
+check-macos:
+	JOBS=$(JOBS) scripts/check-macos.sh
 
 bench: setup
 	$(PYTHON) bench/models.py $(ARGS)

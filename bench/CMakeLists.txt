@@ -1,5 +1,3 @@
-find_package(Threads REQUIRED)
-
 # peak.py builds this when it needs it.
 add_executable(weft_peak EXCLUDE_FROM_ALL peak.cpp)
 target_compile_options(weft_peak PRIVATE -O2 -march=native -ffp-contract=fast)
@@ -11,4 +9,4 @@ foreach(name IN ITEMS composite_backward fashion_step)
 endforeach()
 
 add_executable(weft_micro_kernels EXCLUDE_FROM_ALL micro_kernels.cpp)
-target_link_libraries(weft_micro_kernels PRIVATE weft)
+target_link_libraries(weft_micro_kernels PRIVATE weft_internals)

@@ -5,8 +5,7 @@ cd "$(dirname "$0")/.."
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
-mapfile -t settings < <(scripts/dev-settings.sh)
-cmake -S . -B build/cpp -G Ninja --log-level=WARNING "${settings[@]/#/-D}"
+cmake -S . -B build/cpp -G Ninja --log-level=WARNING
 cmake --build build/cpp -j "${JOBS:-$(nproc)}"
 cmake --install build/cpp --strip --prefix "$scratch/prefix" >/dev/null
 
@@ -19,7 +18,7 @@ cmake --build build
 build/fit | tee output
 [[ $(<output) = "float32[1, 2] {2, -3}" ]] || { echo "The example did not find its weights." >&2 && exit 1; }
 
-library=$(find "$scratch/prefix" -name libweft.so)
+library=$(find "$scratch/prefix" -name 'libweft.so.*' -type l)
 linked=$(ldd build/fit)
 grep -qF "$library" <<<"$linked" || { echo "The example does not use the installed library." >&2 && exit 1; }
 # Names alone, since a random address may spell c10.
@@ -27,6 +26,6 @@ if awk '{ print $1 }' <<<"$linked" | grep -iE 'python|torch|c10'; then
   echo "The example links Python or libtorch." >&2
   exit 1
 fi
-bytes=$(stat -c %s "$library")
+bytes=$(stat -L -c %s "$library")
 [ "$bytes" -lt 25000000 ] || { echo "The stripped library has $bytes bytes, expected under 25 MB." >&2 && exit 1; }
 echo "The installed C++ library works, and has $bytes bytes."

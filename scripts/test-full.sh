@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 export WEFT_TEST_FULL=1
 tests=build/dev/tests/cpp
-stages=(engine python every-kernel cuda-emulated gpu-check caches oclgrind rusticl sanitized threaded emulated install cpp-install examples)
+stages=(engine python every-kernel cuda-emulated gpu-check caches oclgrind rusticl sanitized threaded emulated install cpp-install macos examples)
 
 run_stage() {
   case $1 in
@@ -25,6 +25,7 @@ run_stage() {
     oclgrind | rusticl) "scripts/test-$1.sh" $tests/weft_tests ;;
     sanitized | threaded | emulated) scripts/test-engine-full.sh "$1" ;;
     install | cpp-install) "scripts/test-$1.sh" ;;
+    macos) make cross-macos ;;
     examples) build/dev/examples/weft_example_fashion_mnist ;;
   esac
 }

@@ -1,32 +1,55 @@
 #!/bin/bash
-# Installs Weft in both ways, as a wheel and from git, into new environments with the oldest PyTorch that it takes and
-# the newest, and trains a step on each copy by each route. What comes from git is the last commit.
+# Installs Weft into new environments, and runs tests/installed.py in each:
+#   - the wheel, with no compiler and a home that cannot be written, beside the oldest PyTorch and the newest
+#   - the last commit, from git, beside the same two
+#   - the stable ABI's wheel, in a later Python than it was built for, on the oldest glibc and C++ library that it takes
 set -euo pipefail
 cd "$(dirname "$0")/.."
 checkout=$PWD
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
+environment=$scratch/environment
 unset PYTHONPATH
 CCACHE_DIR=$(ccache --get-config cache_dir)
-export CCACHE_DIR PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore WEFT_FALLBACK=error
+export CCACHE_DIR PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 
-mapfile -t settings < <(scripts/dev-settings.sh)
-settings=(--config-settings=build-dir=build/wheel "${settings[@]/#/--config-settings=cmake.define.}")
-[ -x build/tools/bin/pip ] || python3 -m venv build/tools
-rm -rf build/wheel
-echo "Building the wheel"
-build/tools/bin/pip --python .venv/bin/python wheel --quiet --no-deps --wheel-dir "$scratch" "${settings[@]}" .
+# usage: new_environment PYTHON TORCH
+new_environment() {
+  "$1" -m venv --clear "$environment"
+  scripts/uv-install.sh "$environment" --quiet "$2" torchvision transformers
+}
 
+# Not even root can write to /proc.
+bare() { env -u CXX -u XDG_CACHE_HOME PATH="$environment/bin" HOME=/proc "$@"; }
+
+install_wheel() {
+  local start=$EPOCHREALTIME
+  bare pip install --quiet --no-cache-dir --no-index "$1"
+  awk -v name="${1##*/}" "BEGIN { printf \"Installed %s in %.1f s\n\", name, $EPOCHREALTIME - $start }"
+}
+
+scripts/build-wheel.sh .venv/bin/python "$scratch/wheel"
 oldest=$(grep -oP '"torch>=\K[0-9.]+' pyproject.toml)
 for torch in "torch==$oldest.*" torch; do
-  environment=$scratch/environment
-  .venv/bin/python -m venv --clear "$environment"
-  scripts/uv-install.sh "$environment" --quiet "$torch" numpy
-  version=$("$environment/bin/python" -c 'import torch; print(torch.__version__)')
-  for source in "$scratch"/*.whl "git+file://$checkout"; do
-    echo "Installing ${source##*/} beside PyTorch $version"
-    "$environment/bin/pip" install --quiet "${settings[@]}" "$source"
-    (cd "$scratch" && XDG_CACHE_HOME=$scratch/cache "$environment/bin/python" "$checkout/tests/installed.py" "$version")
-    "$environment/bin/pip" uninstall --quiet --yes torch-weft
-  done
+  new_environment .venv/bin/python "$torch"
+  install_wheel "$scratch"/wheel/*.whl
+  bare python tests/installed.py
+  "$environment/bin/pip" uninstall --quiet --yes torch-weft
+
+  echo "Installing from git"
+  before=$("$environment/bin/pip" freeze)
+  "$environment/bin/pip" install --quiet --config-settings=build-dir=build/source "git+file://$checkout"
+  [ "$("$environment/bin/pip" freeze --exclude torch-weft)" = "$before" ] || { echo "It changed other packages." >&2 && exit 1; }
+  XDG_CACHE_HOME=$scratch/cache "$environment/bin/python" tests/installed.py
 done
+
+for version in 3.12 3.14; do
+  micromamba create --yes --quiet --override-channels -c conda-forge -p "$scratch/$version" "python=$version"
+done
+scripts/build-wheel.sh "$scratch/3.12/bin/python" "$scratch/stable"
+new_environment "$scratch/3.14/bin/python" torch
+install_wheel "$scratch"/stable/*-cp312-abi3-manylinux_2_28_*.whl
+glibc=$(echo "$checkout"/build/manylinux/gcc/*-conda-linux-gnu/sysroot/lib64)
+echo "On glibc 2.28"
+bare LD_PRELOAD="$checkout/build/manylinux/oldest/lib/libstdc++.so.6" "$glibc"/ld-linux-*.so.? --library-path "$glibc" \
+  "$environment/bin/python" tests/installed.py

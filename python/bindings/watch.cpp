@@ -18,13 +18,42 @@ uint64_t version_of([[maybe_unused]] PyObject* container) {
   return 0;
 }
 
+// The stable ABI reaches cells and functions only through their attributes. These borrow, as its other getters do.
+PyObject* attribute_of(PyObject* object, PyObject* name) {
+  PyObject* const value = PyObject_GetAttr(object, name);
+  if (value == nullptr) PyErr_Clear();  // an empty cell
+  Py_XDECREF(value);
+  return value;
+}
+
+bool is_of_type(PyObject* object, PyObject* type) { return reinterpret_cast<PyObject*>(Py_TYPE(object)) == type; }
+
+PyObject* builtin_type(const char* name) {
+  return nb::object(nb::module_::import_("types").attr(name)).release().ptr();
+}
+
+// Made by the first Watch, and never released. As a static it could deadlock: an import may let go of the GIL.
+struct Interned {
+  PyObject* cell_type = builtin_type("CellType");
+  PyObject* function_type = builtin_type("FunctionType");
+  PyObject* contents = PyUnicode_InternFromString("cell_contents");
+  PyObject* code = PyUnicode_InternFromString("__code__");
+  PyObject* defaults = PyUnicode_InternFromString("__defaults__");
+  PyObject* keyword_defaults = PyUnicode_InternFromString("__kwdefaults__");
+};
+const Interned* interned = nullptr;
+
 }  // namespace
+
+Watch::Watch() {
+  if (interned == nullptr) interned = new Interned;
+}
 
 void Watch::add(nb::handle container, nb::handle keys) {
   PyObject* const object = container.ptr();
   Py_ssize_t size = 1;
   if (PyDict_Check(object)) {
-    size = PyDict_GET_SIZE(object);
+    size = PyDict_Size(object);
     Item item{};
     // A new key goes to the end, so the last one shows that one has taken another's place.
     for (Py_ssize_t next = 0, left = size; PyDict_Next(object, &next, &item.key, &item.value) != 0;
@@ -33,11 +62,12 @@ void Watch::add(nb::handle container, nb::handle keys) {
       if (--left == 0 || is_watched) items_.push_back({item.position, item.key, is_watched ? item.value : nullptr});
     }
   } else if (PyList_Check(object)) {
-    size = PyList_GET_SIZE(object);
-    for (Py_ssize_t i = 0; i < size; ++i) items_.push_back({i, nullptr, PyList_GET_ITEM(object, i)});
+    size = PyList_Size(object);
+    for (Py_ssize_t i = 0; i < size; ++i) items_.push_back({i, nullptr, PyList_GetItem(object, i)});
   } else {
-    check(PyCell_Check(object), "got a ", nb::inst_name(container).c_str(), ", expected a dict, a list or a cell");
-    items_.push_back({0, nullptr, PyCell_GET(object)});
+    check(is_of_type(object, interned->cell_type), "got a ", nb::inst_name(container).c_str(),
+          ", expected a dict, a list or a cell");
+    items_.push_back({0, nullptr, attribute_of(object, interned->contents)});
   }
   containers_.push_back({object, size, items_.size(), version_of(object)});
 }
@@ -46,12 +76,12 @@ bool Watch::is_unchanged(const Container& container, std::span<const Item> items
   PyObject* const object = container.object;
   if (container.version != 0 && container.version == version_of(object)) return true;
   if (PyList_Check(object)) {
-    return PyList_GET_SIZE(object) == container.size && std::ranges::all_of(items, [&](const Item& item) {
-             return PyList_GET_ITEM(object, item.position) == item.value;
+    return PyList_Size(object) == container.size && std::ranges::all_of(items, [&](const Item& item) {
+             return PyList_GetItem(object, item.position) == item.value;
            });
   }
-  if (!PyDict_Check(object)) return PyCell_GET(object) == items[0].value;
-  if (PyDict_GET_SIZE(object) != container.size) return false;
+  if (!PyDict_Check(object)) return attribute_of(object, interned->contents) == items[0].value;
+  if (PyDict_Size(object) != container.size) return false;
   Item now{};
   for (const Item& item : items) {
     now.position = item.position;
@@ -74,8 +104,9 @@ int64_t Watch::first_change() const {
 }
 
 Watch::Fields Watch::fields_of(PyObject* object) {
-  if (PyFunction_Check(object))
-    return {PyFunction_GET_CODE(object), PyFunction_GET_DEFAULTS(object), PyFunction_GET_KW_DEFAULTS(object)};
+  if (is_of_type(object, interned->function_type))
+    return {attribute_of(object, interned->code), attribute_of(object, interned->defaults),
+            attribute_of(object, interned->keyword_defaults)};
   const nb::object attributes = nb::steal(PyObject_GenericGetDict(object, nullptr));
   if (!attributes) PyErr_Clear();
   return {reinterpret_cast<PyObject*>(Py_TYPE(object)), attributes.ptr(), nullptr};

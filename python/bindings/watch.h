@@ -15,6 +15,8 @@ namespace nb = nanobind;
 // alive, and each object that was in a watched place.
 class Watch {
  public:
+  Watch();
+
   // A dict, a list or a cell. Of a dict it watches which keys there are, and the values of `keys`, or of all if None.
   void add(nb::handle container, nb::handle keys);
   // The number of the first container that may have changed, or -1.

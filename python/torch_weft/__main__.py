@@ -7,6 +7,7 @@ import sys
 import torch
 
 from . import __version__, _native
+from ._device import shim
 from ._device.build import Shim
 
 
@@ -16,9 +17,9 @@ def _report() -> None:
         print(f"weft:{index}  {name}  {description}")
     for reason in _native.missing_devices():
         print(f"Not offered: {reason}")
-    shim = Shim()
-    if shim.is_built():
-        print(f"The weft device is built: {shim.library}")
+    sources = Shim()
+    if library := sources.packaged if sources.packaged.exists() else sources.cached():
+        print(f"The weft device is built: {library}")
     else:
         print("The weft device is not built yet. torch_weft.device() or `python -m torch_weft build-device` builds it.")
 
@@ -31,7 +32,7 @@ def main() -> str | None:
         if arguments.command is None:
             _report()
         else:
-            print(Shim().build())
+            print(shim.load())
     except RuntimeError as error:
         return str(error)
     return None

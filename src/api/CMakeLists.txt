@@ -3,13 +3,13 @@ add_library(weft_api OBJECT ${api_sources})
 set_target_properties(weft_api PROPERTIES UNITY_BUILD ${WEFT_UNITY} UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(weft_api PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(weft_api PRIVATE WEFT_INSIDE)
-target_sources(weft PRIVATE $<TARGET_OBJECTS:weft_api>)
 
-# weft::weft for the examples and tests. Installed, it is the library itself.
-add_library(weft_public INTERFACE)
-target_include_directories(weft_public INTERFACE ${PROJECT_SOURCE_DIR}/include)
-target_link_libraries(weft_public INTERFACE weft)
-add_library(weft::weft ALIAS weft_public)
+weft_add_shared_engine(weft)
+target_include_directories(weft INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+# Before 1.0, a minor version may change the ABI.
+set_target_properties(weft PROPERTIES VERSION ${PROJECT_VERSION} LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/src
+                                      SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+add_library(weft::weft ALIAS weft)
 
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)

@@ -1,4 +1,4 @@
-"""Builds the device's shim: the C++ that has to match the installed PyTorch, and so cannot come compiled."""
+"""Builds the device's shim, the C++ that has to match the installed PyTorch. A wheel has it built for two versions."""
 
 import contextlib
 import hashlib
@@ -27,14 +27,18 @@ _TORCH = Path(torch.__file__).resolve().parent
 _INCLUDE_FOLDERS = ("include", "src", "python/bindings")
 _TORCH_INCLUDE_FOLDERS = ("include", "include/torch/csrc/api/include")
 _INCLUDE = re.compile(rb'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
-_LINK_FLAGS = ("-shared", "-Wl,--no-undefined", "-lweft", "-lc10", "-ltorch_cpu", "-ldl", "-pthread")
+_LINK_FLAGS = ("-shared", "-lweft_private", "-lc10", "-ltorch_cpu", "-ldl", "-pthread")
+# macOS needs neither: it binds within a library, and refuses an undefined name, by default.
+_ELF_FLAGS = () if sys.platform == "darwin" else ("-fno-semantic-interposition",)
+_ELF_LINK_FLAGS = () if sys.platform == "darwin" else ("-Wl,--no-undefined",)
+PACKAGED = _PACKAGE / "_device" / "shims"
 _SECONDS_PER_DOT = 3
 _UNAFFECTED = 'torch.compile(backend="weft") works on CPU tensors without it.'
 
 
 def _flags() -> list[str]:
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
-    return ["-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fno-semantic-interposition", "-pthread", abi]
+    return ["-std=c++20", "-O2", "-DNDEBUG", "-fPIC", *_ELF_FLAGS, "-pthread", abi]
 
 
 def compile_options(root: Path = Path()) -> list[str]:
@@ -42,15 +46,25 @@ def compile_options(root: Path = Path()) -> list[str]:
     return [*_flags(), *ours, *(f"-isystem{_TORCH / folder}" for folder in _TORCH_INCLUDE_FOLDERS)]
 
 
-def _environment() -> tuple[object, ...]:
-    """All that a build depends on but its sources.
+def _interface() -> tuple[object, ...]:
+    """What decides the shim's ABI, besides its sources. The builds of a release for the CPU and for CUDA share it."""
+    options = [path.read_bytes() for path in _TORCH.glob("include/torch/headeronly/macros/cmake_macros.h")]
+    pytorch = (str(torch.__version__).partition("+")[0], torch.version.git_version, torch.version.debug, options)
+    return pytorch, _native.version, sys.platform, platform.machine(), _flags(), _LINK_FLAGS
+
+
+def _installation() -> tuple[object, ...]:
+    """What else a local build depends on.
 
     It has no path in it, so equal installs share their builds, and not the compiler, which need not be there any more.
     """
     # The sizes tell apart two builds of PyTorch from one commit.
-    sizes = [path.stat().st_size for name in ("libc10.so", "libtorch_cpu.so") for path in _TORCH.glob(f"lib/{name}")]
-    pytorch = (str(torch.__version__), torch.version.git_version, torch.version.debug, sizes)
-    return pytorch, _native.version, platform.machine(), platform.libc_ver(), _flags(), _LINK_FLAGS
+    sizes = [path.stat().st_size for name in ("libc10", "libtorch_cpu") for path in _TORCH.glob(f"lib/{name}.*")]
+    return str(torch.__version__), sizes, platform.libc_ver()
+
+
+def _file_name(*inputs: object) -> str:
+    return f"device-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}.so"
 
 
 def _read_sources() -> dict[str, bytes]:
@@ -76,28 +90,30 @@ class Shim:
 
     def __init__(self) -> None:
         self._texts = _read_sources()
-        key = hashlib.sha256(repr((_environment(), self._texts)).encode()).hexdigest()[:32]
-        self.library = build_cache.folder() / f"device-{key}.so"
+        self._name = _file_name(_interface(), _installation(), self._texts)
+        # Where a wheel has it, if it does.
+        self.packaged = PACKAGED / _file_name(_interface(), self._texts)
 
-    def is_built(self) -> bool:
-        return build_cache.has(self.library)
+    def cached(self) -> Path | None:
+        return build_cache.find(self._name)
 
     def build(self) -> Path:
         """The library, built unless the cache has it."""
-        if self.is_built():
-            return self.library
+        if library := self.cached():
+            return library
         compiler = _find_compiler()
         try:
-            with _progress_line(), build_cache.workshop() as workshop, build_cache.claim(self.library):
-                if not self.is_built():
-                    build_cache.store(self._make(compiler, Path(workshop)), self.library)
+            library = build_cache.folder() / self._name
+            with _progress_line(), build_cache.workshop() as workshop, build_cache.claim(library):
+                if not self.cached():
+                    build_cache.store(self._make(compiler, Path(workshop)), library)
             build_cache.prune()
         except OSError as error:
             raise RuntimeError(
-                f"The weft device could not be built in {build_cache.folder()} ({error}). Set XDG_CACHE_HOME to a "
-                f"folder that can be written to, and CXX to a compiler that runs. {_UNAFFECTED}"
+                f"The weft device could not be built ({error}). Set XDG_CACHE_HOME to a folder that can be written "
+                f"to, and CXX to a compiler that runs. {_UNAFFECTED}"
             ) from error
-        return self.library
+        return library
 
     def _make(self, compiler: list[str], workshop: Path) -> Path:
         for name, text in self._texts.items():
@@ -109,7 +125,8 @@ class Shim:
         launcher = ["ccache"] if shutil.which("ccache") and Path(compiler[0]).resolve().name != "ccache" else []
         _run([*launcher, *compiler, *compile_options(), "-c", "shim.cpp", "-o", "shim.o"], workshop)
         # With no run path, so that the libraries are found by name among those that the process has loaded.
-        _run([*compiler, "shim.o", f"-L{_PACKAGE}", f"-L{_TORCH / 'lib'}", *_LINK_FLAGS, "-o", "shim.so"], workshop)
+        folders = [f"-L{_PACKAGE}", f"-L{_TORCH / 'lib'}"]
+        _run([*compiler, "shim.o", *folders, *_ELF_LINK_FLAGS, *_LINK_FLAGS, "-o", "shim.so"], workshop)
         return workshop / "shim.so"
 
 
@@ -120,8 +137,8 @@ def _find_compiler() -> list[str]:
             return [os.path.abspath(path), *options]
     problem = f"CXX is {os.environ['CXX']!r}, which was not found" if chosen else "none was found on PATH"
     raise RuntimeError(
-        f"The weft device is built once for each version of PyTorch. That needs a C++20 compiler, and {problem}. "
-        f"Install one (such as `apt install g++`) or name it in CXX, then try again. {_UNAFFECTED}"
+        f"The weft device has to be built once for PyTorch {torch.__version__}. That needs a C++20 compiler, and "
+        f"{problem}. Install one (such as `apt install g++`) or name it in CXX, then try again. {_UNAFFECTED}"
     )
 
 

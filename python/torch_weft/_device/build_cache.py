@@ -5,6 +5,7 @@ import fcntl
 import hashlib
 import os
 import shutil
+import stat
 import tempfile
 import time
 from collections.abc import Iterator
@@ -16,12 +17,46 @@ _ABANDONED_SECONDS = 24 * 3600
 _SEAL_BYTES = hashlib.sha256().digest_size
 
 
-def folder() -> Path:
+def _home_folder() -> Path | None:
     base = os.environ.get("XDG_CACHE_HOME", "")
-    return (Path(base) if os.path.isabs(base) else Path.home() / ".cache") / "torch-weft"
+    path = Path(base if os.path.isabs(base) else os.path.expanduser("~/.cache")) / "torch-weft"
+    return path if path.is_absolute() else None
 
 
-def has(library: Path) -> bool:
+def _temporary_folder() -> Path:
+    return Path(tempfile.gettempdir()) / f"torch-weft-{os.getuid()}"
+
+
+def _is_private(path: Path) -> bool:
+    """Anyone can make a folder of that name, and what is in it gets run."""
+    status = path.lstat()
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and status.st_mode & 0o077 == 0
+
+
+def folder() -> Path:
+    """Where new libraries go: the user's cache, or a temporary folder if that cannot be written."""
+    if path := _home_folder():
+        with contextlib.suppress(OSError):
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if os.access(path, os.W_OK | os.X_OK):
+                return path
+    path = _temporary_folder()
+    path.mkdir(mode=0o700, exist_ok=True)
+    if not _is_private(path):
+        raise PermissionError(f"the cache cannot be written, and {path} is not this user's alone")
+    return path
+
+
+def find(name: str) -> Path | None:
+    if (home := _home_folder()) and _has(home / name):
+        return home / name
+    with contextlib.suppress(OSError):
+        if _is_private(path := _temporary_folder()) and _has(path / name):
+            return path / name
+    return None
+
+
+def _has(library: Path) -> bool:
     """Whether it is there and whole, since loading a torn one ends the process. Counts as a use."""
     try:
         data = library.read_bytes()
@@ -50,7 +85,6 @@ def claim(library: Path) -> Iterator[None]:
 
 
 def workshop() -> "tempfile.TemporaryDirectory[str]":
-    folder().mkdir(mode=0o700, parents=True, exist_ok=True)
     return tempfile.TemporaryDirectory(suffix=".tmp", dir=folder(), ignore_cleanup_errors=True)
 
 

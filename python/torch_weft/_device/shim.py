@@ -1,6 +1,8 @@
 """Loads the device's shim, and calls the functions of python/shim/exports.h."""
 
+import contextlib
 import ctypes
+from pathlib import Path
 from typing import Any
 
 from .build import Shim
@@ -8,11 +10,15 @@ from .build import Shim
 _library: ctypes.CDLL | None = None
 
 
-def load() -> None:
+def load() -> Path:
+    """The wheel's build if it has one for this PyTorch, or else this machine's."""
     global _library
-    if _library is not None:
-        return
-    path = Shim().build()
+    shim = Shim()
+    # It is missing, or this PyTorch was built from the same release in some other way.
+    with contextlib.suppress(OSError):
+        _library = ctypes.CDLL(str(shim.packaged))
+        return shim.packaged
+    path = shim.build()
     try:
         _library = ctypes.CDLL(str(path))
     except OSError as error:
@@ -20,6 +26,7 @@ def load() -> None:
             f"The weft device could not be loaded ({error}). Remove {path.parent} to have it built again, with the "
             "system's own compiler in CXX if another one built it. In a checkout, run `make build` first."
         ) from error
+    return path
 
 
 def call(name: str, *arguments: Any, results: tuple[Any, ...] = ()) -> list[Any]:

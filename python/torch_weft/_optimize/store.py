@@ -19,6 +19,7 @@ from .graph import Meta
 from .sizes import Polynomial, holds
 from .templates import Built, Ref, Step, Template
 
+_FILE = "templates.sqlite"
 MOST_IN_MEMORY = 4096
 MOST_ON_DISK = 20000
 _TUPLES: dict[str, Any] = {kind.__name__: kind for kind in (Meta, Ref, Step, Built)}
@@ -63,7 +64,6 @@ class Templates:
     """For one trace. A cache that cannot be read or written only costs time."""
 
     def __init__(self) -> None:
-        self._path = folder() / "templates.sqlite"
         self._connection: sqlite3.Connection | None = None
         self._used: dict[bytes, list[Template]] = {}
 
@@ -98,8 +98,7 @@ class Templates:
 
     def _database(self) -> sqlite3.Connection:
         if self._connection is None:
-            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._connection = sqlite3.connect(self._path, timeout=1)
+            self._connection = sqlite3.connect(folder() / _FILE, timeout=1)
             self._connection.execute("PRAGMA synchronous = OFF")  # each row has a checksum
             self._connection.execute(
                 "CREATE TABLE IF NOT EXISTS templates (key BLOB PRIMARY KEY, data BLOB, used REAL)"
@@ -121,7 +120,7 @@ class Templates:
                 self._connection.close()
             self._connection = None
             with contextlib.suppress(OSError):
-                self._path.unlink()
+                (folder() / _FILE).unlink()
             return []
         if not data.startswith(digest):
             return []

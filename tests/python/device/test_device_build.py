@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ import pytest
 import torch
 
 from torch_weft import _native
-from torch_weft._device import build, build_cache
+from torch_weft._device import build, build_cache, shim
 from torch_weft._device.build import Shim
 
 SOURCES = {
@@ -55,7 +56,7 @@ class Project:
     def build(self):
         """Whether that took the compiler."""
         Shim().build()
-        assert Shim().is_built()
+        assert Shim().cached()
         return self.builds() > 0
 
 
@@ -64,6 +65,8 @@ def project(tmp_path, monkeypatch):
     made = Project(tmp_path)
     monkeypatch.setattr(build, "ROOT", made.root)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(build, "PACKAGED", tmp_path / "packaged")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setenv("CXX", str(made.compiler))
     monkeypatch.setenv("CCACHE_DISABLE", "1")
     return made
@@ -74,10 +77,10 @@ def cached(pattern):
 
 
 def test_it_builds_once_and_says_so(project, capsys):
-    assert not Shim().is_built()
+    assert not Shim().cached()
     assert project.build()
     assert f"Building the weft device, once for PyTorch {torch.__version__}" in capsys.readouterr().err
-    assert all(name.encode() in Shim().library.read_bytes() for name in SOURCES if name.endswith(".cpp"))
+    assert all(name.encode() in Shim().cached().read_bytes() for name in SOURCES if name.endswith(".cpp"))
     assert not project.build()
     assert capsys.readouterr() == ("", "")
 
@@ -100,10 +103,31 @@ def test_an_edit_to_what_it_reads_rebuilds_it(project, name):
 )
 def test_an_upgrade_rebuilds_it(project, monkeypatch, owner, name, value):
     project.build()
-    before = Shim().library
+    before = Shim().packaged
     monkeypatch.setattr(owner, name, value)
-    assert Shim().library != before
+    assert Shim().packaged != before
     assert project.build()
+
+
+def test_a_wheels_build_serves_every_build_of_that_release(project, monkeypatch):
+    before = Shim().packaged
+    monkeypatch.setattr(torch, "__version__", torch.__version__.partition("+")[0] + "+other")
+    assert Shim().packaged == before
+    project.write("src/core/deep.h", "// edited\n")
+    assert Shim().packaged != before
+
+
+@pytest.mark.parametrize("loads", [True, False])
+def test_a_wheels_build_is_taken_if_it_loads(project, monkeypatch, loads):
+    def open_library(path):
+        if path == str(Shim().packaged) and not loads:
+            raise OSError("undefined symbol")
+        return path
+
+    monkeypatch.setattr(shim, "_library", None)
+    monkeypatch.setattr(shim.ctypes, "CDLL", open_library)
+    assert shim.load() == (Shim().packaged if loads else Shim().cached())
+    assert project.builds() == (0 if loads else 1)
 
 
 def test_another_checkout_shares_the_build(project, monkeypatch):
@@ -115,27 +139,27 @@ def test_another_checkout_shares_the_build(project, monkeypatch):
 def test_an_edit_during_a_build_is_not_taken_for_built(project):
     project.write("python/shim/one.cpp", f"//! echo // edited >{project.root}/python/shim/two.cpp\n")
     Shim().build()
-    assert not Shim().is_built()
+    assert not Shim().cached()
 
 
 @pytest.mark.parametrize("length", [0, 10, -1])
 def test_a_torn_library_is_made_again(project, length):
     project.build()
-    Shim().library.write_bytes(Shim().library.read_bytes()[:length])
-    assert not Shim().is_built()
+    Shim().cached().write_bytes(Shim().cached().read_bytes()[:length])
+    assert not Shim().cached()
     assert project.build()
 
 
 def test_old_builds_are_removed(project, monkeypatch):
     monkeypatch.setattr(build_cache, "KEPT", 1)
     project.build()
-    os.utime(Shim().library, (0, 0))
+    os.utime(Shim().cached(), (0, 0))
     abandoned = build_cache.folder() / "killed.tmp"
     abandoned.mkdir()
     os.utime(abandoned, (0, 0))
     project.write("src/core/deep.h", "// edited\n")
     project.build()
-    assert (cached("*.so"), cached("*.tmp")) == ([Shim().library], [])
+    assert (cached("*.so"), cached("*.tmp")) == ([Shim().cached()], [])
 
 
 @pytest.mark.parametrize("variable", ["CXX", "PATH"])
@@ -154,12 +178,23 @@ def test_a_failure_shows_the_compilers_words(project):
     with pytest.raises(RuntimeError, match=r"(?s)status 3.*no such member.*failure\.log.*CXX"):
         project.build()
     assert "no such member" in cached("failure.log")[0].read_text()
-    assert not Shim().is_built()
+    assert not Shim().cached()
 
 
-def test_a_cache_that_cannot_be_written(project, monkeypatch):
+@pytest.mark.parametrize("variable", ["XDG_CACHE_HOME", "HOME"])
+def test_a_cache_that_cannot_be_written_gives_way_to_a_temporary_one(project, monkeypatch, tmp_path, variable):
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    monkeypatch.setenv(variable, str(project.compiler))
+    assert project.build()
+    assert Shim().cached().parent == tmp_path / f"torch-weft-{os.getuid()}"
+    assert not project.build()
+
+
+def test_a_temporary_cache_that_others_can_write_is_not_used(project, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(project.compiler))
-    with pytest.raises(RuntimeError, match="Set XDG_CACHE_HOME"):
+    Shim().build().parent.chmod(0o777)
+    assert not Shim().cached()
+    with pytest.raises(RuntimeError, match=r"not this user's alone.*Set XDG_CACHE_HOME"):
         Shim().build()
 
 
@@ -210,4 +245,4 @@ def test_two_processes_build_it_once(project):
         finally:
             go.touch()
     assert str(ours.result()) == theirs.result().strip()
-    assert project.builds() == 1 and Shim().is_built()
+    assert project.builds() == 1 and Shim().cached()

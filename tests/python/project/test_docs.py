@@ -17,6 +17,9 @@ PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("doc
 RUN_ELSEWHERE = {
     "sudo apt install": ("scripts/setup.sh", "scripts/apt-install.sh"),
     "pip install .": ("scripts/test-install.sh", '/bin/pip" install'),
+    "pip install dist/*.whl": ("scripts/test-install.sh", "pip install"),
+    "make wheel": ("scripts/test-install.sh", "scripts/build-wheel.sh"),
+    "make check-macos": ("Makefile", "scripts/check-macos.sh"),
     "make test": (".ci/run", "make test"),
     "make demo": ("tests/python/project/test_examples.py", "bench/demo.py"),
     ".venv/bin/python examples/export_resnet.py": ("tests/python/export/test_export_models.py", "export_resnet.py"),

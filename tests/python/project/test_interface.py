@@ -226,7 +226,8 @@ def test_calls_from_several_threads():
         assert_close(list(pool.map(call, batches)), want)
 
 
-def test_another_libweft_on_the_library_path_is_not_loaded(tmp_path):
-    subprocess.run(["c++", "-shared", "-x", "c++", "/dev/null", "-o", tmp_path / "libweft.so"], check=True)
+@pytest.mark.parametrize("name", ["libweft.so", "libweft_private.so"])
+def test_another_engine_on_the_library_path_is_not_loaded(tmp_path, name):
+    subprocess.run(["c++", "-shared", "-x", "c++", "/dev/null", "-o", tmp_path / name], check=True)
     script = "import torch_weft; print(open('/proc/self/maps').read())"
     assert str(tmp_path) not in output_of([sys.executable, "-c", script], LD_LIBRARY_PATH=str(tmp_path))

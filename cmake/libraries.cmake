@@ -1,0 +1,33 @@
+# Makes `target` a shared library of the whole engine. It exports only the public API and the given names within weft::.
+# Each is a namespace, a class or a function, and stands for all that it holds.
+function(weft_add_shared_engine target)
+  add_library(${target} SHARED)
+  foreach(part IN LISTS weft_engine_parts ITEMS weft_api)
+    target_sources(${target} PRIVATE $<TARGET_OBJECTS:${part}>)
+  endforeach()
+  target_link_libraries(${target} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+
+  # As mangled prefixes, which both linkers match: functions, const members, and type information and vtables.
+  set(patterns "")
+  foreach(name IN LISTS ARGN ITEMS v1 Error)
+    string(REPLACE "::" ";" words "weft::${name}")
+    set(mangled "")
+    foreach(word IN LISTS words)
+      string(LENGTH ${word} length)
+      string(APPEND mangled ${length}${word})
+    endforeach()
+    list(APPEND patterns _ZN${mangled}* _ZNK${mangled}* _ZTIN${mangled}* _ZTSN${mangled}* _ZTVN${mangled}*)
+  endforeach()
+
+  set(file ${CMAKE_CURRENT_BINARY_DIR}/${target}.exports)
+  if(APPLE)
+    list(JOIN patterns "\n_" lines)
+    file(CONFIGURE OUTPUT ${file} CONTENT "_${lines}\n")
+    target_link_options(${target} PRIVATE LINKER:-exported_symbols_list,${file})
+  else()
+    list(JOIN patterns ";\n  " lines)
+    file(CONFIGURE OUTPUT ${file} CONTENT "{\nglobal:\n  ${lines};\nlocal:\n  *;\n};\n")
+    target_link_options(${target} PRIVATE LINKER:--version-script=${file})
+  endif()
+  set_property(TARGET ${target} PROPERTY LINK_DEPENDS ${file})
+endfunction()
