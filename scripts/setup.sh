@@ -38,7 +38,7 @@ scripts/uv-install.sh .venv --requirement requirements-dev.txt --constraint buil
 # Only the entry point and a path to python/, since `make build` compiles the engine, once, for the tests too. An
 # editable install would add an import hook, which hides other checkouts and installed copies even from PYTHONPATH.
 scripts/uv-install.sh .venv --no-deps --no-build-isolation --reinstall-package torch-weft . \
-  --config-setting wheel.cmake=false --config-setting 'wheel.exclude=torch_weft/**'
+  --config-setting wheel.cmake=false --config-setting wheel.py-api=py3 --config-setting 'wheel.exclude=torch_weft/**'
 site_packages=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 echo "$PWD/python" >"$site_packages/torch_weft.pth"
 echo "$state" >$stamp
