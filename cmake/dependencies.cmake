@@ -45,7 +45,10 @@ weft_find_headers(highway hwy/highway.h libhwy-dev highway)
 weft_find_headers(json nlohmann/json.hpp nlohmann-json3-dev nlohmann-json)
 
 if(WEFT_PYTHON)
-  find_package(Python 3.10 QUIET COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+  # pip's build names the folder even if it is empty, and CMake's search then fails in words of its own.
+  if(NOT Python_INCLUDE_DIR OR EXISTS "${Python_INCLUDE_DIR}/Python.h")
+    find_package(Python 3.10 QUIET COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+  endif()
   if(NOT Python_FOUND)
     weft_miss("Python.h, of Python 3.10 or later" python3-dev python)
   endif()
