@@ -16,7 +16,7 @@ if [ ! -x "$folder/c++" ]; then
   rm -rf "$folder"
   create() { micromamba create --yes --quiet --override-channels -c conda-forge -p "$@" >&2; }
   create "$folder/gcc" "gxx_impl_$platform=12" "sysroot_$platform=2.28"
-  create "$folder/oldest" --no-deps "libstdcxx-ng=7"
+  create "$folder/oldest" --no-deps "libstdcxx-ng=7" "libgcc-ng=7"
 
   # As manylinux's own compiler does: what the oldest C++ library has comes from the system's, which PyTorch uses too,
   # and only the newer parts are linked in.

@@ -49,7 +49,9 @@ done
 scripts/build-wheel.sh "$scratch/3.12/bin/python" "$scratch/stable"
 new_environment "$scratch/3.14/bin/python" torch
 install_wheel "$scratch"/stable/*-cp312-abi3-manylinux_2_28_*.whl
-glibc=$(echo "$checkout"/build/manylinux/gcc/*-conda-linux-gnu/sysroot/lib64)
+sysroot=$(echo "$checkout"/build/manylinux/gcc/*-conda-linux-gnu/sysroot)
+runtime=$checkout/build/manylinux/oldest/lib
 echo "On glibc 2.28"
-bare LD_PRELOAD="$checkout/build/manylinux/oldest/lib/libstdc++.so.6" "$glibc"/ld-linux-*.so.? --library-path "$glibc" \
+bare LD_PRELOAD="$runtime/libstdc++.so.6 $runtime/libgcc_s.so.1" \
+  "$sysroot"/lib64/ld-linux-*.so.? --library-path "$sysroot/lib64:$sysroot/usr/lib64" \
   "$environment/bin/python" tests/installed.py
