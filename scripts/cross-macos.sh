@@ -12,10 +12,11 @@ scripts/apt-install.sh googletest
 tools=$PWD/$folder/tools
 mkdir -p "$tools"
 zig=$(package ziglang)/zig
-# nanobind gives Apple's linker a file of the symbols that Python will supply, which zig's cannot read.
+# nanobind gives Apple's linker a file of the symbols that Python will supply, which zig's cannot read. With zig's
+# headers, <math.h> takes a part of <float.h> and so hides the rest, unless that comes first.
 cat >"$tools/c++" <<END
 #!/bin/bash
-exec "$zig" c++ -target aarch64-macos.14.0 -mcpu=apple_m1 -g0 -fno-sanitize=all \\
+exec "$zig" c++ -target aarch64-macos.14.0 -mcpu=apple_m1 -g0 -fno-sanitize=all -include float.h \\
   "\${@/#-Wl,@*darwin-ld-cpython.sym/-Wl,-undefined,dynamic_lookup}"
 END
 for tool in ar ranlib; do

@@ -26,6 +26,7 @@ TEST(Threads, AForkedChildGetsTheSameResultsWithoutThem) {
   set_thread_count(1);
 }
 
+#ifdef __GLIBC__  // which lets a test set the default stack size
 TEST(Threads, ThoseThatCannotStartAreAnErrorThatChangesNothing) {
   pthread_attr_t usual;
   pthread_attr_t impossible;
@@ -39,6 +40,7 @@ TEST(Threads, ThoseThatCannotStartAreAnErrorThatChangesNothing) {
   pthread_attr_destroy(&usual);
   EXPECT_EQ(thread_count(), 1);
 }
+#endif
 
 }  // namespace
 }  // namespace weft::test
