@@ -12,11 +12,12 @@ scripts/apt-install.sh googletest
 tools=$PWD/$folder/tools
 mkdir -p "$tools"
 zig=$(package ziglang)/zig
-# nanobind gives Apple's linker a file of the symbols that Python will supply, which zig's cannot read. With zig's
-# headers, <math.h> takes a part of <float.h> and so hides the rest, unless that comes first.
+# As with Apple's driver, C++20 does not turn modules on: with them, the system's <math.h> hides most of <float.h>.
+# zig's linker makes no bundles, and cannot read nanobind's file of the symbols that Python will supply.
 cat >"$tools/c++" <<END
 #!/bin/bash
-exec "$zig" c++ -target aarch64-macos.14.0 -mcpu=apple_m1 -g0 -fno-sanitize=all -include float.h \\
+set -- "\${@/#-bundle/-shared}"
+exec "$zig" c++ -target aarch64-macos.14.0 -mcpu=apple_m1 -g0 -fno-sanitize=all -Xclang -fno-cxx-modules \\
   "\${@/#-Wl,@*darwin-ld-cpython.sym/-Wl,-undefined,dynamic_lookup}"
 END
 for tool in ar ranlib; do
@@ -43,7 +44,7 @@ settings=$(ask "'/usr/include/{MULTIARCH}/python{VERSION}/pyconfig.h'.format_map
 grep -q SIZEOF_LONG "$tools/python/pyconfig.h" || cp -p "$settings" "$tools/python"
 
 cmake -S . -B $folder -G Ninja --log-level=ERROR -DCMAKE_BUILD_TYPE=$type -DCMAKE_CXX_FLAGS="$flags" \
-  -DCMAKE_SYSTEM_NAME=Darwin -DCMAKE_SYSTEM_VERSION=23 -DCMAKE_SYSTEM_PROCESSOR=arm64 \
+  -DCMAKE_SYSTEM_NAME=Darwin -DCMAKE_SYSTEM_VERSION=23.0.0 -DCMAKE_SYSTEM_PROCESSOR=arm64 \
   -DCMAKE_CXX_COMPILER="$tools/c++" -DCMAKE_AR="$tools/ar" -DCMAKE_RANLIB="$tools/ranlib" \
   -DCMAKE_INSTALL_NAME_TOOL=/bin/false -DZLIB_LIBRARY="$tools/libz.tbd" -DZLIB_INCLUDE_DIR="$tools" \
   -DPython_EXECUTABLE="$PWD/.venv/bin/python" -DPython_INCLUDE_DIR="$tools/python" \
