@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from .build import Shim
 _library: ctypes.CDLL | None = None
 
 
+@functools.cache
 def load() -> Path:
     """The wheel's build if it has one for this PyTorch, or else this machine's."""
     global _library

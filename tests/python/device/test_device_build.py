@@ -126,7 +126,7 @@ def test_a_wheels_build_is_taken_if_it_loads(project, monkeypatch, loads):
 
     monkeypatch.setattr(shim, "_library", None)
     monkeypatch.setattr(shim.ctypes, "CDLL", open_library)
-    assert shim.load() == (Shim().packaged if loads else Shim().cached())
+    assert shim.load.__wrapped__() == (Shim().packaged if loads else Shim().cached())
     assert project.builds() == (0 if loads else 1)
 
 
