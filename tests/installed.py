@@ -2,6 +2,8 @@
 
 import copy
 import os
+import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -40,10 +42,19 @@ want = losses(copy.deepcopy(resnet))
 print(f"PyTorch {torch.__version__}, Python {sys.version.split()[0]}, eager:", *(f"{loss:.4f}" for loss in want))
 assert want[-1] < 0.8 * want[0]
 
-compiled = torch.compile(copy.deepcopy(resnet), backend="weft")  # found through the entry point, with no import
+layer = torch.nn.Linear(4, 3)
+compiled = torch.compile(layer, backend="weft")  # found through the entry point, with no import
 torch_weft = sys.modules["torch_weft"]
-assert_trains("compiled", compiled)
 device = torch_weft.device()
+
+compiled(torch.ones(2, 4)).sum().backward()
+assert torch.equal(layer.weight.grad, torch.full((3, 4), 2.0))
+assert torch_weft.stats()["plans_built"] == 2
+layer.to(device)(torch.ones(2, 4, device=device)).sum().backward()
+compiled(torch.ones(2, 4, device=device)).sum().backward()
+assert torch.equal(layer.weight.grad.cpu(), torch.full((3, 4), 6.0))
+
+assert_trains("compiled", torch.compile(copy.deepcopy(resnet), backend="weft"))
 assert_trains("on the device", copy.deepcopy(resnet).to(device), device)
 
 config = transformers.LlamaConfig(
@@ -66,4 +77,15 @@ package = Path(torch_weft.__file__).parent
 assert package.is_relative_to(sys.prefix)
 assert torch_weft._device.build.ROOT.is_relative_to(package)
 assert (package / "py.typed").exists()
+
+if sys.platform == "linux":
+    maps = Path("/proc/self/maps").read_text().splitlines()
+    engines = {line.split(maxsplit=5)[5] for line in maps if "libweft" in line}
+    assert engines == {str(package / "libweft_private.so")}, engines
+    for library in package.glob("*.so"):
+        # By its path, since PATH may hold nothing but the environment.
+        needed = re.findall(r"(\w[\w+]*)\.so\S* =>", subprocess.check_output(["/usr/bin/ldd", library], text=True))
+        assert set(needed) <= {"libweft_private", "libstdc++", "libgcc_s", "libm", "libc", "libdl", "libpthread"}, (
+            needed
+        )
 print("The installed package works.")
