@@ -3,11 +3,11 @@ project(weft VERSION 0.1.0 LANGUAGES NONE)
 
 option(WEFT_TESTS "Build the C++ tests" OFF)
 option(WEFT_PYTHON "Build the Python extension" OFF)
-# For this, and for scripts/tidy.py, file-local names must differ between the files of a folder.
 set(is_built_once ON)
 if(WEFT_TESTS)
   set(is_built_once OFF)
 endif()
+# For this, and for scripts/tidy.py, file-local names must differ between the files of a folder.
 option(WEFT_UNITY "Compile several files of a folder as one: quicker from cold, slower after an edit" ${is_built_once})
 
 # Older ones have no to_chars for floats.

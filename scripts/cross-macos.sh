@@ -54,7 +54,8 @@ cmake --build $folder -j "${JOBS:-$(nproc)}" --target "${targets[@]}" -- -k 0
 if [ $# = 0 ]; then
   echo "Compiling the device's shim, with the headers of the host's PyTorch"
   torch=$(package torch)/include
-  printf '#include "%s"\n' python/shim/*.cpp >$folder/shim.cpp
+  # As _device/build.py does, which cannot be imported without an engine built for the host.
+  printf '#include "%s"\n' python/shim/*.cpp python/bindings/openmp.cpp >$folder/shim.cpp
   "$tools/c++" -std=c++20 -O0 -I. -Iinclude -Isrc -Ipython/bindings -isystem "$torch" \
     -isystem "$torch/torch/csrc/api/include" -c $folder/shim.cpp -o $folder/shim.o
 fi

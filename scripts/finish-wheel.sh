@@ -16,8 +16,8 @@ site=$(echo "$scratch"/unpacked/*)
 
 # At one path each time, so that ccache knows PyTorch's headers.
 environment=build/wheel/pytorch
-oldest=$(sed -n 's/^dependencies = \["torch>=\([0-9.]*\)".*/\1/p' pyproject.toml)
-for torch in "torch==$oldest.*" torch; do
+oldest=$(scripts/oldest-pytorch.sh)
+for torch in "$oldest" torch; do
   "$1" -m venv --clear --without-pip $environment
   scripts/uv-install.sh $environment --quiet "$torch" numpy
   # With a cache of its own, since the usual one may hold another compiler's build.

@@ -29,8 +29,8 @@ install_wheel() {
 }
 
 scripts/build-wheel.sh .venv/bin/python "$scratch/wheel"
-oldest=$(grep -oP '"torch>=\K[0-9.]+' pyproject.toml)
-for torch in "torch==$oldest.*" torch; do
+oldest=$(scripts/oldest-pytorch.sh)
+for torch in "$oldest" torch; do
   new_environment .venv/bin/python "$torch"
   install_wheel "$scratch"/wheel/*.whl
   bare python tests/installed.py
