@@ -15,7 +15,9 @@ trap 'rm -rf "$scratch"' EXIT
 
 "$python" -m venv "$scratch/builder"
 rm -rf build/wheel
+headers=$PWD/build/wheel/python-headers
+scripts/python-headers.sh "$python" "$headers"
 echo "Building the engine"
 "$scratch/builder/bin/pip" wheel --quiet --disable-pip-version-check --no-deps --wheel-dir "$scratch" \
-  --config-settings=build-dir=build/wheel .
+  --config-settings=build-dir=build/wheel --config-settings=cmake.define.Python_INCLUDE_DIR="$headers" .
 scripts/finish-wheel.sh "$python" "$scratch"/*.whl "$2"

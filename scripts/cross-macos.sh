@@ -5,8 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 folder=build/macos type=Release flags="" targets=(weft_examples _native weft_api_tests)
 [ $# = 0 ] || folder=build/macos-quick type=None flags=-O0 targets=(weft_examples _native)
-ask() { .venv/bin/python -c "import importlib.util, sysconfig; print($1)"; }
-package() { ask "importlib.util.find_spec('$1').submodule_search_locations[0]"; }
+package() { .venv/bin/python -c "import importlib.util; print(importlib.util.find_spec('$1').submodule_search_locations[0])"; }
 
 scripts/apt-install.sh googletest
 tools=$PWD/$folder/tools
@@ -37,11 +36,8 @@ exports:
 ...
 END
 
-# The host's Python headers serve, since both systems are LP64. Debian's pyconfig.h only chooses among Linux's.
-mkdir -p "$tools/python"
-cp -RLp "$(ask "sysconfig.get_path('include')")/." "$tools/python"
-settings=$(ask "'/usr/include/{MULTIARCH}/python{VERSION}/pyconfig.h'.format_map(sysconfig.get_config_vars())")
-grep -q SIZEOF_LONG "$tools/python/pyconfig.h" || cp -p "$settings" "$tools/python"
+# The host's Python headers serve, since both systems are LP64.
+scripts/python-headers.sh .venv/bin/python "$tools/python"
 
 cmake -S . -B $folder -G Ninja --log-level=ERROR -DCMAKE_BUILD_TYPE=$type -DCMAKE_CXX_FLAGS="$flags" \
   -DCMAKE_SYSTEM_NAME=Darwin -DCMAKE_SYSTEM_VERSION=23.0.0 -DCMAKE_SYSTEM_PROCESSOR=arm64 \

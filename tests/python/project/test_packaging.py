@@ -46,6 +46,17 @@ def test_the_packages_engine_exports_besides_only_what_the_package_uses(device):
     assert [name for name in exported if not any(prefix in name for prefix in mangled.values())] == []
 
 
+@pytest.mark.parametrize("python", [sys.executable, "/usr/bin/python3"], ids=["ours", "the system's"])
+def test_the_wheels_compiler_needs_no_python_header_from_the_host(tmp_path, python):
+    if not shutil.which(python):
+        pytest.skip(f"there is no {python}")
+    output_of([ROOT / "scripts/python-headers.sh", python, tmp_path])
+    if python != sys.executable and not (tmp_path / "Python.h").exists():
+        pytest.skip(f"{python} has no headers")
+    read = output_of(["c++", "-M", f"-I{tmp_path}", "-xc++", tmp_path / "Python.h"]).split()
+    assert {Path(name).parent for name in read if name.endswith("/pyconfig.h")} == {tmp_path}
+
+
 def first_error(folder, *options, **settings):
     command = [shutil.which("cmake"), "-S", ROOT, "-B", folder / "build", "-GNinja", *options]
     command.append(f"-DCMAKE_MAKE_PROGRAM={shutil.which('ninja')}")
